@@ -1,0 +1,8 @@
+"""Matrix products for PyTorch that are faster than cuBLAS, with no tuning pause."""
+
+from gemmery.front.benchmark import benchmark
+from gemmery.front.explain import explain
+from gemmery.front.operations import axpy, gated_linear, gemm, gemv, gesummv, linear, matmul
+from gemmery.front.options import options
+
+__all__ = ["axpy", "benchmark", "explain", "gated_linear", "gemm", "gemv", "gesummv", "linear", "matmul", "options"]

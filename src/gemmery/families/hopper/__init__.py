@@ -1,0 +1,44 @@
+"""CUDA C++ for NVIDIA Hopper: TMA, wgmma and clusters. `cuda/gemm.cu` is the place to start reading."""
+
+from gemmery.families.hopper import source
+from gemmery.families.hopper.factors import factors, packed_bytes
+from gemmery.families.hopper.model import work
+from gemmery.families.hopper.tiling import Tiling, space
+from gemmery.runtime import nvrtc
+from gemmery.search.family import Launch
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import Config, ceil_div
+
+__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "work"]
+
+NAME = "hopper"
+_INDEX_LIMIT = 2**30  # the kernels count rows, tiles and a factor's vectors in 32 bits
+
+
+def accepts(problem: Problem, gpu: Gpu) -> bool:
+    if gpu.arch != "sm_90" or problem.op not in ("product", "gated") or problem.arithmetic in ("float32", "float64"):
+        return False
+    _, *rights = factors(problem)
+    tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 8)
+    vectors = max(factor.packed_bytes for factor in factors(problem)) // 16
+    return (
+        problem.k > 0
+        and max(problem.m, problem.n, 2 * problem.k, 3 * problem.batch, tiles, vectors) < _INDEX_LIMIT
+        and len({factor.batches for factor in rights}) == 1
+    )
+
+
+def missing(gpu: Gpu) -> str | None:
+    return None if (nvrtc.version() or (0,)) >= (12,) else "NVRTC 12 and cuda-bindings"
+
+
+def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:
+    gemm = source.gemm_cubin(problem, Tiling(problem, gpu, config))
+    return [source.pack_cubin(problem), gemm] if packed_bytes(problem) else [gemm]
+
+
+def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+    from gemmery.families.hopper import launch  # imports the driver, which only a CUDA machine has
+
+    return launch.build(problem, gpu, Tiling(problem, gpu, config))

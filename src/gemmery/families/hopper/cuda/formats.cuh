@@ -1,0 +1,50 @@
+// The number formats that kernels read and write outside the tensor cores.
+#pragma once
+#include "ptx.cuh"
+
+struct float16 { u16 bits; };
+struct bfloat16 { u16 bits; };
+using float32 = float;
+using int32 = int;
+
+template <class T> struct alignas(2 * sizeof(T)) Pair { T x, y; };
+
+INLINE float widen(float value) { return value; }
+INLINE float widen(bfloat16 value) { return __uint_as_float((u32)value.bits << 16); }
+
+INLINE float widen(float16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+// Two values rounded to nearest and packed into a word, `x` in its low half.
+template <class T> __device__ u32 round_pair(float x, float y);
+
+template <> INLINE u32 round_pair<float16>(float x, float y) {
+  u32 word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(y), "f"(x));
+  return word;
+}
+
+template <> INLINE u32 round_pair<bfloat16>(float x, float y) {
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(y), "f"(x));
+  return word;
+}
+
+INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+INLINE u32 bits_of(int value) { return value; }
+INLINE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7f800000); }
+
+// Where a batch of matrices lies, in elements.
+struct Strides {
+  i64 batch, row, col;
+};
+
+// x * 2^exponent, for exponents up to three times as large as one float32 factor can carry.
+INLINE float times_power_of_two(float x, int exponent) {
+  const int third = exponent / 3;
+  const float step = __int_as_float((127 + third) << 23);
+  return x * __int_as_float((127 + exponent - 2 * third) << 23) * step * step;
+}

@@ -1,0 +1,152 @@
+// Copies factors that TMA cannot read into rows that it can, and splits float32 into 16-bit planes.
+//
+// `config.cuh` gives Element (an unsigned integer of the factors' size), PLANES, and for split
+// factors Plane, PLANE_RATIO and SCALED_PLANES.
+#include "formats.cuh"
+
+#include "config.cuh"
+
+// One factor, seen as the rows of its copy. One of the two axes is K.
+struct Job {
+  Strides from;
+  i64 to_at, exponents_at;  // in the workspace, in bytes
+  int batches, rows, cols;
+  int pitch_bytes;
+  int k_along_cols;
+  int blocks;
+};
+
+struct Arguments {
+  const Element* factors[3];
+  char* workspace;
+  Job jobs[3];
+};
+
+constexpr int THREADS = 256, DEPTH = 4;  // DEPTH loads are in flight in each thread
+constexpr int VECTOR = 16 / sizeof(Element);
+constexpr int READS = PLANES > 1 ? 2 : 1;  // vectors read for each vector written
+
+union Vector {
+  uint4 bits;
+  u32 words[4];
+  float floats[4];
+  Element elements[VECTOR];
+};
+
+// Elements [col, col + VECTOR) of a row, with zeros beyond its end.
+INLINE Vector read_vector(const Element* row, i64 step, int col, int cols) {
+  Vector v = {};
+  const u32 skew = (u64)(row + col) % 16;
+  if (step == 1 && skew == 0 && col + VECTOR <= cols) {
+    v.bits = *(const uint4*)(row + col);
+  } else if (step == 1 && col > 0 && col + 2 * VECTOR <= cols) {
+    // Away from the row's ends, two aligned loads cover it and stay inside the row.
+    const uint4* aligned = (const uint4*)((const char*)(row + col) - skew);
+    const uint4 low = aligned[0], high = aligned[1];
+    u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    UNROLL for (int i = 0; i < 6; ++i) words[i] = skew & 8 ? words[i + 2] : words[i];
+    UNROLL for (int i = 0; i < 5; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
+    UNROLL for (int i = 0; i < 4; ++i) v.words[i] = __funnelshift_r(words[i], words[i + 1], skew % 4 * 8);
+  } else {
+    UNROLL for (int i = 0; i < VECTOR; ++i)
+      if (col + i < cols) v.words[i * sizeof(Element) / 4] |= (u32)row[(col + i) * step] << i * sizeof(Element) % 4 * 8;
+  }
+  return v;
+}
+
+// Writes eight float32 as planes that add up to them: each holds what the ones before it missed.
+// Dividing that rest by PLANE_RATIO keeps even a subnormal's last bit within bfloat16's range.
+INLINE void write_planes(float (&rest)[8], char* to, i64 plane_bytes) {
+  UNROLL for (int plane = 0; plane < PLANES; ++plane) {
+    Vector v;
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      const u32 word = v.words[i / 2] = round_pair<Plane>(rest[i], rest[i + 1]);
+      rest[i] = (rest[i] - widen(Plane{u16(word)})) / PLANE_RATIO;
+      rest[i + 1] = (rest[i + 1] - widen(Plane{u16(word >> 16)})) / PLANE_RATIO;
+    }
+    *(uint4*)(to + plane * plane_bytes) = v.bits;
+  }
+}
+
+// The grid's x axis runs over the batches of a factor and the blocks of each; y over the factors.
+extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant__ Arguments args) {
+  const Job& job = args.jobs[blockIdx.y];
+  const u32 batch = blockIdx.x / job.blocks, per_row = (job.cols + READS * VECTOR - 1) / (READS * VECTOR);
+  const bool transposing = job.from.row == 1 && job.from.col != 1;
+  const i64 plane_bytes = (i64)job.rows * job.pitch_bytes;
+  int rows[DEPTH], cols[DEPTH];
+  UNROLL for (int i = 0; i < DEPTH; ++i) {
+    // Neighbouring threads read neighbouring elements, whichever way the factor lies.
+    const u32 item = (blockIdx.x % job.blocks * DEPTH + i) * THREADS + threadIdx.x;
+    const u32 run = transposing ? job.rows : per_row, slow = item / run, fast = item % run;
+    rows[i] = transposing ? fast : slow;
+    cols[i] = (transposing ? slow : fast) * READS * VECTOR;
+  }
+  const auto live = [&](int i) { return batch < job.batches && rows[i] < job.rows && cols[i] < job.cols; };
+  admit_next_kernel();
+  wait_for_previous_kernel();
+
+  Vector read[DEPTH][READS];
+  UNROLL for (int i = 0; i < DEPTH; ++i) {
+    const Element* row = args.factors[blockIdx.y] + batch * job.from.batch + rows[i] * job.from.row;
+    UNROLL for (int j = 0; j < READS; ++j)
+      if (live(i)) read[i][j] = read_vector(row, job.from.col, cols[i] + j * VECTOR, job.cols);
+  }
+  UNROLL for (int i = 0; i < DEPTH; ++i) {
+    if (!live(i)) continue;
+    char* to = args.workspace + job.to_at + batch * PLANES * plane_bytes + (i64)rows[i] * job.pitch_bytes +
+               cols[i] / (READS * VECTOR) * 16;
+    if constexpr (PLANES == 1) {
+      *(uint4*)to = read[i][0].bits;
+    } else {
+      float values[8];
+      UNROLL for (int j = 0; j < 8; ++j) {
+        values[j] = read[i][j / 4 % READS].floats[j % 4];
+        if constexpr (SCALED_PLANES) {
+          const int* exponents = (const int*)(args.workspace + job.exponents_at);
+          const i64 line = job.k_along_cols ? (i64)batch * job.rows + rows[i]
+                                            : (i64)batch * job.cols + min(cols[i] + j, job.cols - 1);
+          values[j] = times_power_of_two(values[j], -exponents[line]);
+        }
+      }
+      write_planes(values, to, plane_bytes);
+    }
+  }
+}
+
+#if SCALED_PLANES
+// For each row of A and column of B, the power of two that brings its largest finite element to
+// just under 2^15, near the top of float16. A block takes LINES of them.
+extern "C" __global__ void __launch_bounds__(1024) find_exponents(const __grid_constant__ Arguments args) {
+  constexpr int LINES = 16, LANES = 1024 / LINES;
+  __shared__ u32 peaks[LINES];
+  const Job& job = args.jobs[blockIdx.y];
+  const int lines = job.k_along_cols ? job.rows : job.cols, depth = job.k_along_cols ? job.cols : job.rows;
+  const i64 line_step = job.k_along_cols ? job.from.row : job.from.col;
+  const i64 k_step = job.k_along_cols ? job.from.col : job.from.row;
+  const int blocks = (lines + LINES - 1) / LINES, batch = blockIdx.x / blocks, first = blockIdx.x % blocks * LINES;
+  const int mine = k_step == 1 ? threadIdx.x / LANES : threadIdx.x % LINES;
+  const int lane = k_step == 1 ? threadIdx.x % LANES : threadIdx.x / LINES;
+  if (threadIdx.x < LINES) peaks[threadIdx.x] = 0;
+  __syncthreads();
+  admit_next_kernel();
+  wait_for_previous_kernel();
+  if (batch >= job.batches) return;
+
+  const Element* line = args.factors[blockIdx.y] + batch * job.from.batch + min(first + mine, lines - 1) * line_step;
+  u32 peak = 0;
+  ROLLED for (int k = lane; k < depth; k += 8 * LANES) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 magnitude = line[min(k + i * LANES, depth - 1) * k_step] & 0x7fffffff;
+      peak = max(peak, magnitude < 0x7f800000 ? magnitude : 0);
+    }
+  }
+  if (k_step == 1) peak = __reduce_max_sync(~0u, peak);
+  if (k_step != 1 || lane % 32 == 0) atomicMax(&peaks[mine], peak);
+  __syncthreads();
+  if (threadIdx.x < LINES && first + threadIdx.x < lines) {
+    int* exponents = (int*)(args.workspace + job.exponents_at) + (i64)batch * lines;
+    exponents[first + threadIdx.x] = max(peaks[threadIdx.x] >> 23, 1u) - 127 - 14;
+  }
+}
+#endif

@@ -1,0 +1,193 @@
+// Hopper's instructions behind small names. NVRTC has no standard headers, so nothing is included.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// The same value, which the compiler now knows to be equal across the warp.
+INLINE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int REGISTERS> INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS> INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int THREADS> INLINE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,
+// and must neither read nor write global memory until it has waited.
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+namespace cluster {
+
+INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// As `sync`, but orders no memory access, and so does not wait for stores to land.
+INLINE void meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The place in block `rank`'s shared memory that `address` names in this block's.
+INLINE u32 map(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+template <class T> INLINE T* map(T* pointer, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
+}  // namespace cluster
+
+namespace mbarrier {
+
+INLINE void init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+INLINE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Predicated, because a branch between two wgmmas would hold up the second.
+INLINE void arrive_in_cluster_if(bool condition, u32 barrier) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
+      ::"r"(barrier), "r"((u32)condition) : "memory");
+}
+
+}  // namespace mbarrier
+
+namespace l2 {
+
+INLINE u64 policy(bool evict_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+INLINE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+INLINE void store(void* to, uint4 v, u64 policy) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy));
+}
+
+}  // namespace l2
+
+namespace tma {
+
+INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+INLINE void prefetch(const TensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
+INLINE void load(u32 to, const TensorMap& map, int3 at, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy) : "memory");
+}
+
+// One read of L2 lands at `to`, and counts on `barrier`, in each block whose bit is set in `ranks`.
+INLINE void multicast(u32 to, const TensorMap& map, int3 at, u32 barrier, u64 policy, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %7, %6;"
+      ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy), "h"(ranks)
+      : "memory");
+}
+
+INLINE void store(const TensorMap& map, int3 at, u32 from, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+      " cp.async.bulk.commit_group;"
+      ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy) : "memory");
+}
+
+// Waits until all but this thread's latest PENDING stores have read their shared memory.
+template <int PENDING> INLINE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// TMA sees ordinary writes to shared memory only after this fence.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace tma
+
+namespace wgmma {
+
+INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The compiler thinks a wgmma is done when issued. This keeps uses of its result below the wait.
+INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+// Describes a tile of 128-byte swizzled rows, where eight rows span 1024 bytes. A tile whose rows
+// run along M or N continues 8192 bytes further on after each 64 elements.
+INLINE u64 descriptor(u32 address_div_16) {
+  constexpr u64 LEADING = 8192 >> 4, STRIDE = 1024 >> 4, SWIZZLE_128B = 1;
+  return (STRIDE << 32 | SWIZZLE_128B << 62) | (address_div_16 + (u32)(LEADING << 16));
+}
+
+}  // namespace wgmma
+
+// Stores four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void store_matrices(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+INLINE void store_words(u32 address, const u32* words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
+}
+
+// A plain store would be generic, and would have to stay in order with shared memory.
+template <class T> INLINE void store_global(T* to, T value) {
+  __builtin_assume(__isGlobal(to));
+  *to = value;
+}

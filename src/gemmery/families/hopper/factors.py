@@ -1,0 +1,69 @@
+"""How each factor reaches TMA: where it lies, or as a packed copy in the workspace."""
+
+import functools
+from dataclasses import dataclass
+
+from gemmery.values.problem import Matrix, Problem
+from gemmery.values.space import round_up
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A factor as `batches` matrices of `rows` contiguous rows, which is how TMA reads it."""
+
+    role: str
+    source: Matrix  # the caller's tensor, with its rows and columns in this sense
+    k_major: bool  # whether the rows run along K
+    batches: int
+    rows: int
+    cols: int
+    pitch_bytes: int
+    batch_pitch_bytes: int
+    packed_bytes: int  # 0 where TMA reads the caller's tensor
+
+    @property
+    def lines(self) -> int:
+        """The extent that is not K."""
+        return self.rows if self.k_major else self.cols
+
+
+def element_bytes(problem: Problem) -> int:
+    """The size of what the tensor cores read."""
+    return 2 if problem.planes > 1 else problem.a.element_bytes
+
+
+def _factor(problem: Problem, role: str, lines: int, matrix: Matrix) -> Factor:
+    """`matrix` is (lines, k)."""
+    size = element_bytes(problem)
+    # wgmma transposes only 16-bit tiles, and a gated tile's halves are not whole boxes wide.
+    transposable = size == 2 and (role == "a" or problem.sides == 1)
+    k_major = not (transposable and matrix.row_stride == 1 and matrix.col_stride != 1)
+    source, rows, cols = (matrix, lines, problem.k) if k_major else (matrix.transposed(), problem.k, lines)
+    batches = problem.batch if source.batch_stride else 1
+    in_place = (
+        problem.planes == 1
+        and (source.col_stride == 1 or cols == 1)
+        and (source.row_stride > 0 or rows == 1)
+        and source.rows_aligned_to(16)
+    )
+    # Rows that start on a line of L2 load faster, but short ones would be mostly padding.
+    pitch_bytes = round_up(cols * size, 128 if cols * size >= 1024 else 16)
+    if in_place:
+        pitch_bytes = source.row_stride * size or pitch_bytes
+    batch_pitch_bytes = (source.batch_stride * size if in_place else 0) or rows * pitch_bytes
+    packed_bytes = 0 if in_place else round_up(batches * problem.planes * batch_pitch_bytes, 128)
+    return Factor(role, source, k_major, batches, rows, cols, pitch_bytes, batch_pitch_bytes, packed_bytes)
+
+
+@functools.lru_cache(64)
+def factors(problem: Problem) -> tuple[Factor, ...]:
+    """A, B and, if the product is gated, the second B."""
+    rights = [role for role in ("b", "b2") if role in problem.operands]
+    return (
+        _factor(problem, "a", problem.m, problem.a),
+        *(_factor(problem, role, problem.n, problem.operands[role].transposed()) for role in rights),
+    )
+
+
+def packed_bytes(problem: Problem) -> int:
+    return sum(factor.packed_bytes for factor in factors(problem))

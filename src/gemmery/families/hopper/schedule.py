@@ -1,0 +1,118 @@
+"""The run-time values of a launch: `Schedule` in arguments.cuh, the grid and the shared memory."""
+
+import struct
+from typing import NamedTuple
+
+from gemmery.families.hopper.factors import factors
+from gemmery.families.hopper.source import EXPERIMENT as X
+from gemmery.families.hopper.tiling import BARRIER_BYTES, CHUNK_BYTES, Tiling
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import ceil_div
+
+
+class Divisor(NamedTuple):
+    """Granlund and Montgomery's: n // value == ((n * multiplier >> 32) + n) >> shift."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return cls(value, ((1 << shift) - value << 32) // value + 1, shift)
+
+
+class Schedule(NamedTuple):
+    m: int
+    n: int
+    k: int
+    k_blocks: int
+    width: int
+    a_bytes: int
+    b_bytes: int
+    stage_bytes: int
+    stages: int
+    staging_buffers: int
+    barriers_at: int
+    a_batch_step: int
+    b_batch_step: int
+    tiles: int
+    cols: int
+    last_band: int
+    batch_tiles: Divisor
+    band_tiles: Divisor
+    band_rows: Divisor
+    last_band_rows: Divisor
+    prefetch_blocks: int
+    lead_blocks: int
+    stream_a: bool
+    stream_b: bool
+    stream_out: bool
+    vector_stores: bool
+    tma_stores: bool
+    exponents_at: tuple[int, ...]
+    partials_at: int
+
+    def pack(self) -> bytes:
+        words = [word for field in self for word in (field if isinstance(field, tuple) else (field,))]
+        return struct.pack(f"{len(words)}I", *(int(word) % 2**32 for word in words))
+
+
+def grid(tiling: Tiling) -> tuple[int, int, int]:
+    """Without a split, no more clusters than run at once: each goes on to further tiles."""
+    clusters = tiling.tiles if tiling.splits > 1 else min(tiling.tiles, tiling.capacity << X.get("double", tiling.halved))
+    return int(clusters * tiling.cluster[0]), tiling.cluster[1], tiling.splits
+
+
+def shared_bytes(plan: Schedule) -> int:
+    return plan.barriers_at + BARRIER_BYTES
+
+
+def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]) -> Schedule:
+    t, (a, b, *_) = tiling, factors(problem)
+    tiles_each = ceil_div(t.tiles * t.cluster[0], grid(t)[0])
+    stages = int(min(t.stages, t.steps * tiles_each, X.get("stages", 99)))
+    ring_bytes = stages * int(t.stage_bytes)
+    buffer_bytes = 4 * t.warpgroups * CHUNK_BYTES
+    buffers = 2 if t.splits == 1 and ring_bytes + 2 * buffer_bytes <= t.free_bytes else 1
+    barriers_at = max(ring_bytes + buffers * t.tail_bytes, t.part_bytes if t.cluster[2] > 1 else 0)
+
+    # A band is as tall as makes the tiles in flight a square.
+    square_rows = (t.capacity * t.tile_n * t.cluster[1] / (t.tile_m * t.cluster[0])) ** 0.5
+    band_rows = ceil_div(t.rows, max(1, round(t.rows / square_rows)))
+    band_rows = min(t.rows, X.get("band", band_rows))
+    last_band = (t.rows - 1) // band_rows
+    vector_stores = problem.out.col_stride == 1 and problem.out.rows_aligned_to(16)
+    return Schedule(
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        k_blocks=t.k_blocks,
+        width=t.width,
+        a_bytes=int(t.a_bytes),
+        b_bytes=int(t.b_bytes),
+        stage_bytes=int(t.stage_bytes),
+        stages=stages,
+        staging_buffers=buffers,
+        barriers_at=int(barriers_at),
+        a_batch_step=int(a.batches > 1),
+        b_batch_step=int(b.batches > 1),
+        tiles=t.tiles,
+        cols=t.cols,
+        last_band=last_band,
+        batch_tiles=Divisor.of(t.rows * t.cols),
+        band_tiles=Divisor.of(band_rows * t.cols),
+        band_rows=Divisor.of(band_rows),
+        last_band_rows=Divisor.of(t.rows - last_band * band_rows),
+        prefetch_blocks=int(X.get("prefetch", 1) * stages),
+        lead_blocks=X.get("lead", 1),
+        stream_a=t.cols == 1 and X.get("stream", True),
+        stream_b=t.rows == 1 and X.get("stream", True),
+        stream_out=X.get("stream_out", False),
+        vector_stores=vector_stores,
+        tma_stores=vector_stores and t.splits == 1 and X.get("tma", True),
+        exponents_at=tuple(offsets.get(f"{role} exponents", 0) // 128 for role in ("a", "b", "b2")),
+        partials_at=offsets["parts"] // 128,
+    )

@@ -1,0 +1,144 @@
+"""The free choices of the Hopper kernel, and all that follows from them."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from gemmery.families.hopper.factors import element_bytes, factors, packed_bytes
+from gemmery.values import formats
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import Choices, Numbers, Space, ceil_div, round_up
+
+ROW_BYTES = 128  # a stage is this deep
+CHUNK_BYTES = 16 * ROW_BYTES  # what a warp stages of its output at a time
+MAX_STAGES = 32
+BARRIER_BYTES = 16 * MAX_STAGES
+RESERVED_BYTES = 1024  # the driver's own share of each block's shared memory
+NARROW = 128  # up to this width, two blocks fit in an SM's registers
+WORKSPACE_LIMIT_BYTES = 32 << 20
+
+
+def promotes(problem: Problem) -> bool:
+    """Whether sums leave the tensor cores after every stage, which takes a second set of registers."""
+    return problem.planes > 1 or problem.a.dtype in formats.FLOAT8S
+
+
+def kernel_widths(problem: Problem, warpgroups: int, split: bool) -> tuple[range, ...]:
+    """The tile widths on offer, as one range for each kernel.
+
+    A kernel holds the inner loop of each of its widths, and a wide one takes 0.15 s to compile.
+    These ranges keep a kernel under two seconds, and the kernels of one layout under a dozen.
+    """
+    return _kernel_widths(problem.a.dtype, problem.planes, problem.sides, warpgroups, split)
+
+
+@functools.cache
+def _kernel_widths(dtype: str, planes: int, sides: int, warpgroups: int, split: bool) -> tuple[range, ...]:
+    # What the registers of one, two or three warpgroups hold.
+    widest = ((128, 128, 0) if planes > 1 else (192, 192, 128) if dtype in formats.FLOAT8S else (256, 256, 192))[warpgroups - 1]
+    step = 32 if planes > 1 or sides == 2 else 16 if formats.BYTES[dtype] == 1 else 8
+    if warpgroups == 3:  # they pay only on large tiles
+        spans = [(max(0, widest - 64), widest, step)]
+    elif warpgroups == 2 and step == 8 and not split:
+        spans = [(0, NARROW, step), (NARROW, 192, step), (192, widest, step)]
+    else:
+        spans = [(0, NARROW, step), (NARROW, widest, max(step, 16))]
+    kernels = [range(low + step, high + 1, step) for low, high, step in spans if low < high]
+    if sides == 2:  # the second product's sums must start at a fixed register
+        return tuple(range(width, width + 1, step) for widths in kernels for width in widths)
+    return tuple(kernels)
+
+
+class Tiling:
+    """The geometry of one configuration, or of a whole space at once.
+
+    warpgroups, width       the tile is 64 * warpgroups by width
+    cluster_m, cluster_n    neighbouring tiles that share their loads
+    cluster_k, slices       K is split across a cluster, or through the workspace
+    halved                  a block takes half of an SM, so that two can overlap
+    """
+
+    def __init__(self, problem: Problem, gpu: Gpu, choices: Choices) -> None:
+        a, b, *_ = factors(problem)
+        self.warpgroups, self.width, self.halved = choices["warpgroups"], choices["width"], choices["halved"]
+        self.cluster = choices["cluster_m"], choices["cluster_n"], choices["cluster_k"]
+        self.slices = choices["slices"]
+        self.tile_m, self.tile_n = 64 * self.warpgroups, self.width // problem.sides
+        self.splits = self.cluster[2] * self.slices
+        self.cluster_size = self.cluster[0] * self.cluster[1] * self.cluster[2]
+
+        # From here on, tiles are counted in whole clusters.
+        self.rows = ceil_div(problem.m, self.tile_m * self.cluster[0])
+        self.cols = ceil_div(problem.n, self.tile_n * self.cluster[1])
+        self.tiles = problem.batch * self.rows * self.cols
+        self.capacity = np.take(gpu.clusters, self.cluster_size - 1, mode="clip")
+        self.k_blocks = ceil_div(problem.k * element_bytes(problem), ROW_BYTES)
+        self.steps = ceil_div(self.k_blocks, self.splits)
+
+        # With few rows, only those are loaded. wgmma reads on into whatever follows them in shared
+        # memory, which affects only rows of the output that do not exist.
+        self.a_bytes = ROW_BYTES * np.minimum(self.tile_m, round_up(problem.m, 8 if a.k_major else 64))
+        self.b_bytes = ROW_BYTES * (self.width if b.k_major else round_up(self.width, 64))
+        self.stage_bytes = problem.planes * (self.a_bytes + self.b_bytes)
+        self.part_bytes = np.minimum(self.tile_m, problem.m) * (self.width | 8) * 4
+
+        budget_bytes = ((gpu.shared_bytes + RESERVED_BYTES) >> self.halved) - RESERVED_BYTES - BARRIER_BYTES
+        self.free_bytes = budget_bytes
+        buffer_bytes = 4 * self.warpgroups * CHUNK_BYTES
+        self.tail_bytes = np.where(self.splits > 1, self.tile_m * ROW_BYTES - self.a_bytes, buffer_bytes)
+        self.stages = np.minimum((budget_bytes - self.tail_bytes) // self.stage_bytes, MAX_STAGES)
+
+    @property
+    def parts_bytes(self) -> Numbers:
+        """What the parts of a split through the workspace take up."""
+        return (self.slices > 1) * self.tiles * self.cluster_size * self.slices * self.part_bytes
+
+
+_SHARING = ((1, 1), (2, 1), (1, 2))
+_TEAM = ("cluster_m", "cluster_n", "cluster_k", "slices", "halved")
+_WHOLE_TEAMS = Space.of(_TEAM, ((m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)))
+_SPLIT_TEAMS = Space.of(
+    _TEAM,
+    [(m, n, k, 0, halved) for m, n in _SHARING for k in (2, 3, 4, 6, 8) if m * n * k <= 8 for halved in (0, 1)]
+    + [(m, n, 1, 1, 0) for m, n in _SHARING],
+)
+
+
+def _shapes(problem: Problem, gpu: Gpu, split: bool) -> Space:
+    """Tile shapes, without those that a narrower one matches in its number of tiles."""
+    shapes, n = [], problem.n * problem.sides
+    for warpgroups in range(1, min(3, ceil_div(problem.m, 64)) + 1):
+        rows, narrower_cols = problem.batch * ceil_div(problem.m, 64 * warpgroups), n + 1
+        for width in itertools.chain(*kernel_widths(problem, warpgroups, split)):
+            cols = ceil_div(n, width)
+            tightest = cols < narrower_cols or (width % 64 == 0 and width <= n)
+            # Splitting is for too few tiles. With far too many, a narrow one has no point either.
+            needed = rows * cols <= gpu.sms if split else width >= min(n, 96) or rows * cols <= 3 * gpu.sms
+            if tightest and needed:
+                shapes.append((warpgroups, width))
+            narrower_cols = cols
+    return Space.of(("warpgroups", "width"), shapes)
+
+
+def space(problem: Problem, gpu: Gpu) -> Space:
+    candidates = _shapes(problem, gpu, split=False) * _WHOLE_TEAMS
+    if not problem.batch_invariant:
+        candidates += _shapes(problem, gpu, split=True) * _SPLIT_TEAMS
+    choices = candidates.columns
+    sliced = choices["slices"] == 1
+    choices["slices"][:] = 1
+    whole = Tiling(problem, gpu, choices)
+    # A split through the workspace is always the one that just fills the GPU.
+    choices["slices"][sliced] = np.clip(whole.capacity // whole.tiles, 1, max(1, whole.k_blocks // 4))[sliced]
+
+    t = Tiling(problem, gpu, choices)
+    room = (t.stages >= 2 + (problem.planes == 1)) & ((t.cluster[2] == 1) | (t.part_bytes <= t.free_bytes))
+    pairable = (t.halved == 0) | ((t.width <= NARROW) & (t.warpgroups < 3) & (not promotes(problem)))
+    shared = (problem.m > t.tile_m * (t.cluster[0] - 1)) & (problem.n > t.tile_n * (t.cluster[1] - 1))
+    worth_splitting = (t.splits == 1) | ((t.tiles * t.slices <= t.capacity << t.halved) & (2 * t.splits <= t.k_blocks))
+    # The workspace holds packed factors or parts, never both.
+    parts_limit_bytes = 0 if packed_bytes(problem) and problem.planes == 1 else WORKSPACE_LIMIT_BYTES
+    sliceable = ~sliced | ((t.slices > 2) & (t.parts_bytes <= parts_limit_bytes))
+    return candidates.where(room & pairable & shared & worth_splitting & sliceable)

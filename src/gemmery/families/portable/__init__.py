@@ -1,0 +1,48 @@
+"""Triton kernels for any GPU, format and strides. `kernels.py` is the place to start reading."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gemmery.families.portable.calls import calls
+from gemmery.families.portable.model import work
+from gemmery.families.portable.tiling import Tiling, space
+from gemmery.runtime import triton_kernel
+from gemmery.search.family import Launch
+from gemmery.values import formats
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import Config
+
+__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "work"]
+
+NAME = "portable"
+
+
+def accepts(problem: Problem, gpu: Gpu) -> bool:
+    # Before sm_89, Triton has no e4m3.
+    lacks_e4m3 = gpu.arch.startswith("sm_") and int(gpu.arch[3:]) < 89
+    return problem.op != "axpy" and not (lacks_e4m3 and "float8_e4m3fn" in (problem.a.dtype, problem.b.dtype))
+
+
+def missing(gpu: Gpu) -> str | None:
+    return None if triton_kernel.installed() else "Triton"
+
+
+def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:
+    return [triton_kernel.compiled(call, gpu)[1] for call in calls(problem, gpu, Tiling(problem, gpu, config))]
+
+
+def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+    tiling = Tiling(problem, gpu, config)
+    steps = [triton_kernel.bind(call, gpu) for call in calls(problem, gpu, tiling)]
+    if len(steps) == 1:
+        return steps[0]
+    count, dtype = tiling.parts_bytes // tiling.sum_bytes, getattr(torch, formats.accumulator(problem.a.dtype))
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        with_parts = (*tensors, tensors[0].new_empty(count, dtype=dtype))
+        for step in steps:
+            step(with_parts, alpha, beta)
+
+    return launch

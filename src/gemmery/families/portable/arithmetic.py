@@ -1,0 +1,98 @@
+"""Multiplying tiles, in every format and precision."""
+
+import triton
+import triton.language as tl
+
+from gemmery.families.rounding import INTERPRETED, narrow, round_off, widen
+
+
+@triton.jit
+def _widen_float8(x: tl.tensor) -> tl.tensor:
+    """To float16, which holds it exactly and which every matrix unit sums in full float32."""
+    if INTERPRETED:  # its own conversion knows no NaN, infinity or subnormal
+        bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+        if x.dtype == tl.float8e5:
+            x = (bits << 8).to(tl.float16, bitcast=True)
+        else:
+            value = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+            x = tl.where(bits & 0x7F == 0x7F, float("nan"), value)
+    return x.to(tl.float16)
+
+
+@triton.jit
+def to_sum(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A factor's elements in the format of the sums."""
+    if x.dtype == tl.float8e5 or x.dtype == tl.float8e4nv:
+        x = _widen_float8(x)
+    return widen(x, dtype)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = widen(a, tl.float32), widen(b, tl.float32)
+    return tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
+
+
+@triton.jit
+def _peel(x: tl.tensor, dtype: tl.constexpr, gain: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A 16-bit plane of `x`, and `gain` times what that misses."""
+    plane = narrow(x, dtype)
+    return plane, (x - widen(plane, tl.float32)) * gain
+
+
+@triton.jit
+def _bf16x6(a: tl.tensor, b: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """Three planes hold every bit of a float32. The gain keeps that so for subnormals."""
+    a0, a = _peel(a, tl.bfloat16, 256.0)
+    b0, b = _peel(b, tl.bfloat16, 256.0)
+    a1, a = _peel(a, tl.bfloat16, 256.0)
+    b1, b = _peel(b, tl.bfloat16, 256.0)
+    part = _dot(a1, b1, _dot(a0, narrow(b, tl.bfloat16), _dot(narrow(a, tl.bfloat16), b0, zeros)))
+    part = _dot(a0, b1, _dot(a1, b0, part * (1 / 256)))
+    return _dot(a0, b0, part * (1 / 256))
+
+
+@triton.jit
+def _exponent(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The power of two that brings the largest finite element along `axis` to just under 2^15."""
+    peak = tl.max(tl.where(is_finite(x), tl.abs(x), 0.0), axis, keep_dims=True)
+    return tl.maximum(peak.to(tl.int32, bitcast=True) >> 23, 1) - 127 - 14
+
+
+@triton.jit
+def _times_power_of_two(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """In three steps, since one float32 factor cannot carry the whole exponent."""
+    third = exponent // 3
+    step = (127 + third << 23).to(tl.float32, bitcast=True)
+    return x * (127 + exponent - 2 * third << 23).to(tl.float32, bitcast=True) * step * step
+
+
+@triton.jit
+def _fp16x3(a: tl.tensor, b: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    a_exponent, b_exponent = _exponent(a, 1), _exponent(b, 0)
+    a0, a = _peel(_times_power_of_two(a, -a_exponent), tl.float16, 1.0)
+    b0, b = _peel(_times_power_of_two(b, -b_exponent), tl.float16, 1.0)
+    part = _dot(a0, b0, _dot(a0, b.to(tl.float16), _dot(a.to(tl.float16), b0, zeros)))
+    return _times_power_of_two(part, a_exponent + b_exponent)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """sums + a @ b. Split precisions add outside the matrix unit, whose accumulator truncates."""
+    if precision == "bf16x6":
+        sums += _bf16x6(a, b, tl.zeros_like(sums))
+    elif precision == "fp16x3":
+        sums += _fp16x3(a, b, tl.zeros_like(sums))
+    elif precision == "tf32":  # rounded first, as cuBLAS does: the matrix unit would truncate
+        sums = tl.dot(round_off(a, 13), round_off(b, 13), sums)
+    elif a.dtype == tl.float8e5 or a.dtype == tl.float8e4nv:
+        sums = _dot(_widen_float8(a), _widen_float8(b), sums)
+    else:
+        sums = _dot(a, b, sums)
+    return sums

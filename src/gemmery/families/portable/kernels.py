@@ -1,0 +1,134 @@
+"""The portable product, for any strides. `tensors` starts with a, b, out and, if there is one, b2.
+
+With split K, each program leaves its part in the last tensor and `add_parts` adds them in order.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from gemmery.families.portable.arithmetic import is_finite, multiply_add, to_sum
+from gemmery.families.portable.epilogue import address, finish
+
+BAND_ROWS = tl.constexpr(8)
+
+
+@triton.jit
+def _begin(sizes: tuple, form: tl.constexpr) -> tuple:
+    """This program's tile. Programs walk bands of tile rows, and so share their factors in L2."""
+    m, n = sizes[0], sizes[1]
+    tile_rows, tile_cols = (m - 1) // form.tile_m + 1, (n - 1) // form.tile_n + 1
+    batch, index = tl.program_id(0) // (tile_rows * tile_cols), tl.program_id(0) % (tile_rows * tile_cols)
+    first_row, index = index // (BAND_ROWS * tile_cols) * BAND_ROWS, index % (BAND_ROWS * tile_cols)
+    band_rows = tl.minimum(BAND_ROWS, tile_rows - first_row)
+    rows = (first_row + index % band_rows) * form.tile_m + tl.arange(0, form.tile_m)
+    cols = index // band_rows * form.tile_n + tl.arange(0, form.tile_n)
+    if form.overlaps:
+        gdc_launch_dependents()
+        gdc_wait()
+    return batch, rows, cols, (rows < m)[:, None] & (cols < n)[None, :]
+
+
+@triton.jit
+def _zeros(tensors: tuple, rows: tl.constexpr, cols: tl.constexpr) -> tl.tensor:
+    factor: tl.constexpr = tensors[0].dtype.element_ty
+    return tl.zeros((rows, cols), tl.int32 if factor == tl.int8 else tl.float64 if factor == tl.float64 else tl.float32)
+
+
+@triton.jit
+def _load(
+    pointers: tl.tensor, rows_inside: tl.tensor, cols_inside: tl.tensor, eviction: tl.constexpr = ""
+) -> tl.tensor:
+    return tl.load(pointers, rows_inside[:, None] & cols_inside[None, :], 0.0, eviction_policy=eviction)
+
+
+@triton.jit
+def _sum_tiles(tensors: tuple, sizes: tuple, tile: tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tuple:
+    """a @ b and a @ b2 over `depth` terms. A single row is multiplied element by element."""
+    batch, rows, cols, _ = tile
+    rows_inside, cols_inside, ks = rows < sizes[0], cols < sizes[1], tl.arange(0, form.tile_k)
+    a = address(tensors, sizes, 0, batch, rows, start + ks)
+    b = address(tensors, sizes, 1, batch, start + ks, cols)
+    b2 = address(tensors, sizes, form.b2, batch, start + ks, cols)
+    sums = _zeros(tensors, form.tile_k if form.tile_m == 1 else form.tile_m, form.tile_n)
+    second = sums
+    for done in range(0, depth, form.tile_k):
+        ks_inside = ks < depth - done
+        left = _load(a, rows_inside, ks_inside)
+        sums = _step(left, _load(b, ks_inside, cols_inside, form.eviction), sums, form)
+        if form.b2 != 1:
+            second = _step(left, _load(b2, ks_inside, cols_inside, form.eviction), second, form)
+        a += tl.full((), form.tile_k, tl.int64) * sizes[6]
+        b += tl.full((), form.tile_k, tl.int64) * sizes[8]
+        b2 += tl.full((), form.tile_k, tl.int64) * sizes[5 + 3 * form.b2]
+    if form.tile_m == 1:
+        sums, second = tl.sum(sums, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True)
+    return sums, second
+
+
+@triton.jit
+def _step(a: tl.tensor, b: tl.tensor, sums: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    if form.tile_m == 1:
+        sums += tl.trans(to_sum(a, sums.dtype)) * to_sum(b, sums.dtype)
+    else:
+        sums = multiply_add(a, b, sums, form.precision)
+    return sums
+
+
+@triton.jit
+def _restore(
+    tensors: tuple, sizes: tuple, right: tl.constexpr, tile: tuple, start: tl.tensor, depth: tl.tensor, sums: tl.tensor
+) -> tl.tensor:
+    """The planes of an infinity make NaN, so whatever is not finite is summed again by plain FMA."""
+    if tl.min(is_finite(sums).to(tl.int32)) == 0:
+        batch, rows, cols, _ = tile
+        again = tl.zeros_like(sums)
+        for k in range(start, start + depth):
+            ks = k + tl.arange(0, 1)
+            a = _load(address(tensors, sizes, 0, batch, rows, ks), rows < sizes[0], ks >= 0)
+            again += a * _load(address(tensors, sizes, right, batch, ks, cols), ks >= 0, cols < sizes[1])
+        sums = tl.where(is_finite(sums), sums, again)
+    return sums
+
+
+@triton.jit
+def _part(tensors: tuple, sizes: tuple, tile: tuple, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """Pointers to a tile of the workspace, which is (batch, splits * sides, m, n)."""
+    batch, rows, cols, _ = tile
+    parts = tl.cdiv(sizes[2], sizes[3]) * (1 if form.b2 == 1 else 2)
+    return tensors[len(tensors) - 1] + (((batch * parts + index) * sizes[0] + rows)[:, None] * sizes[1] + cols[None, :])
+
+
+@triton.jit
+def product(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, form: tl.constexpr) -> None:
+    tile = _begin(sizes, form)
+    split = tl.program_id(1)
+    start = split * sizes[3]
+    depth = tl.minimum(sizes[3], sizes[2] - start)
+    sums, second = _sum_tiles(tensors, sizes, tile, start, depth, form)
+    if form.splits_factors:
+        sums = _restore(tensors, sizes, 1, tile, start, depth, sums)
+        if form.b2 != 1:
+            second = _restore(tensors, sizes, form.b2, tile, start, depth, second)
+
+    if not form.splits_k:
+        finish(tensors, alpha, beta, sizes, tile, sums, second, form)
+    elif form.b2 == 1:
+        tl.store(_part(tensors, sizes, tile, split, form), sums, tile[3])
+    else:
+        tl.store(_part(tensors, sizes, tile, 2 * split, form), sums, tile[3])
+        tl.store(_part(tensors, sizes, tile, 2 * split + 1, form), second, tile[3])
+
+
+@triton.jit
+def add_parts(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, form: tl.constexpr) -> None:
+    tile = _begin(sizes, form)
+    sums = _zeros(tensors, form.tile_m, form.tile_n)
+    second = sums
+    for split in tl.range(tl.cdiv(sizes[2], sizes[3]), loop_unroll_factor=8):
+        if form.b2 == 1:
+            sums += tl.load(_part(tensors, sizes, tile, split, form), tile[3])
+        else:
+            sums += tl.load(_part(tensors, sizes, tile, 2 * split, form), tile[3])
+            second += tl.load(_part(tensors, sizes, tile, 2 * split + 1, form), tile[3])
+    finish(tensors, alpha, beta, sizes, tile, sums, second, form)

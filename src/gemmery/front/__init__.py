@@ -1,0 +1,1 @@
+"""What users call: the PyTorch API, benchmarks and reports."""

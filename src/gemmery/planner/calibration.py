@@ -1,0 +1,63 @@
+"""What measurements have taught the planner: the cost models' weights, and where the vendor wins."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gemmery.search.cost import CostModel
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+
+VERSION = 1
+FOLDER = Path(__file__).with_name("data")
+_NEIGHBOURS = 3
+
+
+def model_name(family: str, problem: Problem) -> str:
+    """Each inner loop has its own weights."""
+    return f"{family} {problem.precision if problem.planes > 1 else problem.arithmetic}"
+
+
+def kind(problem: Problem) -> str:
+    """Problems of one kind differ only in shape, as far as the race with the vendor goes."""
+    if problem.op == "axpy":
+        return "axpy"
+    aligned = all(
+        (x if x.col_stride == 1 else x.transposed()).rows_aligned_to(16) for x in (problem.a, problem.b, problem.out)
+    )
+    arithmetic = "default" if problem.a.dtype == "float32" and not problem.precision else problem.precision
+    words = arithmetic or problem.arithmetic, "aligned" if aligned else "misaligned"
+    return " ".join((*words, "fused" if problem.fused else "plain"))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    gpus: tuple[str, ...]  # where it applies
+    models: dict[str, CostModel]
+    races: dict[str, np.ndarray]  # for each kind, rows of batch, m, n, k and the speed-up over the vendor
+
+    def model(self, family: str, problem: Problem) -> CostModel:
+        return self.models.get(model_name(family, problem)) or CostModel()
+
+    def case_for_vendor(self, problem: Problem, gpu: Gpu) -> str | None:
+        """Why the vendor should have this problem, going by the nearest ones that were measured."""
+        if gpu.name not in self.gpus:
+            return f"gemmery's kernels have not been measured on {gpu.name}"
+        races = self.races.get(kind(problem))
+        if races is None:
+            return f"gemmery's kernels have not been measured on such products ({kind(problem)})"
+        shape = np.maximum((problem.batch, problem.m, problem.n, problem.k), 1)
+        distances = np.linalg.norm(np.log(races[:, :4] / shape), axis=1)
+        nearest = distances.argsort()[:_NEIGHBOURS]
+        speedup = np.exp(np.average(np.log(races[nearest, 4]), weights=1 / (distances[nearest] + 0.1) ** 2))
+        return f"on the nearest measured shapes gemmery ran at {speedup:.2f}× its speed" if speedup < 1 else None
+
+
+@functools.cache
+def shipped() -> Calibration:
+    data = json.loads((FOLDER / "calibration.json").read_text(encoding="utf-8"))
+    models = {name: CostModel(**model) for name, model in data["models"].items()}
+    return Calibration(tuple(data["gpus"]), models, {name: np.array(rows) for name, rows in data["races"].items()})

@@ -1,0 +1,1 @@
+"""Compiling, caching, launching and timing kernels. Nothing here chooses between them."""

@@ -1,0 +1,22 @@
+"""Triton's interpreter, which runs the portable kernels on a machine without a GPU.
+
+It must be switched on before Triton is imported, so it is a mode of the whole process.
+"""
+
+import os
+import sys
+import threading
+
+# The interpreter keeps the program's index in a global, and patches Triton while it runs.
+lock = threading.Lock()
+
+
+def active() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def switch_on() -> bool:
+    """Whether the interpreter is on, after switching it on if that is still possible."""
+    if "triton" not in sys.modules:
+        os.environ["TRITON_INTERPRET"] = "1"
+    return active()

@@ -1,0 +1,169 @@
+"""Runs a Triton kernel.
+
+On NVIDIA GPUs it is compiled ahead of time into gemmery's cache and launched through the driver. That
+takes a third of the host time of Triton's launcher, needs no C compiler, and lets a later process run
+without importing Triton. Elsewhere, and in the interpreter, Triton launches it.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import json
+import math
+import re
+import struct
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gemmery.runtime import cache, interpreter
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Matrix
+
+_TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int8": "i8",
+    "int32": "i32",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+}
+_compiling = threading.Lock()  # Triton's settings are global
+
+
+class Varying(int):
+    """A size whose value must not cause another compilation, such as the number of rows."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of `module.name(tensors, alpha, beta, sizes, form)`, where `form` is a constant."""
+
+    module: str
+    name: str
+    tensors: tuple[Matrix, ...]
+    sizes: tuple[int, ...]
+    form: Any
+    grid: tuple[int, int, int]
+    warps: int
+    stages: int
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def overlaps(gpu: Gpu) -> bool:
+    """Whether a kernel may start during the previous one, which it then has to wait for."""
+    return gpu.arch.startswith("sm_") and int(gpu.arch[3:]) >= 90 and not interpreter.active()
+
+
+@functools.cache
+def _fingerprint(module: str) -> str:
+    """Of Triton and of the Python files beside `module` and one folder up, without importing either."""
+    folders = [Path(importlib.util.find_spec(name).origin).parent for name in ("triton", module)]  # type: ignore
+    files = [folders[0] / "__init__.py", *sorted(folders[1].glob("*.py")), *sorted(folders[1].parent.glob("*.py"))]
+    library = [path.stat().st_size for path in sorted(folders[0].glob("_C/libtriton*"))]
+    return hashlib.sha256(repr((library, [path.read_bytes() for path in files])).encode()).hexdigest()
+
+
+def _size_type(size: int) -> tuple[str, int]:
+    """A size's type, and what the compiler may assume divides it."""
+    if size == 1 and not isinstance(size, Varying):
+        return "constexpr", 1
+    return "i32" if size < 2**31 else "i64", 1 if isinstance(size, Varying) else math.gcd(size, 16)
+
+
+def _compile(call: Call, arch: str) -> bytes:
+    """One line of JSON that says how to launch the kernel, then its machine code."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    types = [_size_type(size) for size in call.sizes]
+    signature = {
+        "tensors": tuple("*" + _TRITON_TYPES[matrix.dtype] for matrix in call.tensors),
+        "alpha": "fp64",
+        "beta": "fp64",
+        "sizes": tuple(name for name, _ in types),
+        "form": "constexpr",
+    }
+    constants = {(3, i): 1 for i, (name, _) in enumerate(types) if name == "constexpr"} | {(4,): call.form}
+    divisors = {(0, i): matrix.alignment_bytes for i, matrix in enumerate(call.tensors)}
+    divisors |= {(3, i): divisor for i, (_, divisor) in enumerate(types) if divisor > 1}
+    attributes = {place: [["tt.divisibility", divisor]] for place, divisor in divisors.items()}
+    function = getattr(importlib.import_module(call.module), call.name)
+    # Triton's own cache would be a second thing that can be damaged or read-only.
+    with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        kernel = triton.compile(
+            triton.compiler.ASTSource(function, signature, constants, attributes),
+            target=GPUTarget("cuda", int(arch[3:]), 32),
+            options={"num_warps": call.warps, "num_stages": call.stages},
+        )
+    parameters = re.search(r"\.entry[^(]*\(([^)]*)\)", kernel.asm["ptx"])[1].count(".param")  # type: ignore[index]
+    facts = {"name": kernel.metadata.name, "shared_bytes": kernel.metadata.shared, "parameters": parameters}
+    return json.dumps(facts).encode() + b"\n" + kernel.asm["cubin"]
+
+
+def compiled(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
+    """How to launch the call's kernel on an NVIDIA GPU, and its machine code. This needs no GPU."""
+    pointers = [(matrix.dtype, matrix.alignment_bytes) for matrix in call.tensors]
+    inputs = (_fingerprint(call.module), gpu.arch, call.name, pointers, list(map(_size_type, call.sizes)))
+    entry = cache.fetch((*inputs, call.form, call.warps, call.stages), lambda: _compile(call, gpu.arch))
+    facts, cubin = entry.split(b"\n", 1)
+    return json.loads(facts), cubin
+
+
+def _through_driver(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], float, float], None]:
+    from gemmery.runtime import driver
+
+    facts, cubin = compiled(call, gpu)
+    sizes = [size for size in call.sizes if _size_type(size)[0] != "constexpr"]
+    changing = "P" * len(call.tensors) + "dd"
+    codes = changing + "".join("i" if size < 2**31 else "q" for size in sizes)
+    # Triton appends pointers to scratch memory, which these kernels do not use.
+    parameters = driver.Parameters([struct.calcsize(code) for code in codes.ljust(facts["parameters"], "P")])
+    struct.pack_into(codes, parameters.memory, 0, *[0] * len(changing), *sizes)
+    function, write = driver.load(cubin, facts["name"]), struct.Struct(changing).pack_into
+    start = driver.launcher(function, parameters, call.grid, 32 * call.warps, facts["shared_bytes"], overlap=overlaps(gpu))
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], alpha, beta)
+        start()
+
+    return launch
+
+
+def _through_triton(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], float, float], None]:
+    with interpreter.lock:
+        start = getattr(importlib.import_module(call.module), call.name)[call.grid]
+    sizes, guard = tuple(map(int, call.sizes)), interpreter.lock if interpreter.active() else contextlib.nullcontext()
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        with guard, np.errstate(all="ignore"):  # the interpreter's NumPy would warn of each NaN
+            start(tuple(tensors), alpha, beta, sizes, call.form, num_warps=call.warps, num_stages=call.stages)
+
+    return launch
+
+
+def bind(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], float, float], None]:
+    """A function of the call's tensors, alpha and beta that launches it."""
+    direct = gpu.arch.startswith("sm_") and not interpreter.active() and _has_bindings()
+    return (_through_driver if direct else _through_triton)(call, gpu)
+
+
+def _has_bindings() -> bool:
+    try:
+        return importlib.util.find_spec("cuda.bindings") is not None
+    except ModuleNotFoundError:
+        return False

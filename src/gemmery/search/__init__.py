@@ -1,0 +1,1 @@
+"""What holds for every kernel: the protocol of a family, the cost model and lower bounds."""

@@ -1,0 +1,37 @@
+"""The protocol that a family of kernels follows. A family is a module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from gemmery.search.cost import Work
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import Choices, Config, Space
+
+# Takes the problem's tensors in the order of `ROLES`, then alpha and beta. It belongs to the thread
+# that built it, and runs on the device that was current then.
+Launch = Callable[[Sequence[Any], float, float], None]
+
+
+class Family(Protocol):
+    NAME: str
+
+    def accepts(self, problem: Problem, gpu: Gpu) -> bool:
+        """Whether its kernels can solve this problem on this GPU."""
+
+    def missing(self, gpu: Gpu) -> str | None:
+        """The software that it needs and this machine lacks, if any."""
+
+    def space(self, problem: Problem, gpu: Gpu) -> Space:
+        """The configurations worth considering. Each of them is correct.
+
+        For a batch-invariant problem all give the same bits, whatever its `m` and `batch`.
+        """
+
+    def work(self, problem: Problem, gpu: Gpu, choices: Choices) -> Work:
+        """What the GPU has to do under each configuration."""
+
+    def compile(self, problem: Problem, gpu: Gpu, config: Config) -> Sequence[bytes]:
+        """The binaries that a configuration runs. This needs no GPU."""
+
+    def build(self, problem: Problem, gpu: Gpu, config: Config) -> Launch: ...

@@ -1,0 +1,134 @@
+"""A problem: everything about a call that decides which kernel is right for it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from gemmery.values import formats
+
+ACTIVATIONS = ("relu", "sigmoid", "silu", "gelu", "gelu_tanh")
+# A launch takes its tensors in this order, without the absent ones.
+ROLES = ("a", "b", "out", "b2", "scale_a", "scale_b", "c", "bias", "residual")
+
+Op = Literal["product", "gated", "sum", "axpy"]
+
+
+class Matrix(NamedTuple):
+    """How a batch of matrices lies in memory. A broadcast or size-1 dimension has stride 0."""
+
+    dtype: str
+    batch_stride: int
+    row_stride: int
+    col_stride: int
+    alignment_bytes: int = 16  # of the first element, up to 16
+
+    @property
+    def element_bytes(self) -> int:
+        return formats.BYTES[self.dtype]
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.batch_stride, self.row_stride, self.col_stride
+
+    def transposed(self) -> "Matrix":
+        return self._replace(row_stride=self.col_stride, col_stride=self.row_stride)
+
+    def rows_aligned_to(self, size_bytes: int) -> bool:
+        """Whether every row starts on a multiple of `size_bytes`."""
+        steps_bytes = (self.batch_stride * self.element_bytes, self.row_stride * self.element_bytes)
+        return not any(step % size_bytes for step in (self.alignment_bytes, *steps_bytes))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batch` times (m, k) @ (k, n), and what follows it. By `op`, the output is
+
+    product  activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias) + residual
+    gated    activation(a @ b) * (a @ b2)
+    sum      alpha * (a @ b) + beta * (a @ b2)
+    axpy     alpha * a + b, where both have the output's shape and k is 1
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    b2: Matrix | None = None
+    scale_a: Matrix | None = None
+    scale_b: Matrix | None = None
+    c: Matrix | None = None
+    bias: Matrix | None = None
+    residual: Matrix | None = None
+    op: Op = "product"
+    has_alpha: bool = False
+    activation: str | None = None
+    precision: str | None = None  # of float32 factors; None leaves the choice to the planner
+    batch_invariant: bool = False
+
+    @cached_property
+    def operands(self) -> dict[str, Matrix]:
+        return {role: matrix for role in ROLES if (matrix := getattr(self, role))}
+
+    @property
+    def sides(self) -> int:
+        """How many products share `a`."""
+        return 2 if self.b2 else 1
+
+    @property
+    def fused(self) -> bool:
+        return len(self.operands) > 3 or self.has_alpha or self.activation is not None
+
+    @property
+    def planes(self) -> int:
+        """Into how many 16-bit terms each float32 is split."""
+        return formats.PLANES.get(self.precision or "", 1)
+
+    @property
+    def arithmetic(self) -> str:
+        """The kind of multiplication that the hardware does: a key of `Gpu.peak_tflops`."""
+        if self.a.dtype in formats.HALVES or self.planes > 1:
+            return "float16"
+        if self.a.dtype in formats.FLOAT8S:
+            return "float8"
+        return "tf32" if self.precision == "tf32" else self.a.dtype
+
+    @property
+    def terms(self) -> int:
+        """Hardware products for each product asked for."""
+        return self.planes * (self.planes + 1) // 2
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.sides * self.batch * self.m * self.n * self.k
+
+    def size_bytes(self, role: str) -> int:
+        """What an operand takes up, counting a broadcast element once."""
+        matrix = self.operands[role]
+        factors = {"a": (self.m, self.k), "b": (self.k, self.n), "b2": (self.k, self.n)}
+        rows, cols = (self.m, self.n) if self.op == "axpy" else factors.get(role, (self.m, self.n))
+        size = matrix.element_bytes
+        for count, stride in zip((self.batch, rows, cols), matrix.strides, strict=True):
+            size *= count if stride else min(count, 1)
+        return size
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return sum(map(self.size_bytes, self.operands))
+
+    def transposed(self) -> "Problem":
+        """The same product as outᵀ = bᵀ @ aᵀ. Its factors change places, and its scales do too."""
+        places = {"a": "b", "b": "a", "scale_a": "scale_b", "scale_b": "scale_a"}
+        flipped = dict.fromkeys(places) | {
+            places.get(role, role): matrix.transposed() for role, matrix in self.operands.items()
+        }
+        return replace(self, m=self.n, n=self.m, **flipped)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, (self.batch, self.m, self.n, self.k)[self.batch == 1 :]))
+        layout = "".join("t" if x.row_stride == 1 and x.col_stride != 1 else "n" for x in (self.a, self.b))
+        extras = [role for role in self.operands if role not in ROLES[:4]]
+        extras += [word for word in (self.activation, self.precision) if word]
+        return " ".join((self.op, self.a.dtype, layout, shape, *extras))
