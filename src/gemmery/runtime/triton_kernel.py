@@ -58,6 +58,10 @@ class Call:
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
 
 def installed() -> bool:
     return importlib.util.find_spec("triton") is not None
@@ -108,7 +112,7 @@ def _compile(call: Call, arch: str) -> bytes:
         kernel = triton.compile(
             triton.compiler.ASTSource(function, signature, constants, attributes),
             target=GPUTarget("cuda", int(arch[3:]), 32),
-            options={"num_warps": call.warps, "num_stages": call.stages},
+            options=call.options,
         )
     parameters = re.search(r"\.entry[^(]*\(([^)]*)\)", kernel.asm["ptx"])[1].count(".param")  # type: ignore[index]
     facts = {"name": kernel.metadata.name, "shared_bytes": kernel.metadata.shared, "parameters": parameters}
@@ -119,7 +123,7 @@ def compiled(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
     """How to launch the call's kernel on an NVIDIA GPU, and its machine code. This needs no GPU."""
     pointers = [(matrix.dtype, matrix.alignment_bytes) for matrix in call.tensors]
     inputs = (_fingerprint(call.module), gpu.arch, call.name, pointers, list(map(_size_type, call.sizes)))
-    entry = cache.fetch((*inputs, call.form, call.warps, call.stages), lambda: _compile(call, gpu.arch))
+    entry = cache.fetch((*inputs, call.form, call.options), lambda: _compile(call, gpu.arch))
     facts, cubin = entry.split(b"\n", 1)
     return json.loads(facts), cubin
 
@@ -151,7 +155,7 @@ def _through_triton(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], f
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
         with guard, np.errstate(all="ignore"):  # the interpreter's NumPy would warn of each NaN
-            start(tuple(tensors), alpha, beta, sizes, call.form, num_warps=call.warps, num_stages=call.stages)
+            start(tuple(tensors), alpha, beta, sizes, call.form, **call.options)
 
     return launch
 

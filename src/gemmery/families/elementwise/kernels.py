@@ -8,7 +8,7 @@ from gemmery.families.rounding import narrow, widen
 
 
 @triton.jit
-def _address(tensors: tuple, sizes: tuple, operand: tl.constexpr, index: tl.tensor, flat: tl.constexpr) -> tl.tensor:
+def _address(tensors: tl.tuple, sizes: tl.tuple, operand: tl.constexpr, index: tl.tensor, flat: tl.constexpr) -> tl.tensor:
     if flat:
         offset = index * sizes[5 + 3 * operand]
     else:
@@ -18,7 +18,7 @@ def _address(tensors: tuple, sizes: tuple, operand: tl.constexpr, index: tl.tens
 
 
 @triton.jit
-def axpy(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, form: tl.constexpr) -> None:
+def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * form.block + tl.arange(0, form.block)
     inside = index < sizes[0]
     dtype: tl.constexpr = tensors[2].dtype.element_ty

@@ -40,7 +40,7 @@ def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peel(x: tl.tensor, dtype: tl.constexpr, gain: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _peel(x: tl.tensor, dtype: tl.constexpr, gain: tl.constexpr) -> tl.tuple:
     """A 16-bit plane of `x`, and `gain` times what that misses."""
     plane = narrow(x, dtype)
     return plane, (x - widen(plane, tl.float32)) * gain
@@ -83,13 +83,13 @@ def _fp16x3(a: tl.tensor, b: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, form: tl.constexpr) -> tl.tensor:
     """sums + a @ b. Split precisions add outside the matrix unit, whose accumulator truncates."""
-    if precision == "bf16x6":
+    if form.precision == "bf16x6":
         sums += _bf16x6(a, b, tl.zeros_like(sums))
-    elif precision == "fp16x3":
+    elif form.precision == "fp16x3":
         sums += _fp16x3(a, b, tl.zeros_like(sums))
-    elif precision == "tf32":  # rounded first, as cuBLAS does: the matrix unit would truncate
+    elif form.precision == "tf32":  # rounded first, as cuBLAS does: the matrix unit would truncate
         sums = tl.dot(round_off(a, 13), round_off(b, 13), sums)
     elif a.dtype == tl.float8e5 or a.dtype == tl.float8e4nv:
         sums = _dot(_widen_float8(a), _widen_float8(b), sums)

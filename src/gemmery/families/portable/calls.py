@@ -22,7 +22,6 @@ class Form:
     op: str
     precision: str
     activation: str
-    eviction: str
     has_alpha: bool
     splits_factors: bool
     splits_k: bool
@@ -58,7 +57,6 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
         problem.op,
         problem.precision or "",
         problem.activation or "",
-        eviction="evict_first" if tiling.m == 1 else "",
         has_alpha=problem.has_alpha,
         splits_factors=problem.planes > 1,
         splits_k=tiling.splits > 1,
@@ -72,6 +70,6 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
     product = Call(_MODULE, "product", tensors, sizes, form, (tiling.tiles, tiling.splits, 1), tiling.warps, tiling.stages)
     if not form.splits_k:
         return [product]
-    adder = replace(form, tile_m=1, tile_n=128, tile_k=0, eviction="")
+    adder = replace(form, tile_m=1, tile_n=128, tile_k=0)
     programs = problem.batch * problem.m * ceil_div(problem.n, adder.tile_n)
     return [product, Call(_MODULE, "add_parts", tensors, sizes, adder, (programs, 1, 1), warps=1, stages=1)]

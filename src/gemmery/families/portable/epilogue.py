@@ -12,17 +12,17 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
+def _activate(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
     """Each passes NaN on. `tl.full` keeps a constant from being rounded to float32."""
-    if name == "relu":
+    if form.activation == "relu":
         x = tl.where(x < 0, 0.0, x)
-    elif name == "sigmoid":
+    elif form.activation == "sigmoid":
         x = _sigmoid(x)
-    elif name == "silu":
+    elif form.activation == "silu":
         x = x * _sigmoid(x)
-    elif name == "gelu":
+    elif form.activation == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * tl.full((), 0.7071067811865476, x.dtype)))
-    elif name == "gelu_tanh":
+    elif form.activation == "gelu_tanh":
         cubic = x + tl.full((), 0.044715, x.dtype) * x * x * x
         x = x * _sigmoid(tl.full((), 1.5957691216057308, x.dtype) * cubic)
     return x
@@ -30,7 +30,7 @@ def _activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def address(
-    tensors: tuple, sizes: tuple, index: tl.constexpr, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
     """Pointers to a tile of operand `index`. `sizes` is m, n, k, depth, then three strides an operand."""
     first = tensors[index] + batch.to(tl.int64) * sizes[4 + 3 * index]
@@ -38,18 +38,18 @@ def address(
 
 
 @triton.jit
-def _read(tensors: tuple, sizes: tuple, index: tl.constexpr, tile: tuple, like: tl.tensor) -> tl.tensor:
+def _read(tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, tile: tl.tuple, like: tl.tensor) -> tl.tensor:
     batch, rows, cols, inside = tile
     return widen(tl.load(address(tensors, sizes, index, batch, rows, cols), inside), like.dtype)
 
 
 @triton.jit
 def finish(
-    tensors: tuple,
+    tensors: tl.tuple,
     alpha: tl.tensor,
     beta: tl.tensor,
-    sizes: tuple,
-    tile: tuple,
+    sizes: tl.tuple,
+    tile: tl.tuple,
     x: tl.tensor,
     second: tl.tensor,
     form: tl.constexpr,
@@ -67,7 +67,7 @@ def finish(
         x += tl.full((), beta, x.dtype) * _read(tensors, sizes, form.c, tile, x)
     if form.bias > 0:
         x += _read(tensors, sizes, form.bias, tile, x)
-    x = _activate(x, form.activation)
+    x = _activate(x, form)
     if form.op == "gated":
         x *= second
     if form.residual > 0:

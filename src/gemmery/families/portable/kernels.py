@@ -14,7 +14,7 @@ BAND_ROWS = tl.constexpr(8)
 
 
 @triton.jit
-def _begin(sizes: tuple, form: tl.constexpr) -> tuple:
+def _begin(sizes: tl.tuple, form: tl.constexpr) -> tl.tuple:
     """This program's tile. Programs walk bands of tile rows, and so share their factors in L2."""
     m, n = sizes[0], sizes[1]
     tile_rows, tile_cols = (m - 1) // form.tile_m + 1, (n - 1) // form.tile_n + 1
@@ -30,54 +30,62 @@ def _begin(sizes: tuple, form: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _zeros(tensors: tuple, rows: tl.constexpr, cols: tl.constexpr) -> tl.tensor:
+def _zeros(tensors: tl.tuple, rows: tl.constexpr, cols: tl.constexpr) -> tl.tensor:
     factor: tl.constexpr = tensors[0].dtype.element_ty
     return tl.zeros((rows, cols), tl.int32 if factor == tl.int8 else tl.float64 if factor == tl.float64 else tl.float32)
 
 
 @triton.jit
-def _load(
-    pointers: tl.tensor, rows_inside: tl.tensor, cols_inside: tl.tensor, eviction: tl.constexpr = ""
-) -> tl.tensor:
-    return tl.load(pointers, rows_inside[:, None] & cols_inside[None, :], 0.0, eviction_policy=eviction)
+def _load(pointers: tl.tensor, rows_inside: tl.tensor, cols_inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, rows_inside[:, None] & cols_inside[None, :], 0.0)
 
 
 @triton.jit
-def _sum_tiles(tensors: tuple, sizes: tuple, tile: tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tuple:
-    """a @ b and a @ b2 over `depth` terms. A single row is multiplied element by element."""
+def _sum_tiles(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tl.tuple:
+    """a @ b and a @ b2, over `depth` terms from `start`."""
     batch, rows, cols, _ = tile
     rows_inside, cols_inside, ks = rows < sizes[0], cols < sizes[1], tl.arange(0, form.tile_k)
     a = address(tensors, sizes, 0, batch, rows, start + ks)
     b = address(tensors, sizes, 1, batch, start + ks, cols)
     b2 = address(tensors, sizes, form.b2, batch, start + ks, cols)
-    sums = _zeros(tensors, form.tile_k if form.tile_m == 1 else form.tile_m, form.tile_n)
+    step = tl.full((), form.tile_k, tl.int64)
+    sums = _zeros(tensors, form.tile_m, form.tile_n)
     second = sums
     for done in range(0, depth, form.tile_k):
         ks_inside = ks < depth - done
         left = _load(a, rows_inside, ks_inside)
-        sums = _step(left, _load(b, ks_inside, cols_inside, form.eviction), sums, form)
+        sums = multiply_add(left, _load(b, ks_inside, cols_inside), sums, form)
         if form.b2 != 1:
-            second = _step(left, _load(b2, ks_inside, cols_inside, form.eviction), second, form)
-        a += tl.full((), form.tile_k, tl.int64) * sizes[6]
-        b += tl.full((), form.tile_k, tl.int64) * sizes[8]
-        b2 += tl.full((), form.tile_k, tl.int64) * sizes[5 + 3 * form.b2]
-    if form.tile_m == 1:
-        sums, second = tl.sum(sums, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True)
+            second = multiply_add(left, _load(b2, ks_inside, cols_inside), second, form)
+        a += step * sizes[6]
+        b += step * sizes[8]
+        b2 += step * sizes[5 + 3 * form.b2]
     return sums, second
 
 
 @triton.jit
-def _step(a: tl.tensor, b: tl.tensor, sums: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    if form.tile_m == 1:
-        sums += tl.trans(to_sum(a, sums.dtype)) * to_sum(b, sums.dtype)
-    else:
-        sums = multiply_add(a, b, sums, form.precision)
-    return sums
+def _sum_row(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tl.tuple:
+    """The same for a single row, element by element: memory is the limit, and b is read once."""
+    batch, row, cols, _ = tile
+    a = tensors[0] + batch.to(tl.int64) * sizes[4] + row.to(tl.int64)[:, None] * sizes[5]
+    sums = _zeros(tensors, form.tile_k, form.tile_n)
+    second = sums
+    for done in range(0, depth, form.tile_k):
+        ks = start + done + tl.arange(0, form.tile_k)
+        ks_inside = (ks < start + depth)[:, None]
+        inside = ks_inside & (cols < sizes[1])[None, :]
+        left = to_sum(tl.load(a + ks.to(tl.int64)[:, None] * sizes[6], ks_inside, 0.0), sums.dtype)
+        b = tl.load(address(tensors, sizes, 1, batch, ks, cols), inside, 0.0, eviction_policy="evict_first")
+        sums += left * to_sum(b, sums.dtype)
+        if form.b2 != 1:
+            b2 = tl.load(address(tensors, sizes, form.b2, batch, ks, cols), inside, 0.0, eviction_policy="evict_first")
+            second += left * to_sum(b2, sums.dtype)
+    return tl.sum(sums, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True)
 
 
 @triton.jit
 def _restore(
-    tensors: tuple, sizes: tuple, right: tl.constexpr, tile: tuple, start: tl.tensor, depth: tl.tensor, sums: tl.tensor
+    tensors: tl.tuple, sizes: tl.tuple, right: tl.constexpr, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, sums: tl.tensor
 ) -> tl.tensor:
     """The planes of an infinity make NaN, so whatever is not finite is summed again by plain FMA."""
     if tl.min(is_finite(sums).to(tl.int32)) == 0:
@@ -92,7 +100,7 @@ def _restore(
 
 
 @triton.jit
-def _part(tensors: tuple, sizes: tuple, tile: tuple, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _part(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
     """Pointers to a tile of the workspace, which is (batch, splits * sides, m, n)."""
     batch, rows, cols, _ = tile
     parts = tl.cdiv(sizes[2], sizes[3]) * (1 if form.b2 == 1 else 2)
@@ -100,12 +108,15 @@ def _part(tensors: tuple, sizes: tuple, tile: tuple, index: tl.tensor, form: tl.
 
 
 @triton.jit
-def product(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, form: tl.constexpr) -> None:
+def product(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
     tile = _begin(sizes, form)
     split = tl.program_id(1)
     start = split * sizes[3]
     depth = tl.minimum(sizes[3], sizes[2] - start)
-    sums, second = _sum_tiles(tensors, sizes, tile, start, depth, form)
+    if form.tile_m == 1:
+        sums, second = _sum_row(tensors, sizes, tile, start, depth, form)
+    else:
+        sums, second = _sum_tiles(tensors, sizes, tile, start, depth, form)
     if form.splits_factors:
         sums = _restore(tensors, sizes, 1, tile, start, depth, sums)
         if form.b2 != 1:
@@ -121,7 +132,7 @@ def product(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, f
 
 
 @triton.jit
-def add_parts(tensors: tuple, alpha: tl.float64, beta: tl.float64, sizes: tuple, form: tl.constexpr) -> None:
+def add_parts(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
     tile = _begin(sizes, form)
     sums = _zeros(tensors, form.tile_m, form.tile_n)
     second = sums
