@@ -24,8 +24,8 @@ def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
     dtype: tl.constexpr = tensors[2].dtype.element_ty
     wide: tl.constexpr = tl.float64 if dtype == tl.float64 else tl.float32
     if form.overlaps:
-        gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
     a = widen(tl.load(_address(tensors, sizes, 0, index, form.flat), inside), wide)
     b = widen(tl.load(_address(tensors, sizes, 1, index, form.flat), inside), wide)
     tl.store(_address(tensors, sizes, 2, index, form.flat), narrow(tl.full((), alpha, wide) * a + b, dtype), inside)

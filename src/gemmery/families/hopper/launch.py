@@ -18,7 +18,7 @@ from gemmery.values.space import ceil_div, round_up
 
 _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 _PACK_JOB = struct.Struct("5q6i")  # pack.cu's Job
-_PACK_THREADS, _PACK_DEPTH, _EXPONENT_LINES = 256, 4, 16
+_PACK_THREADS, _EXPONENT_LINES = 256, 16
 
 
 def workspace_offsets(problem: Problem, tiling: Tiling) -> dict[str, int]:
@@ -38,7 +38,7 @@ def _packer(problem: Problem, offsets: dict[str, int]) -> Callable[[list[int], i
     blocks = []
     for i, factor in enumerate(packed):
         vectors = factor.rows * ceil_div(factor.cols * element_bytes(problem), 16)
-        per_batch = ceil_div(vectors, _PACK_THREADS * _PACK_DEPTH)
+        per_batch = ceil_div(vectors, _PACK_THREADS)
         blocks.append(factor.batches * per_batch)
         places = offsets[factor.role], offsets[f"{factor.role} exponents"]
         shape = factor.batches, factor.rows, factor.cols, factor.pitch_bytes, factor.k_major, per_batch
@@ -68,7 +68,7 @@ def _factor_map(
     shape = factor.cols, factor.rows, factor.batches * problem.planes
     box = ROW_BYTES // size, plane_bytes // ROW_BYTES if factor.k_major else 64
     return driver.tensor_map(parameters, index, element, shape, (factor.pitch_bytes, factor.batch_pitch_bytes), box,
-                             source.EXPERIMENT.get("promotion", 256))
+                             source.EXPERIMENT.get("promotion", 128))
 
 
 def _output_map(problem: Problem, parameters: driver.Parameters, index: int) -> Callable[[int], None]:

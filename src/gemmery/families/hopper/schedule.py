@@ -45,6 +45,8 @@ class Schedule(NamedTuple):
     band_tiles: Divisor
     band_rows: Divisor
     last_band_rows: Divisor
+    row_quads: Divisor
+    owned_rows: Divisor
     prefetch_blocks: int
     lead_blocks: int
     stream_a: bool
@@ -106,10 +108,12 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         band_tiles=Divisor.of(band_rows * t.cols),
         band_rows=Divisor.of(band_rows),
         last_band_rows=Divisor.of(t.rows - last_band * band_rows),
+        row_quads=Divisor.of(t.tile_n // 4),
+        owned_rows=Divisor.of(int(t.owned_rows)),
         prefetch_blocks=int(X.get("prefetch", 1) * stages),
-        lead_blocks=X.get("lead", 1),
-        stream_a=t.cols == 1 and X.get("stream", True),
-        stream_b=t.rows == 1 and X.get("stream", True),
+        lead_blocks=X.get("lead", 8),
+        stream_a=(t.cols == 1 and X.get("stream", True)) or X.get("normal",0),
+        stream_b=(t.rows == 1 and X.get("stream", True)) or X.get("normal",0),
         stream_out=X.get("stream_out", False),
         vector_stores=vector_stores,
         tma_stores=vector_stores and t.splits == 1 and X.get("tma", True),

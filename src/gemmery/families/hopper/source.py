@@ -90,9 +90,9 @@ def _resident_blocks(problem: Problem, tiling: Tiling) -> int:
 
 
 def threads(problem: Problem, tiling: Tiling) -> int:
-    """The producer is one warp, or a whole warpgroup where it must hand over its registers."""
+    """The producers are two warps, or a whole warpgroup where they must hand over their registers."""
     _, consumer = _registers(tiling.warpgroups, _resident_blocks(problem, tiling))
-    return 128 * tiling.warpgroups + (128 if consumer else 32)
+    return 128 * tiling.warpgroups + (128 if consumer else 64)
 
 
 @functools.lru_cache(256)

@@ -14,7 +14,7 @@ from gemmery.values.space import Choices, Numbers, Space, ceil_div, round_up
 ROW_BYTES = 128  # a stage is this deep
 CHUNK_BYTES = 16 * ROW_BYTES  # what a warp stages of its output at a time
 MAX_STAGES = 32
-BARRIER_BYTES = 16 * MAX_STAGES
+BARRIER_BYTES = 16 * MAX_STAGES + 16
 RESERVED_BYTES = 1024  # the driver's own share of each block's shared memory
 NARROW = 128  # up to this width, two blocks fit in an SM's registers
 WORKSPACE_LIMIT_BYTES = 32 << 20
@@ -82,7 +82,8 @@ class Tiling:
         self.a_bytes = ROW_BYTES * np.minimum(self.tile_m, round_up(problem.m, 8 if a.k_major else 64))
         self.b_bytes = ROW_BYTES * (self.width if b.k_major else round_up(self.width, 64))
         self.stage_bytes = problem.planes * (self.a_bytes + self.b_bytes)
-        self.part_bytes = np.minimum(self.tile_m, problem.m) * (self.width | 8) * 4
+        self.owned_rows = ceil_div(np.minimum(self.tile_m, problem.m), self.cluster[2])
+        self.part_bytes = self.cluster[2] * self.owned_rows * (self.width | 8) * 4
 
         budget_bytes = ((gpu.shared_bytes + RESERVED_BYTES) >> self.halved) - RESERVED_BYTES - BARRIER_BYTES
         self.free_bytes = budget_bytes

@@ -24,8 +24,8 @@ def _begin(sizes: tl.tuple, form: tl.constexpr) -> tl.tuple:
     rows = (first_row + index % band_rows) * form.tile_m + tl.arange(0, form.tile_m)
     cols = index // band_rows * form.tile_n + tl.arange(0, form.tile_n)
     if form.overlaps:
-        gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
     return batch, rows, cols, (rows < m)[:, None] & (cols < n)[None, :]
 
 

@@ -41,6 +41,7 @@ struct Schedule {
   int a_batch_step, b_batch_step;  // 0 where all batches share the factor
   int tiles, cols, last_band;      // counted in clusters
   Divisor batch_tiles, band_tiles, band_rows, last_band_rows;
+  Divisor row_quads, owned_rows;  // for adding up a split K
   int prefetch_blocks, lead_blocks;
   int stream_a, stream_b, stream_out;  // used once, so first to leave L2
   int vector_stores, tma_stores;

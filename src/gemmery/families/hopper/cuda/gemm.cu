@@ -1,5 +1,7 @@
-// The Hopper product: persistent blocks in which one thread loads and one to three warpgroups multiply.
+// The Hopper product: persistent blocks in which two threads load and one to three warpgroups multiply.
+#include "consumer.cuh"
 #include "outbox.cuh"
+#include "producer.cuh"
 #include "split.cuh"
 
 // Without split K: tile after tile, each one's output leaving while the next is summed.
@@ -36,16 +38,16 @@ INLINE void consume_part(const Arguments& args, Consumer& consumer) {
   const Schedule& s = args.schedule;
   const Spot tile = locate(s, __clusterIdx().x);
   Acc sums[SUMS] = {};
-  consumer.multiply(sums, Depth(s).count, false);
+  consumer.multiply(sums, Depth(s).count, true);
   if (__clusterDim().z > 1) add_in_cluster(args, sums, tile);
-  else write_part(s, sums, tile, part_in_workspace(args, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, gridDim.z));
+  else write_part(args, sums, tile);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 gemm(const __grid_constant__ Arguments args) {
   const Schedule& s = args.schedule;
   const int warp = warp_uniform(threadIdx.x / 32);
-  if (threadIdx.x < s.stages) Ring{s, (int)threadIdx.x}.init_stage();
+  init_barriers(s);
   if (threadIdx.x == CONSUMERS) {
     tma::prefetch_map(args.a);
     UNROLL for (const TensorMap& map : args.b) tma::prefetch_map(map);
@@ -56,7 +58,8 @@ gemm(const __grid_constant__ Arguments args) {
 
   if (warp >= CONSUMERS / 32) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == CONSUMERS / 32 && elect_one()) produce(args);
+    if (warp == CONSUMERS / 32 && elect_one()) Producer<A>{args}.run();
+    if (warp == CONSUMERS / 32 + 1 && elect_one()) Producer<B>{args}.run();
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     Consumer consumer(s, warp / 4);
@@ -69,13 +72,13 @@ gemm(const __grid_constant__ Arguments args) {
 #if SPLIT_K
 // Finishes a product whose parts lie in the workspace. The grid's x axis runs over the blocks that
 // made one part each; `shape` was their clusters' and `splits` their grid's depth.
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(128, 4)
 add_workspace_parts(const __grid_constant__ Arguments args, dim3 shape, int splits) {
   const u32 x = blockIdx.x / shape.y;
   const Spot tile = locate(args.schedule, x / shape.x, shape, {x % shape.x, blockIdx.x % shape.y});
   const auto part_of = [&](int split) { return part_in_workspace(args, blockIdx.x, split, splits); };
   admit_next_kernel();
   wait_for_previous_kernel();
-  add_parts<16>(args, tile, splits, part_of, blockIdx.y * 128 + threadIdx.x, gridDim.y * 128);
+  add_parts<16>(args, tile, min(TILE_M, args.schedule.m - tile.row), splits, part_of, blockIdx.y * 128 + threadIdx.x, gridDim.y * 128);
 }
 #endif

@@ -1,7 +1,7 @@
 // A warp's finished rows on their way from registers to the output.
 #pragma once
 #include "epilogue.cuh"
-#include "pipeline.cuh"
+#include "ring.cuh"
 
 // A warp sends its 16 rows in chunks 128 bytes wide, each transposed through shared memory into
 // whole lines. Chunks can go one at a time between the next tile's stages: all blocks finish their

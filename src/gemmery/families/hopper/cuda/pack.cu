@@ -22,7 +22,7 @@ struct Arguments {
   Job jobs[3];
 };
 
-constexpr int THREADS = 256, DEPTH = 4;  // DEPTH loads are in flight in each thread
+constexpr int THREADS = 256;
 constexpr int VECTOR = 16 / sizeof(Element);
 constexpr int READS = PLANES > 1 ? 2 : 1;  // vectors read for each vector written
 
@@ -33,25 +33,23 @@ union Vector {
   Element elements[VECTOR];
 };
 
-// Elements [col, col + VECTOR) of a row, with zeros beyond its end.
-INLINE Vector read_vector(const Element* row, i64 step, int col, int cols) {
-  Vector v = {};
-  const u32 skew = (u64)(row + col) % 16;
-  if (step == 1 && skew == 0 && col + VECTOR <= cols) {
-    v.bits = *(const uint4*)(row + col);
-  } else if (step == 1 && col > 0 && col + 2 * VECTOR <= cols) {
-    // Away from the row's ends, two aligned loads cover it and stay inside the row.
-    const uint4* aligned = (const uint4*)((const char*)(row + col) - skew);
-    const uint4 low = aligned[0], high = aligned[1];
-    u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    UNROLL for (int i = 0; i < 6; ++i) words[i] = skew & 8 ? words[i + 2] : words[i];
-    UNROLL for (int i = 0; i < 5; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
-    UNROLL for (int i = 0; i < 4; ++i) v.words[i] = __funnelshift_r(words[i], words[i + 1], skew % 4 * 8);
-  } else {
-    UNROLL for (int i = 0; i < VECTOR; ++i)
-      if (col + i < cols) v.words[i * sizeof(Element) / 4] |= (u32)row[(col + i) * step] << i * sizeof(Element) % 4 * 8;
-  }
-  return v;
+// READS vectors from `first` on, of which `count` elements exist. The rest become the copy's padding,
+// which TMA never reads. Only aligned blocks that hold an element of the row are loaded.
+INLINE void read_contiguous(const Element* first, int count, Vector (&vectors)[READS]) {
+  const u32 skew = (u64)first % 16, end = skew + min(count, READS * VECTOR) * sizeof(Element);
+  Vector blocks[READS + 1] = {};
+  UNROLL for (int i = 0; i <= READS; ++i)
+    if (16 * i < end) blocks[i].bits = ((const uint4*)((const char*)first - skew))[i];
+  u32 words[4 * READS + 4];
+  UNROLL for (int i = 0; i < 4 * READS + 4; ++i) words[i] = blocks[i / 4].words[i % 4];
+  UNROLL for (int i = 0; i < 4 * READS + 2; ++i) words[i] = skew & 8 ? words[i + 2] : words[i];
+  UNROLL for (int i = 0; i < 4 * READS + 1; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
+  UNROLL for (int i = 0; i < 4 * READS; ++i)
+    vectors[i / 4].words[i % 4] = __funnelshift_r(words[i], words[i + 1], skew % 4 * 8);
+}
+
+INLINE void read_strided(const Element* first, i64 step, int count, Vector (&vectors)[READS]) {
+  UNROLL for (int i = 0; i < READS * VECTOR; ++i) vectors[i / VECTOR].elements[i % VECTOR] = first[min(i, count - 1) * step];
 }
 
 // Writes eight float32 as planes that add up to them: each holds what the ones before it missed.
@@ -72,45 +70,34 @@ INLINE void write_planes(float (&rest)[8], char* to, i64 plane_bytes) {
 extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant__ Arguments args) {
   const Job& job = args.jobs[blockIdx.y];
   const u32 batch = blockIdx.x / job.blocks, per_row = (job.cols + READS * VECTOR - 1) / (READS * VECTOR);
+  // Neighbouring threads read neighbouring elements, whichever way the factor lies.
   const bool transposing = job.from.row == 1 && job.from.col != 1;
+  const u32 item = blockIdx.x % job.blocks * THREADS + threadIdx.x, run = transposing ? job.rows : per_row;
+  const int row = transposing ? item % run : item / run, vector = transposing ? item / run : item % run;
+  const int col = vector * READS * VECTOR;
   const i64 plane_bytes = (i64)job.rows * job.pitch_bytes;
-  int rows[DEPTH], cols[DEPTH];
-  UNROLL for (int i = 0; i < DEPTH; ++i) {
-    // Neighbouring threads read neighbouring elements, whichever way the factor lies.
-    const u32 item = (blockIdx.x % job.blocks * DEPTH + i) * THREADS + threadIdx.x;
-    const u32 run = transposing ? job.rows : per_row, slow = item / run, fast = item % run;
-    rows[i] = transposing ? fast : slow;
-    cols[i] = (transposing ? slow : fast) * READS * VECTOR;
-  }
-  const auto live = [&](int i) { return batch < job.batches && rows[i] < job.rows && cols[i] < job.cols; };
+  const Element* from = args.factors[blockIdx.y] + batch * job.from.batch + row * job.from.row + col * job.from.col;
+  char* to = args.workspace + job.to_at + batch * PLANES * plane_bytes + (i64)row * job.pitch_bytes + 16 * (i64)vector;
   admit_next_kernel();
+  if (batch >= job.batches || row >= job.rows || col >= job.cols) return;
   wait_for_previous_kernel();
 
-  Vector read[DEPTH][READS];
-  UNROLL for (int i = 0; i < DEPTH; ++i) {
-    const Element* row = args.factors[blockIdx.y] + batch * job.from.batch + rows[i] * job.from.row;
-    UNROLL for (int j = 0; j < READS; ++j)
-      if (live(i)) read[i][j] = read_vector(row, job.from.col, cols[i] + j * VECTOR, job.cols);
-  }
-  UNROLL for (int i = 0; i < DEPTH; ++i) {
-    if (!live(i)) continue;
-    char* to = args.workspace + job.to_at + batch * PLANES * plane_bytes + (i64)rows[i] * job.pitch_bytes +
-               cols[i] / (READS * VECTOR) * 16;
-    if constexpr (PLANES == 1) {
-      *(uint4*)to = read[i][0].bits;
-    } else {
-      float values[8];
-      UNROLL for (int j = 0; j < 8; ++j) {
-        values[j] = read[i][j / 4 % READS].floats[j % 4];
-        if constexpr (SCALED_PLANES) {
-          const int* exponents = (const int*)(args.workspace + job.exponents_at);
-          const i64 line = job.k_along_cols ? (i64)batch * job.rows + rows[i]
-                                            : (i64)batch * job.cols + min(cols[i] + j, job.cols - 1);
-          values[j] = times_power_of_two(values[j], -exponents[line]);
-        }
+  Vector read[READS];
+  if (job.from.col == 1) read_contiguous(from, job.cols - col, read);
+  else read_strided(from, job.from.col, job.cols - col, read);
+  if constexpr (PLANES == 1) {
+    *(uint4*)to = read[0].bits;
+  } else {
+    float values[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      values[i] = read[i / 4 % READS].floats[i % 4];
+      if constexpr (SCALED_PLANES) {
+        const int* exponents = (const int*)(args.workspace + job.exponents_at);
+        const i64 line = job.k_along_cols ? (i64)batch * job.rows + row : (i64)batch * job.cols + min(col + i, job.cols - 1);
+        values[i] = times_power_of_two(values[i], -exponents[line]);
       }
-      write_planes(values, to, plane_bytes);
     }
+    write_planes(values, to, plane_bytes);
   }
 }
 

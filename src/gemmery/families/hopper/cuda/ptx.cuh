@@ -33,10 +33,6 @@ template <int REGISTERS> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-template <int THREADS> INLINE void sync_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
-
 // Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,
 // and must neither read nor write global memory until it has waited.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -44,9 +40,7 @@ INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents
 
 namespace cluster {
 
-INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// As `sync`, but orders no memory access, and so does not wait for stores to land.
+// A barrier that orders no memory access, and so does not wait for stores to land.
 INLINE void meet() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -57,9 +51,15 @@ INLINE u32 map(u32 address, u32 rank) {
   return address;
 }
 
-template <class T> INLINE T* map(T* pointer, u32 rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-  return pointer;
+// Writes two words to a block of the cluster, and counts their bytes on its `barrier`.
+INLINE void send(u32 address, float x, float y, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               ::"r"(address), "f"(x), "f"(y), "r"(barrier) : "memory");
+}
+
+INLINE void send(u32 address, int x, int y, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+               ::"r"(address), "r"(x), "r"(y), "r"(barrier) : "memory");
 }
 
 }  // namespace cluster
@@ -75,6 +75,13 @@ INLINE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;
 INLINE void wait(u32 barrier, u32 parity) {
   asm volatile(
       "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// The same, for bytes that other blocks' threads have sent.
+INLINE void wait_for_cluster(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
       " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
@@ -94,7 +101,8 @@ INLINE void arrive_in_cluster_if(bool condition, u32 barrier) {
 
 namespace l2 {
 
-INLINE u64 policy(bool evict_first) {
+INLINE u64 policy(int evict_first) {
+  if (evict_first > 1) return (u64)evict_first << 32;
   u64 first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
@@ -116,9 +124,9 @@ INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-INLINE void prefetch(const TensorMap& map, int3 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z));
+INLINE void prefetch(const TensorMap& map, int3 at, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy));
 }
 
 INLINE void load(u32 to, const TensorMap& map, int3 at, u32 barrier, u64 policy) {
