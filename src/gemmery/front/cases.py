@@ -161,5 +161,15 @@ class Case:
         difference = torch.linalg.vector_norm(result.double() - exact, dim=-1)
         return (difference.max() / torch.linalg.vector_norm(exact, dim=-1).square().mean().sqrt()).item()
 
+    def check(self, result: Tensor, exact: Tensor, who: str) -> None:
+        """Raises unless the result is as near as its format and precision allow."""
+        allowed = 0.0
+        if result.is_floating_point():
+            rounding = 2**-10 if self.precision == "tf32" else torch.finfo(result.dtype).eps
+            summing = (self.k**0.5 + 8) * torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+            allowed = 4 * (rounding + summing)
+        if not (error := self.error(result, exact)) <= allowed:
+            raise ArithmeticError(f"{who} is wrong for {self}: it is off by {error:.1e}, and {allowed:.1e} is allowed")
+
     def exact(self, operands: list[Tensor]) -> Tensor:
         return self.operation.vendor(*(x.double() for x in operands))

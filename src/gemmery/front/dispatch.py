@@ -129,24 +129,17 @@ def _gathering_call(request: Request, scattered: frozenset[str]) -> Call:
 
 
 def _own_call(request: Request, launch: Callable[[Sequence[Tensor], float, float], None]) -> Call:
-    shape, dtype, device = request.shape, request.dtype, request.inputs["a"].device
-    if device.type != "cpu" and (module := torch.get_device_module(device)).device_count() > 1:
-        on_current_device = launch
-
-        def launch(tensors: Sequence[Tensor], alpha: float, beta: float) -> None:
-            if module.current_device() == device.index:
-                return on_current_device(tensors, alpha, beta)
-            with devices.selected(device):
-                return on_current_device(tensors, alpha, beta)
+    device = request.inputs["a"].device
+    allocate = devices.allocator(request.shape, request.dtype, device)
 
     def allocating(inputs: Inputs, _: Tensor | None, alpha: float, beta: float) -> Tensor:
         a, b, *rest = inputs
-        out = a.new_empty(shape, dtype=dtype)
+        out = allocate()
         launch((a, b, out, *[x for x in rest if x is not None]) if rest else (a, b, out), alpha, beta)
         return out
 
     if request.out is None:
-        return allocating
+        return devices.pinned_to(device, allocating)
     settings, clashes = request.settings, _clash_test(request, request.out)
 
     def writing(inputs: Inputs, out: Any, alpha: float, beta: float) -> Tensor:
@@ -158,7 +151,7 @@ def _own_call(request: Request, launch: Callable[[Sequence[Tensor], float, float
         torch.autograd.graph.increment_version(out)
         return out
 
-    return writing
+    return devices.pinned_to(device, writing)
 
 
 def _clash_test(request: Request, like: Tensor) -> Callable[[Inputs, Tensor], bool]:

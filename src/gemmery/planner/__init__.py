@@ -1,15 +1,15 @@
 """From a problem to a plan, with no trial runs: the calibrated model ranks every configuration."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from gemmery.families import FAMILIES
 from gemmery.planner.calibration import shipped
-from gemmery.search.family import Family
 from gemmery.values import formats
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
-from gemmery.values.space import Config
+from gemmery.values.space import Config, Numbers, Space
 
 VENDOR = "vendor"
 
@@ -32,29 +32,35 @@ def variants(problem: Problem) -> list[Problem]:
     return [replace(problem, precision=p) for p in formats.FULL_RANGE_PRECISIONS] if free else [problem]
 
 
-def methods(problem: Problem, gpu: Gpu) -> Iterator[tuple[Family, Problem]]:
-    """Each variant of the problem, with each family that can solve it here."""
-    for variant in variants(problem):
-        for family in FAMILIES.values():
-            if family.accepts(variant, gpu) and not family.missing(gpu):
-                yield family, variant
+def _estimates(problem: Problem, gpu: Gpu, only: str | None) -> Iterator[tuple[str, str | None, Space, Numbers]]:
+    """Each family and precision that can solve the problem here, with its space and the times in it."""
+    for variant, family in itertools.product(variants(problem), FAMILIES.values()):
+        usable = only in (None, family.NAME) and family.accepts(variant, gpu) and not family.missing(gpu)
+        if usable and len(space := family.space(variant, gpu)):
+            work = family.work(variant, gpu, space.columns)
+            yield family.NAME, variant.precision, space, shipped().model(family.NAME, variant).time_us(work)
+            if problem.batch_invariant:  # another family or precision would give other bits
+                return
+
+
+def ranking(problem: Problem, gpu: Gpu) -> list[Plan]:
+    """Every plan of gemmery's own, the most promising first."""
+    plans = [
+        (float(time_us), Plan(family, "it was asked for", config, precision, float(time_us)))
+        for family, precision, space, times_us in _estimates(problem, gpu, None)
+        for config, time_us in zip(space, times_us, strict=True)
+    ]
+    return [plan for _, plan in sorted(plans, key=lambda pair: pair[0])]
 
 
 def own_plan(problem: Problem, gpu: Gpu, only: str | None = None) -> Plan | None:
-    """The best of gemmery's kernels, or of one family's, if any can run."""
-    best, best_us, ranked = None, float("inf"), 0
-    for family, variant in methods(problem, gpu):
-        if only not in (None, family.NAME) or not len(space := family.space(variant, gpu)):
-            continue
-        times_us = shipped().model(family.NAME, variant).time_us(family.work(variant, gpu, space.columns))
-        index, ranked = int(times_us.argmin()), ranked + len(space)
-        if times_us[index] < best_us:
-            best, best_us = (family.NAME, space[index], variant.precision), float(times_us[index])
-        if problem.batch_invariant:  # another family or precision would give other bits
-            break
-    if best is None:
+    """The first of `ranking`, or of one family's part of it, if any kernel can run."""
+    found = list(_estimates(problem, gpu, only))
+    if not found:
         return None
-    return Plan(best[0], f"the model ranks it first of {ranked} configurations", *best[1:], best_us)
+    family, precision, space, times_us = min(found, key=lambda entry: entry[3].min())
+    reason = f"the model ranks it first of {sum(len(entry[2]) for entry in found)} configurations"
+    return Plan(family, reason, space[times_us.argmin()], precision, float(times_us.min()))
 
 
 def plan(problem: Problem, gpu: Gpu | None, backend: str, only: str | None = None) -> Plan:

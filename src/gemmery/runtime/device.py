@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from gemmery.values.gpu import Gpu, identify
+
+Result = TypeVar("Result")
 
 # One "SM", so that the model favours few, large tiles: the interpreter pays for each operation.
 INTERPRETER = identify("Triton's interpreter", "interpreter", sms=1, shared_bytes=1 << 20, l2_bytes=0)
@@ -38,3 +41,27 @@ def gpu_of(device: torch.device) -> Gpu | None:
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` the current one."""
     return contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+
+
+def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, run with `device` as the current one. On a machine with one GPU that is free."""
+    if device.type == "cpu" or torch.get_device_module(device).device_count() == 1:
+        return function
+    current = torch._C._cuda_getDevice if device.type == "cuda" else torch.get_device_module(device).current_device
+
+    def pinned(*args: Any) -> Result:
+        if current() == device.index:
+            return function(*args)
+        with selected(device):
+            return function(*args)
+
+    return pinned
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes contiguous tensors on `device`, which must be the current one."""
+    # Inductor's own shortcut past the dispatcher takes half the time of `torch.empty`.
+    shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if shortcut and device.type == "cuda":
+        return functools.partial(shortcut, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+    return functools.partial(torch.empty, shape, dtype=dtype, device=device)

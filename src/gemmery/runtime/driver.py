@@ -115,7 +115,6 @@ def tensor_map(
     shape: Dim3,
     strides_bytes: tuple[int, int],
     box: tuple[int, int],
-    promotion: int = 256,
 ) -> Callable[[int], None]:
     """Makes the `index`th 128 bytes of `parameters` a TMA descriptor, innermost dimension first.
 
@@ -138,7 +137,7 @@ def tensor_map(
             [u32(1)] * 3,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B" if promotion else "CU_TENSOR_MAP_L2_PROMOTION_NONE"),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(address, checked(encoded).getPtr(), TENSOR_MAP_BYTES)

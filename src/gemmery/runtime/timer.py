@@ -19,7 +19,6 @@ Cache = Literal["cold", "warm"]
 Name = TypeVar("Name", bound=Hashable)
 Run = Callable[[], float]  # returns microseconds per call
 
-_MOST_COPIES = 256
 _MOST_CALLS = 512
 _UNKNOWN_CACHE_BYTES = 32 << 20
 
@@ -51,7 +50,7 @@ class Stopwatch:
     run, and a run uses each copy once.
     """
 
-    def __init__(self, args: Sequence[Any], device: torch.device, cache: Cache = "cold", graphs: bool = True) -> None:
+    def __init__(self, args: Sequence[Any], device: torch.device, cache: Cache = "cold", graphs: bool = True, most_copies: int = 256) -> None:
         if cache not in ("cold", "warm"):
             raise ValueError(f"unknown cache {cache!r}; use 'cold' or 'warm'")
         self.device, self.graphs = device, graphs and device.type == "cuda"
@@ -62,7 +61,7 @@ class Stopwatch:
             gpu = devices.gpu_of(device)
             wanted_bytes = 3 * ((gpu and gpu.l2_bytes) or _UNKNOWN_CACHE_BYTES)
             set_bytes = sum(span(x) * x.element_size() for x in args if self._rotates(x))
-            copies = min(math.ceil(wanted_bytes / set_bytes), _MOST_COPIES) if set_bytes else 1
+            copies = min(math.ceil(wanted_bytes / set_bytes), most_copies) if set_bytes else 1
             self.sets += [[_twin(x) if self._rotates(x) else x for x in args] for _ in range(copies - 1)]
             if copies * set_bytes < wanted_bytes:
                 self._flusher = torch.zeros(wanted_bytes // 4, dtype=torch.float32, device=device)
@@ -117,24 +116,27 @@ class Stopwatch:
 
         return run
 
-    def _prepare(self, fn: Callable[..., Any], warmup: int, sample_us: float, pool: Any) -> Run:
+    def _prepare(self, fn: Callable[..., Any], warmup: int, sample_us: float, expected_us: float | None, pool: Any) -> Run:
         self._calls(fn, max(warmup, 1))  # the first call may compile
         self._synchronize()
         time_calls = functools.partial(self._by_graph, pool=pool) if self.graphs else self._by_host_clock
         if self._flusher is not None:
             return time_calls(fn, len(self.sets)) if self.graphs else time_calls(fn, min(len(self.sets), 8))
-        trial = time_calls(fn, len(self.sets))
-        rounds = min(sample_us / max(trial(), 1e-3), _MOST_CALLS) // len(self.sets)
-        return time_calls(fn, int(rounds) * len(self.sets)) if rounds > 1 else trial
+        # The trial's graph must live until the next one has been captured into their common pool.
+        trial = None if expected_us else time_calls(fn, len(self.sets))
+        call_us = max(trial() if trial else expected_us or 0, 1e-3)
+        rounds = max(1, int(min(sample_us / call_us, _MOST_CALLS) // len(self.sets)))
+        return trial if trial and rounds == 1 else time_calls(fn, rounds * len(self.sets))
 
     def race(
-        self, contenders: Mapping[Name, Callable[..., Any]], warmup: int = 3, samples: int = 20, sample_us: float = 4000
+        self, contenders: Mapping[Name, Callable[..., Any]], warmup: int = 3, samples: int = 20, sample_us: float = 4000, expected_us: float | None = None
     ) -> dict[Name, Measurement]:
+        """A sample takes about `sample_us`. Knowing roughly how long a call takes saves a trial run."""
         if samples < 1 or warmup < 0:
             raise ValueError(f"samples must be at least 1 and warmup at least 0, not {samples} and {warmup}")
         with devices.selected(self.device):
             pool = torch.cuda.graph_pool_handle() if self.graphs else None
-            runs = {name: self._prepare(fn, warmup, sample_us, pool) for name, fn in contenders.items()}
+            runs = {name: self._prepare(fn, warmup, sample_us, expected_us, pool) for name, fn in contenders.items()}
             times_us: dict[Name, list[float]] = {name: [] for name in runs}
             # The order turns round each time, since one contender's heat slows the next. The first
             # round is thrown away.

@@ -77,15 +77,19 @@ def _fingerprint(module: str) -> str:
     """Of Triton and of the Python files beside `module` and one folder up, without importing either."""
     folders = [Path(importlib.util.find_spec(name).origin).parent for name in ("triton", module)]  # type: ignore
     files = [folders[0] / "__init__.py", *sorted(folders[1].glob("*.py")), *sorted(folders[1].parent.glob("*.py"))]
-    library = [path.stat().st_size for path in sorted(folders[0].glob("_C/libtriton*"))]
-    return hashlib.sha256(repr((library, [path.read_bytes() for path in files])).encode()).hexdigest()
+    builds = sorted(path.name for path in folders[0].parent.glob("*triton*.dist-info"))
+    return hashlib.sha256(repr((builds, [path.read_bytes() for path in files])).encode()).hexdigest()
 
 
-def _size_type(size: int) -> tuple[str, int]:
-    """A size's type, and what the compiler may assume divides it."""
-    if size == 1 and not isinstance(size, Varying):
-        return "constexpr", 1
-    return "i32" if size < 2**31 else "i64", 1 if isinstance(size, Varying) else math.gcd(size, 16)
+def _size_types(call: Call) -> list[tuple[str, int]]:
+    """Each size's type, and what the compiler may assume divides it: no more than a 16-byte load needs."""
+    vector = 16 // min(matrix.element_bytes for matrix in call.tensors)
+
+    def describe(size: int) -> tuple[str, int]:
+        name = "i32" if size < 2**31 else "i64"
+        return (name, 1) if isinstance(size, Varying) else ("constexpr" if size == 1 else name, math.gcd(size, vector))
+
+    return [describe(size) for size in call.sizes]
 
 
 def _compile(call: Call, arch: str) -> bytes:
@@ -93,7 +97,7 @@ def _compile(call: Call, arch: str) -> bytes:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    types = [_size_type(size) for size in call.sizes]
+    types = _size_types(call)
     signature = {
         "tensors": tuple("*" + _TRITON_TYPES[matrix.dtype] for matrix in call.tensors),
         "alpha": "fp64",
@@ -122,7 +126,7 @@ def _compile(call: Call, arch: str) -> bytes:
 def compiled(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
     """How to launch the call's kernel on an NVIDIA GPU, and its machine code. This needs no GPU."""
     pointers = [(matrix.dtype, matrix.alignment_bytes) for matrix in call.tensors]
-    inputs = (_fingerprint(call.module), gpu.arch, call.name, pointers, list(map(_size_type, call.sizes)))
+    inputs = (_fingerprint(call.module), gpu.arch, call.name, pointers, _size_types(call))
     entry = cache.fetch((*inputs, call.form, call.options), lambda: _compile(call, gpu.arch))
     facts, cubin = entry.split(b"\n", 1)
     return json.loads(facts), cubin
@@ -132,7 +136,7 @@ def _through_driver(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], f
     from gemmery.runtime import driver
 
     facts, cubin = compiled(call, gpu)
-    sizes = [size for size in call.sizes if _size_type(size)[0] != "constexpr"]
+    sizes = [size for size, (name, _) in zip(call.sizes, _size_types(call), strict=True) if name != "constexpr"]
     changing = "P" * len(call.tensors) + "dd"
     codes = changing + "".join("i" if size < 2**31 else "q" for size in sizes)
     # Triton appends pointers to scratch memory, which these kernels do not use.

@@ -17,7 +17,9 @@ _INDEX_LIMIT = 2**30  # the kernels count rows, tiles and a factor's vectors in 
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
-    if gpu.arch != "sm_90" or problem.op not in ("product", "gated") or problem.arithmetic in ("float32", "float64"):
+    if gpu.arch != "sm_90" or problem.op not in ("product", "gated") or problem.arithmetic == "float32":
+        return False
+    if problem.arithmetic == "float64" and problem.fused:
         return False
     _, *rights = factors(problem)
     tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 8)
@@ -34,8 +36,8 @@ def missing(gpu: Gpu) -> str | None:
 
 
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:
-    gemm = source.gemm_cubin(problem, Tiling(problem, gpu, config))
-    return [source.pack_cubin(problem), gemm] if packed_bytes(problem) else [gemm]
+    gemm = source.gemm(problem, Tiling(problem, gpu, config)).cubin()
+    return [source.pack(problem).cubin(), gemm] if packed_bytes(problem) else [gemm]
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:

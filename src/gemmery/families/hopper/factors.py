@@ -36,7 +36,7 @@ def _factor(problem: Problem, role: str, lines: int, matrix: Matrix) -> Factor:
     """`matrix` is (lines, k)."""
     size = element_bytes(problem)
     # wgmma transposes only 16-bit tiles, and a gated tile's halves are not whole boxes wide.
-    transposable = size == 2 and (role == "a" or problem.sides == 1)
+    transposable = size in (2, 8) and (role == "a" or problem.sides == 1)
     k_major = not (transposable and matrix.row_stride == 1 and matrix.col_stride != 1)
     source, rows, cols = (matrix, lines, problem.k) if k_major else (matrix.transposed(), problem.k, lines)
     batches = problem.batch if source.batch_stride else 1

@@ -10,13 +10,13 @@ from gemmery.families.hopper import source
 from gemmery.families.hopper.factors import Factor, element_bytes, factors
 from gemmery.families.hopper.schedule import grid, schedule, shared_bytes
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
-from gemmery.runtime import driver
+from gemmery.runtime import device, driver
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
-_TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+_TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _PACK_JOB = struct.Struct("5q6i")  # pack.cu's Job
 _PACK_THREADS, _EXPONENT_LINES = 256, 16
 
@@ -44,7 +44,7 @@ def _packer(problem: Problem, offsets: dict[str, int]) -> Callable[[list[int], i
         shape = factor.batches, factor.rows, factor.cols, factor.pitch_bytes, factor.k_major, per_batch
         _PACK_JOB.pack_into(parameters.memory, 4 * 8 + i * _PACK_JOB.size, *factor.source.strides, *places, *shape)
 
-    cubin = source.pack_cubin(problem)
+    cubin = source.pack(problem).cubin()
     steps = [driver.launcher(driver.load(cubin, "pack"), parameters, (max(blocks), len(packed), 1), _PACK_THREADS)]
     if problem.precision == "fp16x3":
         groups = max(factor.batches * ceil_div(factor.lines, _EXPONENT_LINES) for factor in packed)
@@ -66,9 +66,8 @@ def _factor_map(
     # This type has TMA round float32 to TF32, which the tensor cores would truncate.
     element = "TFLOAT32" if problem.precision == "tf32" else _TMA_ELEMENTS[size]
     shape = factor.cols, factor.rows, factor.batches * problem.planes
-    box = ROW_BYTES // size, plane_bytes // ROW_BYTES if factor.k_major else 64
-    return driver.tensor_map(parameters, index, element, shape, (factor.pitch_bytes, factor.batch_pitch_bytes), box,
-                             source.EXPERIMENT.get("promotion", 128))
+    box = ROW_BYTES // size, plane_bytes // ROW_BYTES if factor.k_major else ROW_BYTES // size
+    return driver.tensor_map(parameters, index, element, shape, (factor.pitch_bytes, factor.batch_pitch_bytes), box)
 
 
 def _output_map(problem: Problem, parameters: driver.Parameters, index: int) -> Callable[[int], None]:
@@ -80,7 +79,7 @@ def _output_map(problem: Problem, parameters: driver.Parameters, index: int) -> 
 
 
 def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
-    cubin, roles = source.gemm_cubin(problem, tiling), list(problem.operands)
+    cubin, roles = source.gemm(problem, tiling).cubin(), list(problem.operands)
     offsets = workspace_offsets(problem, tiling)
     plan = schedule(problem, gpu, tiling, offsets)
 
@@ -106,7 +105,7 @@ def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
         maps.append((_output_map(problem, parameters, len(factors(problem))), roles.index("out")))
     pack = _packer(problem, offsets) if packed_maps else None
 
-    blocks, threads = grid(tiling), source.threads(problem, tiling)
+    blocks, threads = grid(tiling), source.threads(tiling)
     multiply = driver.launcher(gemm, parameters, blocks, threads, shared_bytes(plan), tiling.cluster)
     add_parts = None
     if tiling.slices > 1:
@@ -115,13 +114,14 @@ def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
         adders = blocks[0] * blocks[1], ceil_div(quads, 128), 1
         add_parts = driver.launcher(driver.load(cubin, "add_workspace_parts"), parameters, adders, 128)
     workspace_bytes, write = offsets["end"], changing.pack_into
+    allocate = device.allocator((workspace_bytes,), torch.uint8, device.default())
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
         pointers = [tensor.data_ptr() for tensor in tensors]
         base = 0
         if workspace_bytes:
             # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
-            workspace = tensors[0].new_empty(workspace_bytes, dtype=torch.uint8)
+            workspace = allocate()
             base = workspace.data_ptr()
         if pack:
             pack(pointers, base)

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from gemmery.families.hopper.factors import factors
+from gemmery.families.hopper.factors import factors, packed_bytes
 from gemmery.families.hopper.source import EXPERIMENT as X
 from gemmery.families.hopper.tiling import BARRIER_BYTES, CHUNK_BYTES, Tiling
 from gemmery.values.gpu import Gpu
@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
     band_rows: Divisor
     last_band_rows: Divisor
     row_quads: Divisor
-    owned_rows: Divisor
+    owned_rows: int
     prefetch_blocks: int
     lead_blocks: int
     stream_a: bool
@@ -64,7 +64,7 @@ class Schedule(NamedTuple):
 
 def grid(tiling: Tiling) -> tuple[int, int, int]:
     """Without a split, no more clusters than run at once: each goes on to further tiles."""
-    clusters = tiling.tiles if tiling.splits > 1 else min(tiling.tiles, tiling.capacity << X.get("double", tiling.halved))
+    clusters = tiling.tiles if tiling.splits > 1 else min(tiling.tiles, tiling.capacity << tiling.halved)
     return int(clusters * tiling.cluster[0]), tiling.cluster[1], tiling.splits
 
 
@@ -79,7 +79,7 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
     ring_bytes = stages * int(t.stage_bytes)
     buffer_bytes = 4 * t.warpgroups * CHUNK_BYTES
     buffers = 2 if t.splits == 1 and ring_bytes + 2 * buffer_bytes <= t.free_bytes else 1
-    barriers_at = max(ring_bytes + buffers * t.tail_bytes, t.part_bytes if t.cluster[2] > 1 else 0)
+    barriers_at = max(ring_bytes + buffers * t.tail_bytes, t.exchange_bytes)
 
     # A band is as tall as makes the tiles in flight a square.
     square_rows = (t.capacity * t.tile_n * t.cluster[1] / (t.tile_m * t.cluster[0])) ** 0.5
@@ -109,14 +109,14 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         band_rows=Divisor.of(band_rows),
         last_band_rows=Divisor.of(t.rows - last_band * band_rows),
         row_quads=Divisor.of(t.tile_n // 4),
-        owned_rows=Divisor.of(int(t.owned_rows)),
-        prefetch_blocks=int(X.get("prefetch", 1) * stages),
-        lead_blocks=X.get("lead", 8),
-        stream_a=(t.cols == 1 and X.get("stream", True)) or X.get("normal",0),
-        stream_b=(t.rows == 1 and X.get("stream", True)) or X.get("normal",0),
-        stream_out=X.get("stream_out", False),
+        owned_rows=int(t.owned_rows),
+        prefetch_blocks=0 if packed_bytes(problem) else int(X.get("prefetch", 1) * stages),
+        lead_blocks=X.get("lead", max(8, stages)),
+        stream_a=t.cols == 1,
+        stream_b=t.rows == 1,
+        stream_out=problem.size_bytes("out") > gpu.l2_bytes,
         vector_stores=vector_stores,
-        tma_stores=vector_stores and t.splits == 1 and X.get("tma", True),
+        tma_stores=vector_stores and t.splits == 1 and problem.out.dtype != "float64" and X.get("tma", True),
         exponents_at=tuple(offsets.get(f"{role} exponents", 0) // 128 for role in ("a", "b", "b2")),
         partials_at=offsets["parts"] // 128,
     )

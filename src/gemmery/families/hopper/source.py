@@ -2,9 +2,10 @@
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 from gemmery.families.hopper.factors import element_bytes, factors
-from gemmery.families.hopper.tiling import NARROW, Tiling, kernel_widths, promotes
+from gemmery.families.hopper.tiling import Tiling, kernel_widths, promotes
 from gemmery.runtime import nvrtc
 from gemmery.values import formats
 from gemmery.values.problem import Problem
@@ -21,7 +22,27 @@ _PTX_TYPES = {
     "fp16x3": "f16",
     "tf32": "tf32",
 }
+# Registers of each producer and each consumer thread, by the number of consumer warpgroups.
+_REGISTER_SHARES = {2: (40, 232), 3: (32, 160)}
+_WORKING_REGISTERS = 30  # what a consumer needs beside its sums
 EXPERIMENT: dict = {}
+
+
+class Source(NamedTuple):
+    main: str
+    config: str
+
+    @property
+    def files(self) -> dict[str, str]:
+        return _shipped_files() | {"config.cuh": self.config}
+
+    def cubin(self) -> bytes:
+        return _cubin(self)
+
+
+@functools.cache
+def _cubin(source: Source) -> bytes:
+    return nvrtc.cubin(source.main, source.files, ARCH)
 
 
 @functools.cache
@@ -30,7 +51,7 @@ def _shipped_files() -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.cu*")}
 
 
-def _constants(**values: int | float | bool) -> str:
+def _constants(**values: float) -> str:
     return "".join(f"constexpr {type(v).__name__} {name} = {str(v).lower()};\n" for name, v in values.items())
 
 
@@ -40,14 +61,11 @@ def _planes(problem: Problem) -> str:
     return _constants(PLANES=problem.planes, PLANE_RATIO=ratio) + f"#define SCALED_PLANES {scaled}\n"
 
 
-def _wgmma(problem: Problem, widths: range) -> str:
+@functools.cache
+def _wgmma(types: str, size_bytes: int, k_major: tuple[bool, bool], widths: range) -> str:
     """`wgmma::multiply<WIDTH>` for each width. PTX wants every accumulator named."""
-    a, b, *_ = factors(problem)
-    types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
-    integer, size = problem.a.dtype == "int8", element_bytes(problem)
-    sum_type, constraint = ("s32", "r") if integer else ("f32", "f")
-    signs = "" if integer else ", 1, 1"
-    transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if size == 2 else ""
+    sum_type, constraint, signs = ("s32", "r", "") if types == "s8.s8" else ("f32", "f", ", 1, 1")
+    transposes = "".join(f", {int(not flag)}" for flag in k_major) if size_bytes == 2 else ""
     signature = f"(Acc (&d)[{widths[-1] // 2}], u64 a, u64 b, int keep)"
     lines = [f"template <int WIDTH> INLINE void multiply{signature};"]
     for width in widths:
@@ -57,7 +75,7 @@ def _wgmma(problem: Problem, widths: range) -> str:
         lines.append(
             f"template <> INLINE void multiply<{width}>{signature} {{ asm volatile("
             f'"{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0; '
-            f"wgmma.mma_async.sync.aligned.m64n{width}k{32 // size}.{sum_type}.{types} "
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{32 // size_bytes}.{sum_type}.{types} "
             f'{{{registers}}}, %{count}, %{count + 1}, keep{signs}{transposes};}}" '
             f': {sums} : "l"(a), "l"(b), "r"(keep)); }}'
         )
@@ -80,80 +98,53 @@ def _epilogue(problem: Problem) -> str:
     return text + _constants(HAS_ALPHA=problem.has_alpha, FUSED=problem.fused, EXACT_OUTPUT=problem.out.dtype == "int32")
 
 
-def _registers(warpgroups: int, resident_blocks: int) -> tuple[int, int]:
-    """How many each producer and each consumer thread gets; zeros where an even share is enough."""
-    return (0, 0) if warpgroups == 1 or resident_blocks == 2 else (40, 232) if warpgroups == 2 else (32, 160)
+def _register_shares(tiling: Tiling) -> tuple[int, int]:
+    """Zeros where an even share is enough."""
+    return (0, 0) if tiling.light else _REGISTER_SHARES.get(tiling.warpgroups, (0, 0))
 
 
-def _resident_blocks(problem: Problem, tiling: Tiling) -> int:
-    return 2 if tiling.width <= NARROW and tiling.warpgroups < 3 and not promotes(problem) else 1
-
-
-def threads(problem: Problem, tiling: Tiling) -> int:
+def threads(tiling: Tiling) -> int:
     """The producers are two warps, or a whole warpgroup where they must hand over their registers."""
-    _, consumer = _registers(tiling.warpgroups, _resident_blocks(problem, tiling))
-    return 128 * tiling.warpgroups + (128 if consumer else 64)
+    return 128 * tiling.warpgroups + (128 if any(_register_shares(tiling)) else 64)
 
 
-@functools.lru_cache(256)
-def _gemm(text: str) -> bytes:
-    return nvrtc.cubin("gemm.cu", _shipped_files() | {"config.cuh": text}, ARCH)
-
-
-def gemm_files(problem: Problem, tiling: Tiling) -> dict[str, str]:
+def gemm(problem: Problem, tiling: Tiling) -> Source:
     a, b, *_ = factors(problem)
-    warpgroups = int(tiling.warpgroups)
-    widths = next(w for w in kernel_widths(problem, warpgroups, tiling.splits > 1) if tiling.width in w)
-    resident_blocks = _resident_blocks(problem, tiling)
-    producer, consumer = _registers(warpgroups, resident_blocks)
-    sums, words = widths[-1] // 2, widths[-1] // problem.sides * problem.out.element_bytes // 8
-    even_share = min(255, 512 // ceil_div(resident_blocks * threads(problem, tiling), 128) // 8 * 8)
-    spare = (consumer or even_share) - sums * (1 + promotes(problem))
+    widths = next(w for w in kernel_widths(problem, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
+    resident_blocks = 2 if tiling.light else 1
+    producer_registers, consumer_registers = _register_shares(tiling)
+    even_share = min(255, 512 // ceil_div(resident_blocks * threads(tiling), 128) // 8 * 8)
+    sum_registers = widths[-1] // 2 * (1 + promotes(problem))
+    output_registers = widths[-1] // problem.sides * problem.out.element_bytes // 8
     config = (
         f"using Acc = {formats.accumulator(problem.a.dtype)};\nusing Out = {problem.out.dtype};\n"
         f"#define SPLIT_K {int(tiling.splits > 1)}\n"
-        + _constants(
-            ELEMENT_BYTES=element_bytes(problem),
-            A_K_MAJOR=a.k_major,
-            B_K_MAJOR=b.k_major,
-            SIDES=problem.sides,
-            TENSORS=len(problem.operands),
-            PROMOTE=promotes(problem),
-            WARPGROUPS=warpgroups,
-            THREADS=threads(problem, tiling),
-            MIN_WIDTH=widths[0],
-            MAX_WIDTH=widths[-1],
-            WIDTH_STEP=widths.step,
-            RESIDENT_BLOCKS=resident_blocks,
-            PRODUCER_REGISTERS=producer,
-            CONSUMER_REGISTERS=consumer,
-            HOLD_OUTPUT=words + 30 <= spare and EXPERIMENT.get("hold", True),
-        )
-        + _planes(problem)
-        + _epilogue(problem)
-        + _wgmma_cached(problem.a.dtype, problem.b.dtype, problem.precision, a.k_major, b.k_major, widths, problem)
     )
-    return _shipped_files() | {"config.cuh": config}
+    config += _constants(
+        ELEMENT_BYTES=element_bytes(problem),
+        A_K_MAJOR=a.k_major,
+        B_K_MAJOR=b.k_major,
+        SIDES=problem.sides,
+        TENSORS=len(problem.operands),
+        PROMOTE=promotes(problem),
+        WARPGROUPS=tiling.warpgroups,
+        THREADS=threads(tiling),
+        MIN_WIDTH=widths[0],
+        MAX_WIDTH=widths[-1],
+        WIDTH_STEP=widths.step,
+        RESIDENT_BLOCKS=resident_blocks,
+        PRODUCER_REGISTERS=producer_registers,
+        CONSUMER_REGISTERS=consumer_registers,
+        HOLD_OUTPUT=sum_registers + output_registers + _WORKING_REGISTERS <= (consumer_registers or even_share),
+    )
+    config += _planes(problem)
+    if problem.a.dtype == "float64":
+        return Source("float64.cu", config)
+    types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
+    return Source("gemm.cu", config + _epilogue(problem) + _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), widths))
 
 
-_W: dict = {}
-
-
-def _wgmma_cached(*key):
-    if key[:-1] not in _W:
-        _W[key[:-1]] = _wgmma(key[-1], key[-2])
-    return _W[key[:-1]]
-
-
-def gemm_cubin(problem: Problem, tiling: Tiling) -> bytes:
-    return _gemm(gemm_files(problem, tiling)["config.cuh"])
-
-
-def pack_files(problem: Problem) -> dict[str, str]:
-    element = {1: "unsigned char", 2: "u16", 4: "u32"}[problem.a.element_bytes]
+def pack(problem: Problem) -> Source:
+    element = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[problem.a.element_bytes]
     plane = "float16" if problem.precision == "fp16x3" else "bfloat16"
-    return _shipped_files() | {"config.cuh": f"using Element = {element};\nusing Plane = {plane};\n" + _planes(problem)}
-
-
-def pack_cubin(problem: Problem) -> bytes:
-    return nvrtc.cubin("pack.cu", pack_files(problem), ARCH)
+    return Source("pack.cu", f"using Element = {element};\nusing Plane = {plane};\n" + _planes(problem))

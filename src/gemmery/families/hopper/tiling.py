@@ -25,6 +25,11 @@ def promotes(problem: Problem) -> bool:
     return problem.planes > 1 or problem.a.dtype in formats.FLOAT8S
 
 
+def heavy_sums(problem: Problem) -> bool:
+    """Whether each element of a tile takes two registers."""
+    return promotes(problem) or problem.a.dtype == "float64"
+
+
 def kernel_widths(problem: Problem, warpgroups: int, split: bool) -> tuple[range, ...]:
     """The tile widths on offer, as one range for each kernel.
 
@@ -36,9 +41,11 @@ def kernel_widths(problem: Problem, warpgroups: int, split: bool) -> tuple[range
 
 @functools.cache
 def _kernel_widths(dtype: str, planes: int, sides: int, warpgroups: int, split: bool) -> tuple[range, ...]:
+    if dtype == "float64":
+        return (range(128, 129),) if warpgroups == 2 and not split else ()
     # What the registers of one, two or three warpgroups hold.
     widest = ((128, 128, 0) if planes > 1 else (192, 192, 128) if dtype in formats.FLOAT8S else (256, 256, 192))[warpgroups - 1]
-    step = 32 if planes > 1 or sides == 2 else 16 if formats.BYTES[dtype] == 1 else 8
+    step = 32 if planes > 1 or sides == 2 else 16 if dtype == "int8" else 8
     if warpgroups == 3:  # they pay only on large tiles
         spans = [(max(0, widest - 64), widest, step)]
     elif warpgroups == 2 and step == 8 and not split:
@@ -66,6 +73,8 @@ class Tiling:
         self.cluster = choices["cluster_m"], choices["cluster_n"], choices["cluster_k"]
         self.slices = choices["slices"]
         self.tile_m, self.tile_n = 64 * self.warpgroups, self.width // problem.sides
+        # Whether two blocks fit in an SM's registers.
+        self.light = (self.width <= NARROW) & (self.warpgroups < (2 if heavy_sums(problem) else 3))
         self.splits = self.cluster[2] * self.slices
         self.cluster_size = self.cluster[0] * self.cluster[1] * self.cluster[2]
 
@@ -83,7 +92,9 @@ class Tiling:
         self.b_bytes = ROW_BYTES * (self.width if b.k_major else round_up(self.width, 64))
         self.stage_bytes = problem.planes * (self.a_bytes + self.b_bytes)
         self.owned_rows = ceil_div(np.minimum(self.tile_m, problem.m), self.cluster[2])
-        self.part_bytes = self.cluster[2] * self.owned_rows * (self.width | 8) * 4
+        slab_bytes = self.owned_rows * (self.width | 8) * 4
+        self.part_bytes = self.cluster[2] * slab_bytes
+        self.exchange_bytes = (self.cluster[2] > 1) * (2 * self.part_bytes - slab_bytes)
 
         budget_bytes = ((gpu.shared_bytes + RESERVED_BYTES) >> self.halved) - RESERVED_BYTES - BARRIER_BYTES
         self.free_bytes = budget_bytes
@@ -124,6 +135,8 @@ def _shapes(problem: Problem, gpu: Gpu, split: bool) -> Space:
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
+    if problem.a.dtype == "float64":
+        return Space.of(("warpgroups", "width", *_TEAM), [(2, 128, 1, 1, 1, 1, 0)])
     candidates = _shapes(problem, gpu, split=False) * _WHOLE_TEAMS
     if not problem.batch_invariant:
         candidates += _shapes(problem, gpu, split=True) * _SPLIT_TEAMS
@@ -135,8 +148,8 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     choices["slices"][sliced] = np.clip(whole.capacity // whole.tiles, 1, max(1, whole.k_blocks // 4))[sliced]
 
     t = Tiling(problem, gpu, choices)
-    room = (t.stages >= 2 + (problem.planes == 1)) & ((t.cluster[2] == 1) | (t.part_bytes <= t.free_bytes))
-    pairable = (t.halved == 0) | ((t.width <= NARROW) & (t.warpgroups < 3) & (not promotes(problem)))
+    room = (t.stages >= 2 + (problem.planes == 1)) & (t.exchange_bytes <= t.free_bytes)
+    pairable = (t.halved == 0) | t.light
     shared = (problem.m > t.tile_m * (t.cluster[0] - 1)) & (problem.n > t.tile_n * (t.cluster[1] - 1))
     worth_splitting = (t.splits == 1) | ((t.tiles * t.slices <= t.capacity << t.halved) & (2 * t.splits <= t.k_blocks))
     # The workspace holds packed factors or parts, never both.

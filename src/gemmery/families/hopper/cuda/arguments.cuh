@@ -41,7 +41,8 @@ struct Schedule {
   int a_batch_step, b_batch_step;  // 0 where all batches share the factor
   int tiles, cols, last_band;      // counted in clusters
   Divisor batch_tiles, band_tiles, band_rows, last_band_rows;
-  Divisor row_quads, owned_rows;  // for adding up a split K
+  Divisor row_quads;  // a tile's columns, in fours
+  int owned_rows;     // of a tile whose K is split across a cluster
   int prefetch_blocks, lead_blocks;
   int stream_a, stream_b, stream_out;  // used once, so first to leave L2
   int vector_stores, tma_stores;
@@ -90,7 +91,7 @@ struct Depth {
   int first, count;
 
   INLINE explicit Depth(const Schedule& s) {
-    const u32 share = s.k_blocks / gridDim.z, spare = s.k_blocks % gridDim.z;
+    const u32 splits = SPLIT_K ? gridDim.z : 1, share = s.k_blocks / splits, spare = s.k_blocks % splits;
     first = blockIdx.z * share + min(blockIdx.z, spare);
     count = share + (blockIdx.z < spare);
   }

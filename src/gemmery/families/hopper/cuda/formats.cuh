@@ -5,6 +5,7 @@
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 using float32 = float;
+using float64 = double;
 using int32 = int;
 
 template <class T> struct alignas(2 * sizeof(T)) Pair { T x, y; };

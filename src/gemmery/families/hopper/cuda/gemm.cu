@@ -1,7 +1,7 @@
 // The Hopper product: persistent blocks in which two threads load and one to three warpgroups multiply.
+#include "block.cuh"
 #include "consumer.cuh"
 #include "outbox.cuh"
-#include "producer.cuh"
 #include "split.cuh"
 
 // Without split K: tile after tile, each one's output leaving while the next is summed.
@@ -10,14 +10,14 @@ INLINE void consume_tiles(const Arguments& args, Consumer& consumer, int warp) {
   const int between_chunks = s.k_blocks >= 2 * Outbox::CHUNKS ? 2 : 1;
   Outbox outbox(args);
   Acc sums[SUMS] = {};
-  bool sending = false;
   ROLLED for (int index = __clusterIdx().x; index < s.tiles; index += __clusterGridDimInClusters().x) {
-    prefetch_addends(args, locate(s, index));
+    const Spot tile = locate(s, index);
+    prefetch_addends(args, tile);
     if constexpr (!HOLD_OUTPUT || PROMOTE)  // also tells the compiler that the old sums are dead
       UNROLL for (Acc& sum : sums) sum = 0;
     int done = 0;
     ROLLED for (int chunk = 0; done < s.k_blocks; ++chunk) {
-      const bool interleaved = HOLD_OUTPUT && sending && chunk < Outbox::CHUNKS;
+      const bool interleaved = HOLD_OUTPUT && index != __clusterIdx().x && chunk < Outbox::CHUNKS;
       const int count = interleaved ? min(between_chunks, s.k_blocks - done) : s.k_blocks - done;
       consumer.multiply(sums, count, done > 0);
       done += count;
@@ -25,9 +25,8 @@ INLINE void consume_tiles(const Arguments& args, Consumer& consumer, int warp) {
         if (outbox.pending()) outbox.send_chunk(warp);
     }
     if constexpr (HOLD_OUTPUT) outbox.flush(warp);
-    outbox.fill(sums, locate(s, index), warp);
+    outbox.fill(sums, tile, warp);
     if constexpr (!HOLD_OUTPUT) outbox.flush(warp);
-    sending = true;
   }
   if constexpr (HOLD_OUTPUT) outbox.flush(warp);
   tma::wait_for_stores<0>();
@@ -40,33 +39,17 @@ INLINE void consume_part(const Arguments& args, Consumer& consumer) {
   Acc sums[SUMS] = {};
   consumer.multiply(sums, Depth(s).count, true);
   if (__clusterDim().z > 1) add_in_cluster(args, sums, tile);
-  else write_part(args, sums, tile);
+  else write_part(s, sums, tile, part_in_workspace(args, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, gridDim.z));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 gemm(const __grid_constant__ Arguments args) {
-  const Schedule& s = args.schedule;
-  const int warp = warp_uniform(threadIdx.x / 32);
-  init_barriers(s);
-  if (threadIdx.x == CONSUMERS) {
-    tma::prefetch_map(args.a);
-    UNROLL for (const TensorMap& map : args.b) tma::prefetch_map(map);
-    if (s.tma_stores) tma::prefetch_map(args.out);
-  }
-  __syncthreads();
-  if (peer_count() > 1) cluster::meet();
-
-  if (warp >= CONSUMERS / 32) {
-    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == CONSUMERS / 32 && elect_one()) Producer<A>{args}.run();
-    if (warp == CONSUMERS / 32 + 1 && elect_one()) Producer<B>{args}.run();
-  } else {
-    if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-    Consumer consumer(s, warp / 4);
+  run_block(args, [&](int warp) {
+    Consumer consumer(args.schedule, warp / 4);
     wait_for_previous_kernel();
     if constexpr (SPLIT_K) consume_part(args, consumer);
     else consume_tiles(args, consumer, warp);
-  }
+  });
 }
 
 #if SPLIT_K

@@ -38,30 +38,26 @@ struct Outbox {
     }
   }
 
-  // Staging is swizzled as TMA would have it, which also keeps every access free of bank conflicts.
-  static INLINE u32 offset(u32 row, u32 byte) { return row * ROW_BYTES + (byte ^ row % 8 * 16); }
-
   static INLINE void stage(char* staging, const u32* chunk) {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32* four = chunk + 4 * i;
       if constexpr (sizeof(Out) == 2) {
-        store_matrices(shared_address(staging) + offset(lane % 16, 32 * i + lane / 16 * 16), four);
+        store_matrices(shared_address(staging) + swizzled(lane % 16, 32 * i + lane / 16 * 16), four);
       } else {
         UNROLL for (int half = 0; half < 2; ++half)
-          store_words(shared_address(staging) + offset(lane / 4 + 8 * half, 32 * i + lane % 4 * 8), four + 2 * half);
+          store_words(shared_address(staging) + swizzled(lane / 4 + 8 * half, 32 * i + lane % 4 * 8), four + 2 * half);
       }
     }
   }
 
   INLINE void write_vectors(const char* staging, Spot at, int count) const {
     const int lane = threadIdx.x % 32, col = lane % 8 * VECTOR_COLS;
-    const u64 policy = l2::policy(args.schedule.stream_out);
     Out* to = args.address<Out>(OUT, at.batch, at.row + lane / 8, 0) + at.col + col;
     UNROLL for (int i = 0; i < 4; ++i, to += 4 * args.strides[OUT].row) {
       const int row = 4 * i + lane / 8;
-      const uint4 vector = *(const uint4*)(staging + offset(row, lane % 8 * 16));
-      if (col < count && at.row + row < args.schedule.m) l2::store(to, vector, policy);
+      const uint4 vector = *(const uint4*)(staging + swizzled(row, lane % 8 * 16));
+      if (col < count && at.row + row < args.schedule.m) store_global((uint4*)to, vector);
     }
   }
 
@@ -72,7 +68,7 @@ struct Outbox {
       ROLLED for (int first = 0; first < 16; first += 8) {
         Out column[8];
         UNROLL for (int i = 0; i < 8; ++i)
-          column[i] = *(const Out*)(staging + first * ROW_BYTES + offset(i, col * sizeof(Out)));
+          column[i] = *(const Out*)(staging + first * ROW_BYTES + swizzled(i, col * sizeof(Out)));
         UNROLL for (int i = 0; i < 8; ++i, to += args.strides[OUT].row)
           if (first + i < rows) store_global(to, column[i]);
       }

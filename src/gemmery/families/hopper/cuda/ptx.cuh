@@ -33,6 +33,10 @@ template <int REGISTERS> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+template <int THREADS> INLINE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
 // Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,
 // and must neither read nor write global memory until it has waited.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -41,25 +45,14 @@ INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents
 namespace cluster {
 
 // A barrier that orders no memory access, and so does not wait for stores to land.
-INLINE void meet() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+INLINE void arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void meet() { arrive(), wait(); }
 
 // The place in block `rank`'s shared memory that `address` names in this block's.
 INLINE u32 map(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
-}
-
-// Writes two words to a block of the cluster, and counts their bytes on its `barrier`.
-INLINE void send(u32 address, float x, float y, u32 barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
-               ::"r"(address), "f"(x), "f"(y), "r"(barrier) : "memory");
-}
-
-INLINE void send(u32 address, int x, int y, u32 barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-               ::"r"(address), "r"(x), "r"(y), "r"(barrier) : "memory");
 }
 
 }  // namespace cluster
@@ -78,11 +71,8 @@ INLINE void wait(u32 barrier, u32 parity) {
       " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// The same, for bytes that other blocks' threads have sent.
-INLINE void wait_for_cluster(u32 barrier, u32 parity) {
-  asm volatile(
-      "{.reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
-      " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
+INLINE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 INLINE void arrive_expecting(u32 barrier, u32 bytes) {
@@ -101,20 +91,15 @@ INLINE void arrive_in_cluster_if(bool condition, u32 barrier) {
 
 namespace l2 {
 
-INLINE u64 policy(int evict_first) {
-  if (evict_first > 1) return (u64)evict_first << 32;
-  u64 first, normal;
+// The second is the hardware's default. What `createpolicy` makes of evict_normal is another policy,
+// under which factors that many SMs read arrive a quarter more slowly.
+INLINE u64 policy(bool evict_first) {
+  u64 first;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
+  return evict_first ? first : 0x1000000000000000;
 }
 
 INLINE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
-
-INLINE void store(void* to, uint4 v, u64 policy) {
-  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
-               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy));
-}
 
 }  // namespace l2
 
@@ -152,6 +137,12 @@ INLINE void store(const TensorMap& map, int3 at, u32 from, u64 policy) {
       ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy) : "memory");
 }
 
+// From this block's shared memory to another's, where it counts on `barrier`.
+INLINE void copy_to_block(u32 to, u32 from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "r"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 // Waits until all but this thread's latest PENDING stores have read their shared memory.
 template <int PENDING> INLINE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
@@ -183,6 +174,19 @@ INLINE u64 descriptor(u32 address_div_16) {
 }
 
 }  // namespace wgmma
+
+// sums += A @ B in float64, for a warp.
+INLINE void multiply_16x8x8(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}
+
+INLINE double load_shared(u32 address) {
+  double value;
+  asm volatile("ld.shared.f64 %0, [%1];" : "=d"(value) : "r"(address));
+  return value;
+}
 
 // Stores four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void store_matrices(u32 row, const u32* words) {

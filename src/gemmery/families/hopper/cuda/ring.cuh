@@ -5,6 +5,9 @@
 // Shared memory holds the stages, then each consumer warp's output staging, then two barriers a stage.
 extern __shared__ __align__(1024) char shared[];
 
+// Where TMA puts a byte of a row. Eight rows of one column then lie in eight different banks.
+INLINE u32 swizzled(u32 row, u32 byte) { return row * ROW_BYTES + (byte ^ row % 8 * 16); }
+
 // Blocks of a cluster that share factors: those with the same part of K.
 INLINE u32 peer_count() { return __clusterDim().x * __clusterDim().y; }
 INLINE u32 first_peer() { return __clusterRelativeBlockIdx().z * peer_count(); }
@@ -15,8 +18,9 @@ INLINE u32 barrier_address(const Schedule& s, int index) { return shared_address
 // read it, since any of those blocks may be the next to write here.
 INLINE void init_barriers(const Schedule& s) {
   const int index = threadIdx.x;
+  const int readers = ELEMENT_BYTES == 8 ? CONSUMERS : WARPGROUPS * peer_count();  // see float64.cu
   if (index <= 2 * s.stages) {  // one more, for the parts of a split K
-    mbarrier::init(barrier_address(s, index), index == 2 * s.stages ? 1 : index % 2 ? WARPGROUPS * peer_count() : 2);
+    mbarrier::init(barrier_address(s, index), index == 2 * s.stages ? 1 : index % 2 ? readers : 2);
     mbarrier::publish_inits();
   }
 }

@@ -18,22 +18,13 @@ INLINE Acc* part_in_workspace(const Arguments& args, int block, int split, int s
   return args.scratch<Acc>(args.schedule.partials_at) + (block * splits + split) * part_size(args.schedule);
 }
 
-// Calls `put(row)(col, x, y)` for each pair of this thread's sums whose row exists.
-template <class Put> INLINE void for_each_pair(const Schedule& s, const Acc (&sums)[SUMS], Spot tile, Put put) {
+INLINE void write_part(const Schedule& s, const Acc (&sums)[SUMS], Spot tile, Acc* part) {
   UNROLL for (int half = 0; half < 4; half += 2) {
     if (tile.row + row_of_sum(half) >= s.m) continue;
-    const auto put_in_row = put(row_of_sum(half));
+    Acc* row = part + row_of_sum(half) * part_pitch(s);
     UNROLL for (int i = half; i < SUMS; i += 4)
-      if (i / 4 * 8 < MIN_WIDTH || i / 4 * 8 < s.width) put_in_row(col_of_sum(i), sums[i], sums[i + 1]);
+      if (i / 4 * 8 < MIN_WIDTH || i / 4 * 8 < s.width) *(Pair<Acc>*)(row + col_of_sum(i)) = {sums[i], sums[i + 1]};
   }
-}
-
-INLINE void write_part(const Arguments& args, const Acc (&sums)[SUMS], Spot tile) {
-  Acc* part = part_in_workspace(args, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, gridDim.z);
-  for_each_pair(args.schedule, sums, tile, [&](int row) {
-    Acc* to = part + row * part_pitch(args.schedule);
-    return [to](int col, Acc x, Acc y) { store_global((Pair<Acc>*)(to + col), {x, y}); };
-  });
 }
 
 // Adds up and finishes `rows` rows from `tile` on, four columns to a thread, as worker `worker` of
@@ -76,24 +67,33 @@ INLINE void add_parts(const Arguments& args, Spot tile, int rows, int splits, Pa
   }
 }
 
+// The stages make way for this block's part, as one slab of rows for each owner, and after it the
+// slabs that the other blocks send.
 INLINE void add_in_cluster(const Arguments& args, const Acc (&sums)[SUMS], Spot tile) {
   const Schedule& s = args.schedule;
-  const int splits = __clusterDim().z, me = __clusterRelativeBlockIdx().z, share = s.owned_rows.value;
-  const int rows = min(share, min(TILE_M, s.m - tile.row) - me * share), slab = share * part_pitch(s);
-  const u32 landed = barrier_address(s, 2 * s.stages);
-  if (threadIdx.x == 0 && rows > 0) mbarrier::arrive_expecting(landed, splits * rows * s.width * sizeof(Acc));
+  const int splits = __clusterDim().z, me = __clusterRelativeBlockIdx().z;
+  const auto rows_of = [&](int owner) { return min(s.owned_rows, min(TILE_M, s.m - tile.row) - owner * s.owned_rows); };
+  const auto slab = [&](int owner, int sender) {
+    const int place = sender == owner ? owner : splits + sender - (sender > owner);
+    return (Acc*)shared + place * s.owned_rows * part_pitch(s);
+  };
+  const u32 landed = barrier_address(s, 2 * s.stages), row_bytes = part_pitch(s) * sizeof(Acc);
 
-  cluster::meet();  // the rows land in the stages, so every block must be done with its own
-  for_each_pair(s, sums, tile, [&](int row) {
-    const u32 owner = __clusterRelativeBlockRank() + (s.owned_rows.split(row) - me) * peer_count();
-    const u32 to = cluster::map(shared_address((Acc*)shared + me * slab + row * part_pitch(s)), owner);
-    return [to, barrier = cluster::map(landed, owner)](int col, Acc x, Acc y) {
-      cluster::send(to + col * sizeof(Acc), x, y, barrier);
-    };
-  });
+  cluster::meet();  // every warpgroup of every block is done with its stages
+  write_part(s, sums, tile, (Acc*)shared);
+  tma::publish_shared();
+  sync_threads<CONSUMERS>();
+  if (const int owner = threadIdx.x; owner == me) {
+    mbarrier::arrive_expecting(landed, (splits - 1) * max(0, rows_of(me)) * row_bytes);
+  } else if (owner < splits && rows_of(owner) > 0) {
+    const u32 rank = __clusterRelativeBlockRank() + (owner - me) * peer_count();
+    tma::copy_to_block(cluster::map(shared_address(slab(owner, me)), rank), shared_address(slab(owner, owner)),
+                       rows_of(owner) * row_bytes, cluster::map(landed, rank));
+  }
+  mbarrier::wait(landed, 0);
 
-  if (rows <= 0) return;
-  mbarrier::wait_for_cluster(landed, 0);
-  const auto part_of = [&](int split) { return (const Acc*)shared + split * slab; };
-  add_parts<2>(args, {tile.batch, tile.row + me * share, tile.col}, rows, splits, part_of, threadIdx.x, CONSUMERS);
+  cluster::arrive();
+  const Spot first = {tile.batch, tile.row + me * s.owned_rows, tile.col};
+  add_parts<2>(args, first, rows_of(me), splits, [&](int sender) { return slab(me, sender); }, threadIdx.x, CONSUMERS);
+  cluster::wait();  // a block's shared memory must outlive the copies from it
 }
