@@ -32,12 +32,16 @@ class Table:
         self.works.append(work)
         self.times_us.append(times_us)
         # Plans near the best must be told apart. The others need only look bad.
-        self.relevance.append(np.maximum((best_us / times_us) ** 2, 0.25) * (24 / max(24, len(times_us))) ** 0.5)
+        self.relevance.append(
+            np.maximum((best_us / times_us) ** 2, 0.25) * (24 / max(24, len(times_us))) ** 0.5
+        )
 
     def fit(self, start: CostModel, stiffness: float) -> CostModel:
         terms = [(resource, name) for resource, named in self.works[0].items() for name in named]
         rows = zip(self.works, self.times_us, strict=True)
-        work = np.concatenate([[np.broadcast_to(w[r][name], us.shape) for r, name in terms] for w, us in rows], axis=1).T
+        work = np.concatenate(
+            [[np.broadcast_to(w[r][name], us.shape) for r, name in terms] for w, us in rows], axis=1
+        ).T
         member = np.array([[r == resource for resource in self.works[0]] for r, _ in terms], float)
         serial = list(self.works[0]).index(SERIAL)
         parallel = np.arange(member.shape[1]) != serial
@@ -106,12 +110,16 @@ def fit(records: Sequence[Record], gpus: Sequence[str]) -> dict[str, Any]:
     # A family's best-measured model is where its others start from.
     models: dict[str, CostModel] = {}
     for name in sorted(tables, key=lambda name: -sum(map(len, tables[name].times_us))):
-        kin = next((model for other, model in models.items() if other.split()[0] == name.split()[0]), CostModel())
+        kin = next(
+            (model for other, model in models.items() if other.split()[0] == name.split()[0]), CostModel()
+        )
         models[name] = tables[name].fit(kin, _STIFFNESS)
 
     races = defaultdict(list)
     for record in records:
         problem, speedup = record.case.problem, record.vendor_us / picked_us(record, models)
         races[kind(problem)].append([problem.batch, problem.m, problem.n, problem.k, round(speedup, 3)])
-    fitted = {name: {"overlap": model.overlap, "weights": model.weights} for name, model in sorted(models.items())}
+    fitted = {
+        name: {"overlap": model.overlap, "weights": model.weights} for name, model in sorted(models.items())
+    }
     return {"version": VERSION, "gpus": list(gpus), "models": fitted, "races": dict(sorted(races.items()))}

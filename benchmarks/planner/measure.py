@@ -2,7 +2,7 @@
 
 import multiprocessing
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from records import Record
@@ -53,11 +53,9 @@ def measure(case: Case, plans: Sequence[Plan], gpu: Gpu) -> Record:
     del exact
     contenders.append(case.pinned(Plan(planner.VENDOR, "")))
     stopwatch = Stopwatch(operands, operands[0].device, most_copies=64)
-    results = stopwatch.race(dict(enumerate(contenders)), warmup=1, samples=4, sample_us=400, expected_us=plans[0].estimate_us)
+    results = stopwatch.race(
+        dict(enumerate(contenders)), warmup=1, samples=4, sample_us=400, expected_us=plans[0].estimate_us
+    )
     *times_us, vendor_us = (result.median_us for result in results.values())
     torch.cuda.empty_cache()
     return Record(gpu.name, case, vendor_us, list(zip(plans, times_us, strict=True)))
-
-
-def measure_all(work: Sequence[tuple[Case, Sequence[Plan]]], gpu: Gpu) -> Iterator[Record]:
-    return (measure(case, plans, gpu) for case, plans in work)

@@ -23,7 +23,14 @@ def write(path: Path, header: dict[str, Any], records: Iterable[Record]) -> None
     lines = [{"version": VERSION} | header]
     for record in records:
         timed = [[plan.family, plan.precision, dict(plan.config), round(us, 2)] for plan, us in record.timed]
-        lines.append({"gpu": record.gpu, "case": str(record.case), "vendor_us": round(record.vendor_us, 2), "timed": timed})
+        lines.append(
+            {
+                "gpu": record.gpu,
+                "case": str(record.case),
+                "vendor_us": round(record.vendor_us, 2),
+                "timed": timed,
+            }
+        )
     draft = path.with_name(path.name + ".draft")
     draft.write_bytes(gzip.compress("".join(json.dumps(line) + "\n" for line in lines).encode(), mtime=0))
     draft.replace(path)
@@ -38,7 +45,10 @@ def read(path: Path) -> list[Record]:
             line["gpu"],
             Case.parse(line["case"]),
             line["vendor_us"],
-            [(Plan(family, "measured", config, precision), us) for family, precision, config, us in line["timed"]],
+            [
+                (Plan(family, "measured", config, precision), us)
+                for family, precision, config, us in line["timed"]
+            ],
         )
         for line in lines
     ]

@@ -63,20 +63,27 @@ def _draw(rng: random.Random, op: str, name: str, aligned: bool) -> Case:
     least = 16 if name in ("int8", "fp8") else 8
     # Most real sizes are multiples of a high power of two.
     multiple = rng.choice([least, 64, 64, 128, 256]) if aligned else 1
-    m, n, k = (_size(rng, *span, min(multiple, max(least, 2 ** int(math.log2(span[0]))))) for span in (ms, ns, ks))
+    m, n, k = (
+        _size(rng, *span, min(multiple, max(least, 2 ** int(math.log2(span[0]))))) for span in (ms, ns, ks)
+    )
     m = _size(rng, *ms, 1) if ms[0] == 1 else m
     if op == "axpy":
         return replace(case, n=_size(rng, 2**12, 2**25, 64))
     if op in ("gemv", "gesummv"):
-        return replace(case, layout=rng.choice(["nn", "tn"]), m=_size(rng, 64, 32768, 64), k=_size(rng, 64, 32768, 64))
+        return replace(
+            case, layout=rng.choice(["nn", "tn"]), m=_size(rng, 64, 32768, 64), k=_size(rng, 64, 32768, 64)
+        )
     return replace(case, batch=_size(rng, *batches, 1), m=m, n=n, k=k)
 
 
-def cases(mix: dict[tuple[str, str, bool], int], seed: int) -> Iterator[Case]:
+def cases(mix: dict[tuple[str, str, bool], int], seed: str) -> Iterator[Case]:
     for sort, count in mix.items():
         rng, found = random.Random(f"{seed} {sort}"), 0
         while found < count:
             case = _draw(rng, *sort)
-            if case.problem.flops <= _MOST_FLOPS.get(case.dtype, 4e11) and case.problem.total_bytes <= _MOST_BYTES:
+            if (
+                case.problem.flops <= _MOST_FLOPS.get(case.dtype, 4e11)
+                and case.problem.total_bytes <= _MOST_BYTES
+            ):
                 found += 1
                 yield case

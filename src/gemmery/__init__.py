@@ -5,4 +5,15 @@ from gemmery.front.explain import explain
 from gemmery.front.operations import axpy, gated_linear, gemm, gemv, gesummv, linear, matmul
 from gemmery.front.options import options
 
-__all__ = ["axpy", "benchmark", "explain", "gated_linear", "gemm", "gemv", "gesummv", "linear", "matmul", "options"]
+__all__ = [
+    "axpy",
+    "benchmark",
+    "explain",
+    "gated_linear",
+    "gemm",
+    "gemv",
+    "gesummv",
+    "linear",
+    "matmul",
+    "options",
+]

@@ -20,7 +20,9 @@ LAYOUTS = ("nn", "nt", "tn", "tt")
 
 
 class Operation(NamedTuple):
-    operands: tuple[str, ...]  # each one's dimensions: "mk" follows the layout's first letter, "kn" its second
+    operands: tuple[
+        str, ...
+    ]  # each one's dimensions: "mk" follows the layout's first letter, "kn" its second
     ours: Callable[..., Tensor]
     vendor: Callable[..., Tensor]  # on float64 operands, this is the exact result too
 
@@ -48,14 +50,18 @@ OPERATIONS = {
         lambda a, b, c: ours.gemm(a, b, c, alpha=0.5, beta=2),
         lambda a, b, c: (torch.addmm if a.ndim == 2 else torch.baddbmm)(c, a, b, alpha=0.5, beta=2),
     ),
-    "scaled": Operation(("mk", "kn", "m1", "1n"), lambda a, b, s, t: ours.gemm(a, b, scale_a=s, scale_b=t), _product),
+    "scaled": Operation(
+        ("mk", "kn", "m1", "1n"), lambda a, b, s, t: ours.gemm(a, b, scale_a=s, scale_b=t), _product
+    ),
     "linear": Operation(
         ("mk", "kn", "n"),
         lambda x, w, bias: ours.linear(x, w.mT, bias, activation="gelu"),
         lambda x, w, bias: F.gelu(F.linear(x, w.mT, bias)),
     ),
     "gated_linear": Operation(
-        ("mk", "kn", "kn"), lambda x, g, u: ours.gated_linear(x, g.mT, u.mT), lambda x, g, u: F.silu(x @ g) * (x @ u)
+        ("mk", "kn", "kn"),
+        lambda x, g, u: ours.gated_linear(x, g.mT, u.mT),
+        lambda x, g, u: F.silu(x @ g) * (x @ u),
     ),
     "axpy": Operation(("mn", "mn"), lambda x, y: ours.axpy(0.5, x, y), lambda x, y: y.add(x, alpha=0.5)),
     "gemv": Operation(("mk", "k"), ours.gemv, torch.mv),
@@ -103,7 +109,9 @@ class Case:
         """From the words of `str(case)`, such as `matmul bf16 nt 4096x4096x4096`."""
         op, name, layout, shape = line.split()
         precision = name if name in formats.PRECISIONS else None
-        return cls(op, "float32" if precision else formats.parse(name), layout, *parse_shape(shape), precision)
+        return cls(
+            op, "float32" if precision else formats.parse(name), layout, *parse_shape(shape), precision
+        )
 
     def __str__(self) -> str:
         return f"{self.op} {self.precision or self.dtype} {self.layout} {self.shape}"
@@ -128,7 +136,9 @@ class Case:
             if dtype == torch.int8:
                 values = torch.randint(-128, 128, shape, dtype=dtype, device=device)
             else:
-                values = torch.randn(shape, device=device, dtype=dtype if dtype.itemsize > 1 else torch.float16)
+                values = torch.randn(
+                    shape, device=device, dtype=dtype if dtype.itemsize > 1 else torch.float16
+                )
             return values.to(dtype).mT if turned else values.to(dtype)
 
         return [operand(dims) for dims in self.operation.operands]
@@ -169,7 +179,9 @@ class Case:
             summing = (self.k**0.5 + 8) * torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
             allowed = 4 * (rounding + summing)
         if not (error := self.error(result, exact)) <= allowed:
-            raise ArithmeticError(f"{who} is wrong for {self}: it is off by {error:.1e}, and {allowed:.1e} is allowed")
+            raise ArithmeticError(
+                f"{who} is wrong for {self}: it is off by {error:.1e}, and {allowed:.1e} is allowed"
+            )
 
     def exact(self, operands: list[Tensor]) -> Tensor:
         return self.operation.vendor(*(x.double() for x in operands))

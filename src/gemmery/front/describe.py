@@ -47,7 +47,9 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 def _scattered(axes: list[Axis]) -> frozenset[str]:
     pairs = zip(axes, axes[1:], strict=False)
-    return frozenset(role for outer, inner in pairs for role in inner.strides if not outer.continues(inner, role))
+    return frozenset(
+        role for outer, inner in pairs for role in inner.strides if not outer.continues(inner, role)
+    )
 
 
 def _matrix(tensor: Tensor, *strides: int) -> Matrix:
@@ -59,7 +61,9 @@ def _elementwise(request: Request, out: Tensor) -> Description:
     views = {role: x.expand(request.shape) for role, x in (request.inputs | {"out": out}).items()}
     axes = _merged([_axis(views, dim) for dim in range(out.ndim)])
     batch, rows, cols = ([Axis(1, dict.fromkeys(views, 0))] * 3 + axes)[-3:]
-    matrices = {role: _matrix(x, *(axis.strides[role] for axis in (batch, rows, cols))) for role, x in views.items()}
+    matrices = {
+        role: _matrix(x, *(axis.strides[role] for axis in (batch, rows, cols))) for role, x in views.items()
+    }
     problem = Problem(batch.size, rows.size, cols.size, 1, op="axpy", **matrices)  # type: ignore[arg-type]
     return Description(problem, False, _scattered(axes) if len(axes) > 3 else frozenset())
 
@@ -82,7 +86,9 @@ def describe(request: Request, out: Tensor, options: Options) -> Description:
 
     def matrix(role: str, view: Tensor) -> Matrix:
         row_stride, col_stride = (view.stride(dim) if view.shape[dim] > 1 else 0 for dim in (-2, -1))
-        return _matrix(view, axes[-1].strides[role] if axes else 0, rows.strides.get(role, row_stride), col_stride)
+        return _matrix(
+            view, axes[-1].strides[role] if axes else 0, rows.strides.get(role, row_stride), col_stride
+        )
 
     precision = None
     if views["a"].dtype == torch.float32:
@@ -101,6 +107,8 @@ def describe(request: Request, out: Tensor, options: Options) -> Description:
         batch_invariant=options.batch_invariant,
     )
     # Kernels write along rows, and have a path for a single one.
-    by_columns = problem.m > 1 and (problem.n == 1 or (problem.out.row_stride == 1 and problem.out.col_stride != 1))
+    by_columns = problem.m > 1 and (
+        problem.n == 1 or (problem.out.row_stride == 1 and problem.out.col_stride != 1)
+    )
     transposed = by_columns and problem.sides == 1 and not problem.batch_invariant
     return Description(problem.transposed() if transposed else problem, transposed, _scattered(axes))

@@ -27,7 +27,9 @@ _autocasting = torch._C._is_any_autocast_enabled
 _transformed = torch._C._are_functorch_transforms_active
 
 
-def run(settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: float = 1, beta: float = 1) -> Tensor:
+def run(
+    settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: float = 1, beta: float = 1
+) -> Tensor:
     if _is_compiling() or _autocasting() or _transformed():
         return _through_pytorch(settings, inputs, out, alpha, beta)
     options = thread.options
@@ -57,7 +59,9 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: fl
     return call(inputs, out, alpha, beta)
 
 
-def _through_pytorch(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Tensor:
+def _through_pytorch(
+    settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float
+) -> Tensor:
     """For calls that PyTorch must see into, such as those that need a gradient."""
     return _vendor_call(Request.of(settings, inputs, out), thread.options)(inputs, out, alpha, beta)
 
@@ -106,7 +110,9 @@ def _vendor_call(request: Request, options: Options) -> Call:
     compute, orient = reference.prepare(request.hollow(), options), request.signature.orient
 
     def call(inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Tensor:
-        result = compute(orient({role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None}), alpha, beta)
+        result = compute(
+            orient({role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None}), alpha, beta
+        )
         return result.contiguous() if out is None else out.copy_(result)
 
     return call
@@ -121,7 +127,9 @@ def _gathering_call(request: Request, scattered: frozenset[str]) -> Call:
         return x.expand(request.shape).contiguous()
 
     def call(inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Tensor:
-        gathered = [gather(role, x) if role in scattered else x for role, x in zip(INPUTS, inputs, strict=False)]
+        gathered = [
+            gather(role, x) if role in scattered else x for role, x in zip(INPUTS, inputs, strict=False)
+        ]
         result = run(request.settings, gathered, None, alpha, beta)
         return result if out is None else out.copy_(result)
 
@@ -144,7 +152,9 @@ def _own_call(request: Request, launch: Callable[[Sequence[Tensor], float, float
 
     def writing(inputs: Inputs, out: Any, alpha: float, beta: float) -> Tensor:
         if out.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError(f"gemmery.{settings.function}: out is an inference tensor, and inference mode is off")
+            raise ValueError(
+                f"gemmery.{settings.function}: out is an inference tensor, and inference mode is off"
+            )
         if clashes(inputs, out):
             return out.copy_(run(settings, inputs, None, alpha, beta))
         launch((*inputs[:2], out, *[x for x in inputs[2:] if x is not None]), alpha, beta)

@@ -26,16 +26,22 @@ class Explanation:
         rows = {
             "problem": str(self.problem),
             "device": self.device,
-            "kernel": "vendor (PyTorch's own)" if plan.family == planner.VENDOR else f"{plan.family} ({choices})",
+            "kernel": "vendor (PyTorch's own)"
+            if plan.family == planner.VENDOR
+            else f"{plan.family} ({choices})",
             "precision": plan.precision,
             "because": plan.reason,
             "estimate": plan.estimate_us and self.bound and f"{plan.estimate_us:.1f} µs",
-            "lower bound": f"{self.bound.time_us:.3g} µs, set by {self.bound.bottleneck}" if self.bound else "unknown",
+            "lower bound": f"{self.bound.time_us:.3g} µs, set by {self.bound.bottleneck}"
+            if self.bound
+            else "unknown",
         }
         return "\n".join(f"{name:13}{value}" for name, value in rows.items() if value)
 
 
-def explain(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: str | None = None) -> Explanation:
+def explain(
+    a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: str | None = None
+) -> Explanation:
     """The plan for `matmul(a, b)` under the current options. Nothing is compiled or run."""
     request, options = Request.of(Settings("matmul", out_dtype, precision), (a, b)), thread.options
     problem, gpu = described(request, options).problem, gpu_for(a.device, options.backend)

@@ -18,7 +18,12 @@ def _number(function: str, name: str, value: object) -> float:
 
 
 def matmul(
-    a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None, precision: str | None = None
+    a: Tensor,
+    b: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """a @ b, with `torch.matmul`'s rules for vectors, batches and broadcasting.
 
@@ -69,10 +74,15 @@ def linear(
     precision: str | None = None,
 ) -> Tensor:
     """activation(x @ weight.T + bias) + residual"""
-    return run(Settings("linear", out_dtype, precision, activation), (x, weight, None, None, None, None, bias, residual))
+    return run(
+        Settings("linear", out_dtype, precision, activation),
+        (x, weight, None, None, None, None, bias, residual),
+    )
 
 
-def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str | None = "silu") -> Tensor:
+def gated_linear(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str | None = "silu"
+) -> Tensor:
     """activation(x @ gate_weight.T) * (x @ up_weight.T), without writing either product to memory."""
     return run(Settings("gated_linear", activation=activation), (x, gate_weight, up_weight))
 
@@ -83,13 +93,33 @@ def axpy(alpha: float, x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Te
 
 
 def gemv(
-    a: Tensor, x: Tensor, y: Tensor | None = None, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None
+    a: Tensor,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    out: Tensor | None = None,
 ) -> Tensor:
     """alpha * a @ x + beta * y. `out` may be `y`, and with `beta=0`, `y` is not read."""
     alpha, beta = _number("gemv", "alpha", alpha), _number("gemv", "beta", beta)
-    return run(Settings("gemv", has_alpha=alpha != 1), (a, x, None, None, None, y if beta else None), out, alpha, beta)
+    return run(
+        Settings("gemv", has_alpha=alpha != 1),
+        (a, x, None, None, None, y if beta else None),
+        out,
+        alpha,
+        beta,
+    )
 
 
-def gesummv(a: Tensor, b: Tensor, x: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None) -> Tensor:
+def gesummv(
+    a: Tensor, b: Tensor, x: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None
+) -> Tensor:
     """alpha * a @ x + beta * b @ x, in one pass."""
-    return run(Settings("gesummv"), (x, a, b), out, _number("gesummv", "alpha", alpha), _number("gesummv", "beta", beta))
+    return run(
+        Settings("gesummv"),
+        (x, a, b),
+        out,
+        _number("gesummv", "alpha", alpha),
+        _number("gesummv", "beta", beta),
+    )

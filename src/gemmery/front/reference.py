@@ -25,7 +25,13 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
     if a.device.type == "cpu":
         return a.int() @ b.int()
-    if a.is_cuda and a.ndim == b.ndim == 2 and len(a) > 16 and b.numel() and not any(size % 8 for size in b.shape):
+    if (
+        a.is_cuda
+        and a.ndim == b.ndim == 2
+        and len(a) > 16
+        and b.numel()
+        and not any(size % 8 for size in b.shape)
+    ):
         a, b = (x.contiguous() for x in (a, b.mT))
         if not (a.data_ptr() % 16 or b.data_ptr() % 16 or a.shape[1] % 16):
             return torch._int_mm(a, b.mT)
@@ -47,7 +53,9 @@ def _sums(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
     return a.float() @ b.float()
 
 
-def _formula(request: Request, x: dict[str, Tensor], alpha: float, beta: float, precision: str | None) -> Tensor:
+def _formula(
+    request: Request, x: dict[str, Tensor], alpha: float, beta: float, precision: str | None
+) -> Tensor:
     """`x` holds the factors oriented, and the other inputs in shapes that broadcast to their product."""
     op, settings = request.signature.op, request.settings
     result = _sums(x["a"], x["b"], precision)
@@ -69,7 +77,9 @@ def _formula(request: Request, x: dict[str, Tensor], alpha: float, beta: float, 
     return result.to(request.dtype)
 
 
-def _row_by_row(request: Request, x: dict[str, Tensor], alpha: float, beta: float, precision: str | None) -> Tensor:
+def _row_by_row(
+    request: Request, x: dict[str, Tensor], alpha: float, beta: float, precision: str | None
+) -> Tensor:
     """Slow, but the one way to keep PyTorch's kernels from seeing a row's company."""
     rows = []
     for *batch, row in itertools.product(*map(range, request.matrix_shape[:-1])):
@@ -91,7 +101,9 @@ def prepare(request: Request, options: Options) -> Callable[[dict[str, Tensor], 
         return partial(_row_by_row, request, precision=precision)
 
     # Where a single PyTorch call rounds once, it is that call, bit for bit.
-    native = all(x.dtype == request.dtype for x in inputs.values()) and not (settings.activation or settings.has_alpha)
+    native = all(x.dtype == request.dtype for x in inputs.values()) and not (
+        settings.activation or settings.has_alpha
+    )
     if native and (precision is None or request.dtype != torch.float32):
         if len(inputs) == 2:
             return lambda x, *_: torch.matmul(x["a"], x["b"])
@@ -100,7 +112,10 @@ def prepare(request: Request, options: Options) -> Callable[[dict[str, Tensor], 
 
     def run(x: dict[str, Tensor], alpha: float, beta: float) -> Tensor:
         if "scale_a" in x or "scale_b" in x:  # scales are shaped for matrices
-            x = {role: tensor if role in FACTORS and tensor.ndim > 1 else request.as_matrices(role, tensor) for role, tensor in x.items()}
+            x = {
+                role: tensor if role in FACTORS and tensor.ndim > 1 else request.as_matrices(role, tensor)
+                for role, tensor in x.items()
+            }
         return _formula(request, x, alpha, beta, precision).reshape(request.shape)
 
     return run

@@ -85,7 +85,9 @@ class Request:
     def of(cls, settings: Settings, inputs: tuple[Any, ...], out: Any = None) -> "Request":
         """From inputs in the order of INPUTS, with None for those not given."""
         required = FACTORS[: 3 if SIGNATURES[settings.function].op in ("gated", "sum") else 2]
-        given = {role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None or role in required}
+        given = {
+            role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None or role in required
+        }
         return cls(settings, given, out)
 
     def hollow(self) -> "Request":
@@ -162,9 +164,13 @@ class Request:
             if not isinstance(x, Tensor):
                 raise self._error(f"{self._name(role)} must be a tensor, not {type(x).__name__}", TypeError)
             if x.layout != torch.strided or x.is_nested:
-                raise self._error(f"{self._name(role)} must be a dense tensor, not sparse or nested", TypeError)
+                raise self._error(
+                    f"{self._name(role)} must be a dense tensor, not sparse or nested", TypeError
+                )
             if x.device != self.inputs["a"].device:
-                raise self._error(f"{self._name('a')} is on {self.inputs['a'].device} but {self._name(role)} is on {x.device}")
+                raise self._error(
+                    f"{self._name('a')} is on {self.inputs['a'].device} but {self._name(role)} is on {x.device}"
+                )
 
     def _check_formats(self) -> None:
         found = {role: format_of(x) for role, x in self.inputs.items()}
@@ -173,18 +179,28 @@ class Request:
         def require(name: str, dtype: str, allowed: tuple[str, ...]) -> None:
             if dtype not in allowed:
                 context = "" if name == self._name("a") else f"with {self._name('a')} in {factor}, "
-                raise self._error(f"{context}{name} must be {' or '.join(dict.fromkeys(allowed))}, not {dtype}", TypeError)
+                raise self._error(
+                    f"{context}{name} must be {' or '.join(dict.fromkeys(allowed))}, not {dtype}", TypeError
+                )
 
-        require(self._name("a"), factor, formats.FACTORS if self.signature.op == "product" else formats.FLOATS)
+        require(
+            self._name("a"), factor, formats.FACTORS if self.signature.op == "product" else formats.FLOATS
+        )
         for role in found.keys() & FACTORS[1:]:
-            require(self._name(role), found[role], formats.FLOAT8S if factor in formats.FLOAT8S else (factor,))
+            require(
+                self._name(role), found[role], formats.FLOAT8S if factor in formats.FLOAT8S else (factor,)
+            )
         if not isinstance(self.dtype, torch.dtype):
             raise self._error(f"out_dtype must be a torch.dtype, not {self.dtype!r}", TypeError)
         require("out_dtype", str(self.dtype).removeprefix("torch."), formats.outputs(factor))
         if factor == "int8" and (len(found) > 2 or self.settings.has_alpha or self.settings.activation):
-            raise self._error("int8 products are exact in int32, and take no scale, alpha, addend or activation", TypeError)
+            raise self._error(
+                "int8 products are exact in int32, and take no scale, alpha, addend or activation", TypeError
+            )
         for role in found.keys() - FACTORS:
-            require(self._name(role), found[role], formats.outputs(factor) if role in ADDENDS else ("float32",))
+            require(
+                self._name(role), found[role], formats.outputs(factor) if role in ADDENDS else ("float32",)
+            )
         if self.settings.precision and factor != "float32":
             raise self._error(f"precision {self.settings.precision!r} is for float32 factors, not {factor}")
 
@@ -210,5 +226,7 @@ class Request:
         reach = 0
         for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
             if size > 1 and stride <= reach and out.numel():
-                raise self._error(f"elements of out overlap: its shape is {self.shape} and its strides {out.stride()}")
+                raise self._error(
+                    f"elements of out overlap: its shape is {self.shape} and its strides {out.stride()}"
+                )
             reach += (size - 1) * stride

@@ -32,7 +32,9 @@ def variants(problem: Problem) -> list[Problem]:
     return [replace(problem, precision=p) for p in formats.FULL_RANGE_PRECISIONS] if free else [problem]
 
 
-def _estimates(problem: Problem, gpu: Gpu, only: str | None) -> Iterator[tuple[str, str | None, Space, Numbers]]:
+def _estimates(
+    problem: Problem, gpu: Gpu, only: str | None
+) -> Iterator[tuple[str, str | None, Space, Numbers]]:
     """Each family and precision that can solve the problem here, with its space and the times in it."""
     for variant, family in itertools.product(variants(problem), FAMILIES.values()):
         usable = only in (None, family.NAME) and family.accepts(variant, gpu) and not family.missing(gpu)
@@ -71,9 +73,17 @@ def plan(problem: Problem, gpu: Gpu | None, backend: str, only: str | None = Non
     if not problem.batch * problem.m * problem.n:
         return Plan(VENDOR, "the result is empty")
     # The vendor promises no invariance, so it is no rival there.
-    if backend == "auto" and not problem.batch_invariant and (reason := shipped().case_for_vendor(problem, gpu)):
+    if (
+        backend == "auto"
+        and not problem.batch_invariant
+        and (reason := shipped().case_for_vendor(problem, gpu))
+    ):
         return Plan(VENDOR, reason)
     if found := own_plan(problem, gpu, only):
         return found
-    lacking = {need for family in FAMILIES.values() if family.accepts(problem, gpu) and (need := family.missing(gpu))}
-    return Plan(VENDOR, f"this machine lacks {' and '.join(sorted(lacking))}" if lacking else "no kernel takes it")
+    lacking = {
+        need for family in FAMILIES.values() if family.accepts(problem, gpu) and (need := family.missing(gpu))
+    }
+    return Plan(
+        VENDOR, f"this machine lacks {' and '.join(sorted(lacking))}" if lacking else "no kernel takes it"
+    )

@@ -26,7 +26,8 @@ def kind(problem: Problem) -> str:
     if problem.op == "axpy":
         return "axpy"
     aligned = all(
-        (x if x.col_stride == 1 else x.transposed()).rows_aligned_to(16) for x in (problem.a, problem.b, problem.out)
+        (x if x.col_stride == 1 else x.transposed()).rows_aligned_to(16)
+        for x in (problem.a, problem.b, problem.out)
     )
     arithmetic = "default" if problem.a.dtype == "float32" and not problem.precision else problem.precision
     words = arithmetic or problem.arithmetic, "aligned" if aligned else "misaligned"
@@ -53,11 +54,15 @@ class Calibration:
         distances = np.linalg.norm(np.log(races[:, :4] / shape), axis=1)
         nearest = distances.argsort()[:_NEIGHBOURS]
         speedup = np.exp(np.average(np.log(races[nearest, 4]), weights=1 / (distances[nearest] + 0.1) ** 2))
-        return f"on the nearest measured shapes gemmery ran at {speedup:.2f}× its speed" if speedup < 1 else None
+        return (
+            f"on the nearest measured shapes gemmery ran at {speedup:.2f}× its speed" if speedup < 1 else None
+        )
 
 
 @functools.cache
 def shipped() -> Calibration:
     data = json.loads((FOLDER / "calibration.json").read_text(encoding="utf-8"))
     models = {name: CostModel(**model) for name, model in data["models"].items()}
-    return Calibration(tuple(data["gpus"]), models, {name: np.array(rows) for name, rows in data["races"].items()})
+    return Calibration(
+        tuple(data["gpus"]), models, {name: np.array(rows) for name, rows in data["races"].items()}
+    )

@@ -40,14 +40,18 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` the current one."""
-    return contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+    return (
+        contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+    )
 
 
 def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, run with `device` as the current one. On a machine with one GPU that is free."""
     if device.type == "cpu" or torch.get_device_module(device).device_count() == 1:
         return function
-    current = torch._C._cuda_getDevice if device.type == "cuda" else torch.get_device_module(device).current_device
+    current = (
+        torch._C._cuda_getDevice if device.type == "cuda" else torch.get_device_module(device).current_device
+    )
 
     def pinned(*args: Any) -> Result:
         if current() == device.index:

@@ -36,7 +36,11 @@ def _function(cubin: bytes, name: str, device: int) -> Any:
     attribute = cuda.CUfunction_attribute
     static_bytes = checked(cuda.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     free_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static_bytes
-    checked(cuda.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, free_bytes))
+    checked(
+        cuda.cuFuncSetAttribute(
+            function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, free_bytes
+        )
+    )
     return function
 
 

@@ -50,7 +50,14 @@ class Stopwatch:
     run, and a run uses each copy once.
     """
 
-    def __init__(self, args: Sequence[Any], device: torch.device, cache: Cache = "cold", graphs: bool = True, most_copies: int = 256) -> None:
+    def __init__(
+        self,
+        args: Sequence[Any],
+        device: torch.device,
+        cache: Cache = "cold",
+        graphs: bool = True,
+        most_copies: int = 256,
+    ) -> None:
         if cache not in ("cold", "warm"):
             raise ValueError(f"unknown cache {cache!r}; use 'cold' or 'warm'")
         self.device, self.graphs = device, graphs and device.type == "cuda"
@@ -67,7 +74,11 @@ class Stopwatch:
                 self._flusher = torch.zeros(wanted_bytes // 4, dtype=torch.float32, device=device)
 
     def _rotates(self, arg: Any) -> bool:
-        return isinstance(arg, torch.Tensor) and arg.device.type == self.device.type and arg.layout == torch.strided
+        return (
+            isinstance(arg, torch.Tensor)
+            and arg.device.type == self.device.type
+            and arg.layout == torch.strided
+        )
 
     def _calls(self, fn: Callable[..., Any], count: int) -> None:
         for i in range(count):
@@ -102,7 +113,9 @@ class Stopwatch:
                 finally:
                     graph.capture_end()
             except RuntimeError as error:
-                raise ValueError("the function cannot be captured in a CUDA graph; time it with graphs=False") from error
+                raise ValueError(
+                    "the function cannot be captured in a CUDA graph; time it with graphs=False"
+                ) from error
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def run() -> float:
@@ -116,7 +129,9 @@ class Stopwatch:
 
         return run
 
-    def _prepare(self, fn: Callable[..., Any], warmup: int, sample_us: float, expected_us: float | None, pool: Any) -> Run:
+    def _prepare(
+        self, fn: Callable[..., Any], warmup: int, sample_us: float, expected_us: float | None, pool: Any
+    ) -> Run:
         self._calls(fn, max(warmup, 1))  # the first call may compile
         self._synchronize()
         time_calls = functools.partial(self._by_graph, pool=pool) if self.graphs else self._by_host_clock
@@ -129,14 +144,22 @@ class Stopwatch:
         return trial if trial and rounds == 1 else time_calls(fn, rounds * len(self.sets))
 
     def race(
-        self, contenders: Mapping[Name, Callable[..., Any]], warmup: int = 3, samples: int = 20, sample_us: float = 4000, expected_us: float | None = None
+        self,
+        contenders: Mapping[Name, Callable[..., Any]],
+        warmup: int = 3,
+        samples: int = 20,
+        sample_us: float = 4000,
+        expected_us: float | None = None,
     ) -> dict[Name, Measurement]:
         """A sample takes about `sample_us`. Knowing roughly how long a call takes saves a trial run."""
         if samples < 1 or warmup < 0:
             raise ValueError(f"samples must be at least 1 and warmup at least 0, not {samples} and {warmup}")
         with devices.selected(self.device):
             pool = torch.cuda.graph_pool_handle() if self.graphs else None
-            runs = {name: self._prepare(fn, warmup, sample_us, expected_us, pool) for name, fn in contenders.items()}
+            runs = {
+                name: self._prepare(fn, warmup, sample_us, expected_us, pool)
+                for name, fn in contenders.items()
+            }
             times_us: dict[Name, list[float]] = {name: [] for name in runs}
             # The order turns round each time, since one contender's heat slows the next. The first
             # round is thrown away.

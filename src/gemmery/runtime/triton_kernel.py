@@ -76,7 +76,11 @@ def overlaps(gpu: Gpu) -> bool:
 def _fingerprint(module: str) -> str:
     """Of Triton and of the Python files beside `module` and one folder up, without importing either."""
     folders = [Path(importlib.util.find_spec(name).origin).parent for name in ("triton", module)]  # type: ignore
-    files = [folders[0] / "__init__.py", *sorted(folders[1].glob("*.py")), *sorted(folders[1].parent.glob("*.py"))]
+    files = [
+        folders[0] / "__init__.py",
+        *sorted(folders[1].glob("*.py")),
+        *sorted(folders[1].parent.glob("*.py")),
+    ]
     builds = sorted(path.name for path in folders[0].parent.glob("*triton*.dist-info"))
     return hashlib.sha256(repr((builds, [path.read_bytes() for path in files])).encode()).hexdigest()
 
@@ -87,7 +91,11 @@ def _size_types(call: Call) -> list[tuple[str, int]]:
 
     def describe(size: int) -> tuple[str, int]:
         name = "i32" if size < 2**31 else "i64"
-        return (name, 1) if isinstance(size, Varying) else ("constexpr" if size == 1 else name, math.gcd(size, vector))
+        return (
+            (name, 1)
+            if isinstance(size, Varying)
+            else ("constexpr" if size == 1 else name, math.gcd(size, vector))
+        )
 
     return [describe(size) for size in call.sizes]
 
@@ -136,14 +144,18 @@ def _through_driver(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], f
     from gemmery.runtime import driver
 
     facts, cubin = compiled(call, gpu)
-    sizes = [size for size, (name, _) in zip(call.sizes, _size_types(call), strict=True) if name != "constexpr"]
+    sizes = [
+        size for size, (name, _) in zip(call.sizes, _size_types(call), strict=True) if name != "constexpr"
+    ]
     changing = "P" * len(call.tensors) + "dd"
     codes = changing + "".join("i" if size < 2**31 else "q" for size in sizes)
     # Triton appends pointers to scratch memory, which these kernels do not use.
     parameters = driver.Parameters([struct.calcsize(code) for code in codes.ljust(facts["parameters"], "P")])
     struct.pack_into(codes, parameters.memory, 0, *[0] * len(changing), *sizes)
     function, write = driver.load(cubin, facts["name"]), struct.Struct(changing).pack_into
-    start = driver.launcher(function, parameters, call.grid, 32 * call.warps, facts["shared_bytes"], overlap=overlaps(gpu))
+    start = driver.launcher(
+        function, parameters, call.grid, 32 * call.warps, facts["shared_bytes"], overlap=overlaps(gpu)
+    )
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
         write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], alpha, beta)
@@ -155,7 +167,10 @@ def _through_driver(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], f
 def _through_triton(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], float, float], None]:
     with interpreter.lock:
         start = getattr(importlib.import_module(call.module), call.name)[call.grid]
-    sizes, guard = tuple(map(int, call.sizes)), interpreter.lock if interpreter.active() else contextlib.nullcontext()
+    sizes, guard = (
+        tuple(map(int, call.sizes)),
+        interpreter.lock if interpreter.active() else contextlib.nullcontext(),
+    )
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
         with guard, np.errstate(all="ignore"):  # the interpreter's NumPy would warn of each NaN

@@ -63,5 +63,7 @@ def identify(name: str, arch: str, sms: int, shared_bytes: int, l2_bytes: int) -
     mhz = 1500
     peaks = {kind: rate * sms * mhz / 1e6 for kind, rate in _TYPICAL_RATES.items()}
     # A cluster must fit in one group of about 16 SMs, and the groups are of uneven size.
-    clusters = tuple(sms // size if size <= 2 else max(1, sms // 17) * min(sms, 16) // size for size in range(1, 9))
+    clusters = tuple(
+        sms // size if size <= 2 else max(1, sms // 17) * min(sms, 16) // size for size in range(1, 9)
+    )
     return Gpu(name, arch, sms, shared_bytes, l2_bytes, 16.0 * sms, mhz, mhz, peaks, clusters)

@@ -45,10 +45,14 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
 
 def _call(problem: Problem, gpu: Gpu, config: Config) -> triton_kernel.Call:
     count, tensors = problem.batch * problem.m * problem.n, tuple(problem.operands.values())
-    form = Form(config["block_bytes"] // problem.a.element_bytes, count == problem.n, triton_kernel.overlaps(gpu))
+    form = Form(
+        config["block_bytes"] // problem.a.element_bytes, count == problem.n, triton_kernel.overlaps(gpu)
+    )
     sizes = (count, problem.m, problem.n, *(stride for matrix in tensors for stride in matrix.strides))
     grid = ceil_div(count, form.block), 1, 1
-    return triton_kernel.Call(f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], stages=1)
+    return triton_kernel.Call(
+        f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], stages=1
+    )
 
 
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:

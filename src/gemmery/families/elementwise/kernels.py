@@ -8,7 +8,9 @@ from gemmery.families.rounding import narrow, widen
 
 
 @triton.jit
-def _address(tensors: tl.tuple, sizes: tl.tuple, operand: tl.constexpr, index: tl.tensor, flat: tl.constexpr) -> tl.tensor:
+def _address(
+    tensors: tl.tuple, sizes: tl.tuple, operand: tl.constexpr, index: tl.tensor, flat: tl.constexpr
+) -> tl.tensor:
     if flat:
         offset = index * sizes[5 + 3 * operand]
     else:
@@ -28,4 +30,6 @@ def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
         gdc_launch_dependents()
     a = widen(tl.load(_address(tensors, sizes, 0, index, form.flat), inside), wide)
     b = widen(tl.load(_address(tensors, sizes, 1, index, form.flat), inside), wide)
-    tl.store(_address(tensors, sizes, 2, index, form.flat), narrow(tl.full((), alpha, wide) * a + b, dtype), inside)
+    tl.store(
+        _address(tensors, sizes, 2, index, form.flat), narrow(tl.full((), alpha, wide) * a + b, dtype), inside
+    )

@@ -42,13 +42,20 @@ def _packer(problem: Problem, offsets: dict[str, int]) -> Callable[[list[int], i
         blocks.append(factor.batches * per_batch)
         places = offsets[factor.role], offsets[f"{factor.role} exponents"]
         shape = factor.batches, factor.rows, factor.cols, factor.pitch_bytes, factor.k_major, per_batch
-        _PACK_JOB.pack_into(parameters.memory, 4 * 8 + i * _PACK_JOB.size, *factor.source.strides, *places, *shape)
+        _PACK_JOB.pack_into(
+            parameters.memory, 4 * 8 + i * _PACK_JOB.size, *factor.source.strides, *places, *shape
+        )
 
     cubin = source.pack(problem).cubin()
-    steps = [driver.launcher(driver.load(cubin, "pack"), parameters, (max(blocks), len(packed), 1), _PACK_THREADS)]
+    steps = [
+        driver.launcher(driver.load(cubin, "pack"), parameters, (max(blocks), len(packed), 1), _PACK_THREADS)
+    ]
     if problem.precision == "fp16x3":
         groups = max(factor.batches * ceil_div(factor.lines, _EXPONENT_LINES) for factor in packed)
-        steps.insert(0, driver.launcher(driver.load(cubin, "find_exponents"), parameters, (groups, len(packed), 1), 1024))
+        steps.insert(
+            0,
+            driver.launcher(driver.load(cubin, "find_exponents"), parameters, (groups, len(packed), 1), 1024),
+        )
     indices = [list(problem.operands).index(factor.role) for factor in packed] + [0] * (3 - len(packed))
 
     def pack(pointers: list[int], workspace: int) -> None:
@@ -67,7 +74,9 @@ def _factor_map(
     element = "TFLOAT32" if problem.precision == "tf32" else _TMA_ELEMENTS[size]
     shape = factor.cols, factor.rows, factor.batches * problem.planes
     box = ROW_BYTES // size, plane_bytes // ROW_BYTES if factor.k_major else ROW_BYTES // size
-    return driver.tensor_map(parameters, index, element, shape, (factor.pitch_bytes, factor.batch_pitch_bytes), box)
+    return driver.tensor_map(
+        parameters, index, element, shape, (factor.pitch_bytes, factor.batch_pitch_bytes), box
+    )
 
 
 def _output_map(problem: Problem, parameters: driver.Parameters, index: int) -> Callable[[int], None]:
@@ -96,7 +105,9 @@ def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
     gemm = driver.load(cubin, "gemm")
     maps, packed_maps = [], []
     for i, factor in enumerate(factors(problem)):
-        point_at = _factor_map(problem, factor, plan.b_bytes // problem.sides if i else plan.a_bytes, parameters, i)
+        point_at = _factor_map(
+            problem, factor, plan.b_bytes // problem.sides if i else plan.a_bytes, parameters, i
+        )
         if factor.packed_bytes:
             packed_maps.append((point_at, offsets[factor.role]))
         else:

@@ -4,11 +4,13 @@ import struct
 from typing import NamedTuple
 
 from gemmery.families.hopper.factors import factors, packed_bytes
-from gemmery.families.hopper.source import EXPERIMENT as X
 from gemmery.families.hopper.tiling import BARRIER_BYTES, CHUNK_BYTES, Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
+
+# The next kernel takes about as long to start as this many stages take to arrive from DRAM.
+_LEAD_BLOCKS = 8
 
 
 class Divisor(NamedTuple):
@@ -75,7 +77,7 @@ def shared_bytes(plan: Schedule) -> int:
 def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]) -> Schedule:
     t, (a, b, *_) = tiling, factors(problem)
     tiles_each = ceil_div(t.tiles * t.cluster[0], grid(t)[0])
-    stages = int(min(t.stages, t.steps * tiles_each, X.get("stages", 99)))
+    stages = int(min(t.stages, t.steps * tiles_each))
     ring_bytes = stages * int(t.stage_bytes)
     buffer_bytes = 4 * t.warpgroups * CHUNK_BYTES
     buffers = 2 if t.splits == 1 and ring_bytes + 2 * buffer_bytes <= t.free_bytes else 1
@@ -84,7 +86,6 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
     # A band is as tall as makes the tiles in flight a square.
     square_rows = (t.capacity * t.tile_n * t.cluster[1] / (t.tile_m * t.cluster[0])) ** 0.5
     band_rows = ceil_div(t.rows, max(1, round(t.rows / square_rows)))
-    band_rows = min(t.rows, X.get("band", band_rows))
     last_band = (t.rows - 1) // band_rows
     vector_stores = problem.out.col_stride == 1 and problem.out.rows_aligned_to(16)
     return Schedule(
@@ -110,13 +111,13 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         last_band_rows=Divisor.of(t.rows - last_band * band_rows),
         row_quads=Divisor.of(t.tile_n // 4),
         owned_rows=int(t.owned_rows),
-        prefetch_blocks=0 if packed_bytes(problem) else int(X.get("prefetch", 1) * stages),
-        lead_blocks=X.get("lead", max(8, stages)),
+        prefetch_blocks=0 if packed_bytes(problem) else stages,
+        lead_blocks=max(_LEAD_BLOCKS, stages),
         stream_a=t.cols == 1,
         stream_b=t.rows == 1,
         stream_out=problem.size_bytes("out") > gpu.l2_bytes,
         vector_stores=vector_stores,
-        tma_stores=vector_stores and t.splits == 1 and problem.out.dtype != "float64" and X.get("tma", True),
+        tma_stores=vector_stores and t.splits == 1 and problem.out.dtype != "float64",
         exponents_at=tuple(offsets.get(f"{role} exponents", 0) // 128 for role in ("a", "b", "b2")),
         partials_at=offsets["parts"] // 128,
     )

@@ -25,7 +25,6 @@ _PTX_TYPES = {
 # Registers of each producer and each consumer thread, by the number of consumer warpgroups.
 _REGISTER_SHARES = {2: (40, 232), 3: (32, 160)}
 _WORKING_REGISTERS = 30  # what a consumer needs beside its sums
-EXPERIMENT: dict = {}
 
 
 class Source(NamedTuple):
@@ -89,13 +88,19 @@ def _epilogue(problem: Problem) -> str:
         if matrix := problem.operands.get(role):
             # By role where possible, so that a single row needs no kernel of its own.
             has_rows = role not in ("scale_b", "bias") or matrix.row_stride != 0
-            paired = matrix.col_stride == 1 and problem.n % 2 == 0 and matrix.rows_aligned_to(2 * matrix.element_bytes)
+            paired = (
+                matrix.col_stride == 1
+                and problem.n % 2 == 0
+                and matrix.rows_aligned_to(2 * matrix.element_bytes)
+            )
             flags = (list(problem.operands).index(role), has_rows, matrix.col_stride != 0, paired)
             fields, dtype = ", ".join(str(flag).lower() for flag in flags), matrix.dtype
         text += f"constexpr Access {role.upper()} = {{{fields}}};\n"
         if not role.startswith("scale"):
             text += f"using {role.title()}Format = {dtype};\n"
-    return text + _constants(HAS_ALPHA=problem.has_alpha, FUSED=problem.fused, EXACT_OUTPUT=problem.out.dtype == "int32")
+    return text + _constants(
+        HAS_ALPHA=problem.has_alpha, FUSED=problem.fused, EXACT_OUTPUT=problem.out.dtype == "int32"
+    )
 
 
 def _register_shares(tiling: Tiling) -> tuple[int, int]:
@@ -110,7 +115,9 @@ def threads(tiling: Tiling) -> int:
 
 def gemm(problem: Problem, tiling: Tiling) -> Source:
     a, b, *_ = factors(problem)
-    widths = next(w for w in kernel_widths(problem, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
+    widths = next(
+        w for w in kernel_widths(problem, tiling.warpgroups, tiling.splits > 1) if tiling.width in w
+    )
     resident_blocks = 2 if tiling.light else 1
     producer_registers, consumer_registers = _register_shares(tiling)
     even_share = min(255, 512 // ceil_div(resident_blocks * threads(tiling), 128) // 8 * 8)
@@ -135,13 +142,17 @@ def gemm(problem: Problem, tiling: Tiling) -> Source:
         RESIDENT_BLOCKS=resident_blocks,
         PRODUCER_REGISTERS=producer_registers,
         CONSUMER_REGISTERS=consumer_registers,
-        HOLD_OUTPUT=sum_registers + output_registers + _WORKING_REGISTERS <= (consumer_registers or even_share),
+        HOLD_OUTPUT=sum_registers + output_registers + _WORKING_REGISTERS
+        <= (consumer_registers or even_share),
     )
     config += _planes(problem)
     if problem.a.dtype == "float64":
         return Source("float64.cu", config)
     types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
-    return Source("gemm.cu", config + _epilogue(problem) + _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), widths))
+    return Source(
+        "gemm.cu",
+        config + _epilogue(problem) + _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), widths),
+    )
 
 
 def pack(problem: Problem) -> Source:

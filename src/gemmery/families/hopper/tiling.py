@@ -31,30 +31,42 @@ def heavy_sums(problem: Problem) -> bool:
 
 
 def kernel_widths(problem: Problem, warpgroups: int, split: bool) -> tuple[range, ...]:
-    """The tile widths on offer, as one range for each kernel.
-
-    A kernel holds the inner loop of each of its widths, and a wide one takes 0.15 s to compile.
-    These ranges keep a kernel under two seconds, and the kernels of one layout under a dozen.
-    """
+    """The tile widths on offer, as one range for each kernel."""
     return _kernel_widths(problem.a.dtype, problem.planes, problem.sides, warpgroups, split)
+
+
+# By warpgroups and whether K is split: the lowest and highest width of each kernel, and their step.
+# A kernel holds the inner loop of each of its widths, and a wide one takes 0.15 s to compile. These
+# ranges keep a kernel under two seconds, and the kernels of one layout under a dozen.
+_KERNELS = {
+    (1, False): ((8, 128, 8), (160, 256, 32)),
+    (2, False): ((8, 128, 8), (136, 176, 8), (184, 216, 8), (224, 256, 8)),
+    (3, False): ((136, 192, 8),),
+    (1, True): ((8, 128, 8),),
+    (2, True): ((8, 128, 8), (160, 256, 32)),
+}
+# The same where sums take twice the registers.
+_FLOAT8_KERNELS = _KERNELS | {
+    (1, False): ((8, 128, 8),),
+    (2, False): ((8, 128, 8), (136, 192, 8)),
+    (3, False): ((72, 128, 8),),
+    (2, True): ((8, 128, 8),),
+}
+_PLANE_KERNELS = {(warpgroups, split): ((32, 128, 32),) for warpgroups in (1, 2) for split in (False, True)}
+_FLOAT64_KERNELS = {(2, False): ((128, 128, 8),)}
 
 
 @functools.cache
 def _kernel_widths(dtype: str, planes: int, sides: int, warpgroups: int, split: bool) -> tuple[range, ...]:
-    if dtype == "float64":
-        return (range(128, 129),) if warpgroups == 2 and not split else ()
-    # What the registers of one, two or three warpgroups hold.
-    widest = ((128, 128, 0) if planes > 1 else (192, 192, 128) if dtype in formats.FLOAT8S else (256, 256, 192))[warpgroups - 1]
-    step = 32 if planes > 1 or sides == 2 else 16 if dtype == "int8" else 8
-    if warpgroups == 3:  # they pay only on large tiles
-        spans = [(max(0, widest - 64), widest, step)]
-    elif warpgroups == 2 and step == 8 and not split:
-        spans = [(0, NARROW, step), (NARROW, 192, step), (192, widest, step)]
-    else:
-        spans = [(0, NARROW, step), (NARROW, widest, max(step, 16))]
-    kernels = [range(low + step, high + 1, step) for low, high, step in spans if low < high]
-    if sides == 2:  # the second product's sums must start at a fixed register
-        return tuple(range(width, width + 1, step) for widths in kernels for width in widths)
+    tables = {"float64": _FLOAT64_KERNELS} | dict.fromkeys(formats.FLOAT8S, _FLOAT8_KERNELS)
+    table = _PLANE_KERNELS if planes > 1 else tables.get(dtype, _KERNELS)
+    least_step = 32 if sides == 2 else 16 if dtype == "int8" else 8
+    kernels = []
+    for low, high, step in table.get((warpgroups, split), ()):
+        step = max(step, least_step)
+        widths = range(round_up(low, step), high + 1, step)
+        # A gated product's second sums must start at a fixed register.
+        kernels += [widths[i : i + 1] for i in range(len(widths))] if sides == 2 else [widths]
     return tuple(kernels)
 
 
@@ -113,7 +125,13 @@ _TEAM = ("cluster_m", "cluster_n", "cluster_k", "slices", "halved")
 _WHOLE_TEAMS = Space.of(_TEAM, ((m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)))
 _SPLIT_TEAMS = Space.of(
     _TEAM,
-    [(m, n, k, 0, halved) for m, n in _SHARING for k in (2, 3, 4, 6, 8) if m * n * k <= 8 for halved in (0, 1)]
+    [
+        (m, n, k, 0, halved)
+        for m, n in _SHARING
+        for k in (2, 3, 4, 6, 8)
+        if m * n * k <= 8
+        for halved in (0, 1)
+    ]
     + [(m, n, 1, 1, 0) for m, n in _SHARING],
 )
 
@@ -151,7 +169,9 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     room = (t.stages >= 2 + (problem.planes == 1)) & (t.exchange_bytes <= t.free_bytes)
     pairable = (t.halved == 0) | t.light
     shared = (problem.m > t.tile_m * (t.cluster[0] - 1)) & (problem.n > t.tile_n * (t.cluster[1] - 1))
-    worth_splitting = (t.splits == 1) | ((t.tiles * t.slices <= t.capacity << t.halved) & (2 * t.splits <= t.k_blocks))
+    worth_splitting = (t.splits == 1) | (
+        (t.tiles * t.slices <= t.capacity << t.halved) & (2 * t.splits <= t.k_blocks)
+    )
     # The workspace holds packed factors or parts, never both.
     parts_limit_bytes = 0 if packed_bytes(problem) and problem.planes == 1 else WORKSPACE_LIMIT_BYTES
     sliceable = ~sliced | ((t.slices > 2) & (t.parts_bytes <= parts_limit_bytes))

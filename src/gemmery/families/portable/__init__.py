@@ -30,7 +30,9 @@ def missing(gpu: Gpu) -> str | None:
 
 
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:
-    return [triton_kernel.compiled(call, gpu)[1] for call in calls(problem, gpu, Tiling(problem, gpu, config))]
+    return [
+        triton_kernel.compiled(call, gpu)[1] for call in calls(problem, gpu, Tiling(problem, gpu, config))
+    ]
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
@@ -38,7 +40,10 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     steps = [triton_kernel.bind(call, gpu) for call in calls(problem, gpu, tiling)]
     if len(steps) == 1:
         return steps[0]
-    count, dtype = tiling.parts_bytes // tiling.sum_bytes, getattr(torch, formats.accumulator(problem.a.dtype))
+    count, dtype = (
+        tiling.parts_bytes // tiling.sum_bytes,
+        getattr(torch, formats.accumulator(problem.a.dtype)),
+    )
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
         with_parts = (*tensors, tensors[0].new_empty(count, dtype=dtype))

@@ -67,7 +67,16 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
     tensors, sizes = tuple(problem.operands.values()), _sizes(problem, tiling)
     if form.splits_k:
         tensors += (Matrix(formats.accumulator(problem.a.dtype), 0, 0, 1),)
-    product = Call(_MODULE, "product", tensors, sizes, form, (tiling.tiles, tiling.splits, 1), tiling.warps, tiling.stages)
+    product = Call(
+        _MODULE,
+        "product",
+        tensors,
+        sizes,
+        form,
+        (tiling.tiles, tiling.splits, 1),
+        tiling.warps,
+        tiling.stages,
+    )
     if not form.splits_k:
         return [product]
     adder = replace(form, tile_m=1, tile_n=128, tile_k=0)

@@ -30,15 +30,26 @@ def _activate(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def address(
-    tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    tensors: tl.tuple,
+    sizes: tl.tuple,
+    index: tl.constexpr,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
 ) -> tl.tensor:
     """Pointers to a tile of operand `index`. `sizes` is m, n, k, depth, then three strides an operand."""
     first = tensors[index] + batch.to(tl.int64) * sizes[4 + 3 * index]
-    return first + rows.to(tl.int64)[:, None] * sizes[5 + 3 * index] + cols.to(tl.int64)[None, :] * sizes[6 + 3 * index]
+    return (
+        first
+        + rows.to(tl.int64)[:, None] * sizes[5 + 3 * index]
+        + cols.to(tl.int64)[None, :] * sizes[6 + 3 * index]
+    )
 
 
 @triton.jit
-def _read(tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, tile: tl.tuple, like: tl.tensor) -> tl.tensor:
+def _read(
+    tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, tile: tl.tuple, like: tl.tensor
+) -> tl.tensor:
     batch, rows, cols, inside = tile
     return widen(tl.load(address(tensors, sizes, index, batch, rows, cols), inside), like.dtype)
 

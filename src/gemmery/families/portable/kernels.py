@@ -32,7 +32,9 @@ def _begin(sizes: tl.tuple, form: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _zeros(tensors: tl.tuple, rows: tl.constexpr, cols: tl.constexpr) -> tl.tensor:
     factor: tl.constexpr = tensors[0].dtype.element_ty
-    return tl.zeros((rows, cols), tl.int32 if factor == tl.int8 else tl.float64 if factor == tl.float64 else tl.float32)
+    return tl.zeros(
+        (rows, cols), tl.int32 if factor == tl.int8 else tl.float64 if factor == tl.float64 else tl.float32
+    )
 
 
 @triton.jit
@@ -41,7 +43,9 @@ def _load(pointers: tl.tensor, rows_inside: tl.tensor, cols_inside: tl.tensor) -
 
 
 @triton.jit
-def _sum_tiles(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tl.tuple:
+def _sum_tiles(
+    tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr
+) -> tl.tuple:
     """a @ b and a @ b2, over `depth` terms from `start`."""
     batch, rows, cols, _ = tile
     rows_inside, cols_inside, ks = rows < sizes[0], cols < sizes[1], tl.arange(0, form.tile_k)
@@ -64,7 +68,9 @@ def _sum_tiles(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.ten
 
 
 @triton.jit
-def _sum_row(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr) -> tl.tuple:
+def _sum_row(
+    tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, form: tl.constexpr
+) -> tl.tuple:
     """The same for a single row, element by element: memory is the limit, and b is read once."""
     batch, row, cols, _ = tile
     a = tensors[0] + batch.to(tl.int64) * sizes[4] + row.to(tl.int64)[:, None] * sizes[5]
@@ -78,14 +84,22 @@ def _sum_row(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tenso
         b = tl.load(address(tensors, sizes, 1, batch, ks, cols), inside, 0.0, eviction_policy="evict_first")
         sums += left * to_sum(b, sums.dtype)
         if form.b2 != 1:
-            b2 = tl.load(address(tensors, sizes, form.b2, batch, ks, cols), inside, 0.0, eviction_policy="evict_first")
+            b2 = tl.load(
+                address(tensors, sizes, form.b2, batch, ks, cols), inside, 0.0, eviction_policy="evict_first"
+            )
             second += left * to_sum(b2, sums.dtype)
     return tl.sum(sums, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True)
 
 
 @triton.jit
 def _restore(
-    tensors: tl.tuple, sizes: tl.tuple, right: tl.constexpr, tile: tl.tuple, start: tl.tensor, depth: tl.tensor, sums: tl.tensor
+    tensors: tl.tuple,
+    sizes: tl.tuple,
+    right: tl.constexpr,
+    tile: tl.tuple,
+    start: tl.tensor,
+    depth: tl.tensor,
+    sums: tl.tensor,
 ) -> tl.tensor:
     """The planes of an infinity make NaN, so whatever is not finite is summed again by plain FMA."""
     if tl.min(is_finite(sums).to(tl.int32)) == 0:
@@ -100,15 +114,21 @@ def _restore(
 
 
 @triton.jit
-def _part(tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _part(
+    tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, index: tl.tensor, form: tl.constexpr
+) -> tl.tensor:
     """Pointers to a tile of the workspace, which is (batch, splits * sides, m, n)."""
     batch, rows, cols, _ = tile
     parts = tl.cdiv(sizes[2], sizes[3]) * (1 if form.b2 == 1 else 2)
-    return tensors[len(tensors) - 1] + (((batch * parts + index) * sizes[0] + rows)[:, None] * sizes[1] + cols[None, :])
+    return tensors[len(tensors) - 1] + (
+        ((batch * parts + index) * sizes[0] + rows)[:, None] * sizes[1] + cols[None, :]
+    )
 
 
 @triton.jit
-def product(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def product(
+    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
+) -> None:
     tile = _begin(sizes, form)
     split = tl.program_id(1)
     start = split * sizes[3]
@@ -132,7 +152,9 @@ def product(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tu
 
 
 @triton.jit
-def add_parts(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def add_parts(
+    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
+) -> None:
     tile = _begin(sizes, form)
     sums = _zeros(tensors, form.tile_m, form.tile_n)
     second = sums

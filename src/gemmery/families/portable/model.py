@@ -29,12 +29,23 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     steps, row = programs * depth_steps, t.m == 1
     sums_bytes = problem.sides * np.where(row, t.k, t.m) * t.n * t.sum_bytes
     registers_bytes = 2 * sums_bytes + t.warps * 32 * 4 * 40
-    resident = np.clip(np.minimum(gpu.shared_bytes // np.maximum(t.shared_bytes(problem), 1), (256 << 10) // registers_bytes), 1, 32)
+    resident = np.clip(
+        np.minimum(
+            gpu.shared_bytes // np.maximum(t.shared_bytes(problem), 1), (256 << 10) // registers_bytes
+        ),
+        1,
+        32,
+    )
     rounds = ceil_div(programs, resident)
 
-    a_bytes, b_bytes = (lines * t.k * problem.a.element_bytes for lines in (np.minimum(t.m, problem.m), problem.sides * np.minimum(t.n, problem.n)))
+    a_bytes, b_bytes = (
+        lines * t.k * problem.a.element_bytes
+        for lines in (np.minimum(t.m, problem.m), problem.sides * np.minimum(t.n, problem.n))
+    )
     narrow_bytes = a_bytes * _narrowness(problem.a) + b_bytes * _narrowness(problem.b)
-    step_us = 2 * problem.sides * problem.terms * t.m * t.n * t.k * gpu.sms / gpu.flops_per_us(problem.arithmetic)
+    step_us = (
+        2 * problem.sides * problem.terms * t.m * t.n * t.k * gpu.sms / gpu.flops_per_us(problem.arithmetic)
+    )
     # Warps tile the block about squarely, and each reads its own rows and columns.
     read_us = ~row * t.stage_bytes * np.sqrt(t.warps) * (cycle_us / SHARED_RATE)
     turned = (problem.a.col_stride != 1) * a_bytes + (problem.b.row_stride != 1) * b_bytes
@@ -70,5 +81,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "warp arithmetic": ~row * rounds * depth_steps * (step_us + read_us) * 4 / t.warps / 2,
         },
         "L2": {"loads": steps * (a_bytes + b_bytes) * l2_us},
-        "DRAM": {"operands": ~row * problem.total_bytes * dram_us, "streamed operands": row * problem.total_bytes * dram_us},
+        "DRAM": {
+            "operands": ~row * problem.total_bytes * dram_us,
+            "streamed operands": row * problem.total_bytes * dram_us,
+        },
     }

@@ -18,10 +18,22 @@ _MATRIX_UNITS = (
     (128, 128, 128, 8, 3),
     (128, 256, 128, 8, 3),
 )
-_PLAIN_FMA = ((16, 16, 256, 4, 3), (16, 32, 128, 4, 3), (32, 32, 64, 4, 3), (64, 64, 64, 4, 3), (128, 128, 64, 8, 3))
+_PLAIN_FMA = (
+    (16, 16, 256, 4, 3),
+    (16, 32, 128, 4, 3),
+    (32, 32, 64, 4, 3),
+    (64, 64, 64, 4, 3),
+    (128, 128, 64, 8, 3),
+)
 _FLOAT64 = ((16, 16, 256, 2, 2), (32, 32, 256, 4, 3), (64, 64, 128, 4, 3), (128, 64, 128, 4, 4))
 # A single row, against a B whose K is contiguous and against one whose N is.
-_VECTOR_ALONG_K = ((1, 1, 4096, 2, 1), (1, 2, 4096, 4, 1), (1, 4, 8192, 8, 1), (1, 8, 1024, 4, 1), (1, 64, 128, 4, 1))
+_VECTOR_ALONG_K = (
+    (1, 1, 4096, 2, 1),
+    (1, 2, 4096, 4, 1),
+    (1, 4, 8192, 8, 1),
+    (1, 8, 1024, 4, 1),
+    (1, 64, 128, 4, 1),
+)
 _VECTOR_ALONG_N = ((1, 16, 2048, 8, 1), (1, 32, 1024, 8, 1), (1, 128, 256, 8, 1), (1, 256, 64, 4, 1))
 
 
@@ -36,11 +48,17 @@ class Tiling:
         self.splits = ceil_div(max(problem.k, 1), self.depth)
         self.stage_bytes = (self.m + problem.sides * self.n) * self.k * problem.a.element_bytes
         self.sum_bytes = formats.BYTES[formats.accumulator(problem.a.dtype)]
-        self.parts_bytes = (self.splits > 1) * self.splits * (problem.sides * problem.batch * problem.m * problem.n * self.sum_bytes)
+        self.parts_bytes = (
+            (self.splits > 1)
+            * self.splits
+            * (problem.sides * problem.batch * problem.m * problem.n * self.sum_bytes)
+        )
 
     def shared_bytes(self, problem: Problem) -> Numbers:
         """At most this: the stages, and one more where a tile is converted before it is multiplied."""
-        converted = 2 if problem.arithmetic == "float8" or problem.planes > 1 else problem.a.element_bytes != 2
+        converted = (
+            2 if problem.arithmetic == "float8" or problem.planes > 1 else problem.a.element_bytes != 2
+        )
         return (self.m > 1) * (self.stages + converted) * self.stage_bytes
 
 
@@ -54,7 +72,9 @@ def _menu(problem: Problem, gpu: Gpu) -> list[tuple[int, ...]]:
     if problem.batch_invariant:  # tiles of different sizes may use different instructions
         return [next(tile for tile in menu if tile[0] == 64)]
     if problem.m == 1 and problem.planes == 1:
-        menu += _VECTOR_ALONG_N if problem.b.col_stride == 1 and problem.b.row_stride != 1 else _VECTOR_ALONG_K
+        menu += (
+            _VECTOR_ALONG_N if problem.b.col_stride == 1 and problem.b.row_stride != 1 else _VECTOR_ALONG_K
+        )
     return menu
 
 

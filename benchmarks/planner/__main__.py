@@ -1,0 +1,74 @@
+"""Calibrates the planner and checks it.
+
+python benchmarks/planner measure   # on the GPU: rewrites the measurements that ship
+python benchmarks/planner fit       # anywhere: rewrites the calibration from them
+python benchmarks/planner check     # on the GPU: the planner's picks against whole spaces
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import fit
+import measure
+import records
+import shapes
+import torch
+from rich.progress import track
+
+from gemmery import planner
+from gemmery.planner.calibration import FOLDER, shipped
+from gemmery.values.gpu import known_gpus
+
+MEASUREMENTS = FOLDER / "measurements.jsonl.gz"
+
+
+def run(arguments: argparse.Namespace) -> list[records.Record]:
+    gpu = known_gpus()[arguments.gpu]
+    if arguments.step == "measure":
+        work = [
+            (case, measure.sample(case, gpu)) for case in shapes.cases(shapes.CALIBRATION_MIX, arguments.seed)
+        ]
+    else:
+        work = [
+            (case, planner.ranking(case.problem, gpu))
+            for case in shapes.cases(shapes.CHECK_MIX, f"check {arguments.seed}")
+        ]
+    measure.compile_all(work, gpu)
+    if torch.cuda.get_device_name() != gpu.name:
+        raise SystemExit(f"this GPU is {torch.cuda.get_device_name()}, not {gpu.name}; name it with --gpu")
+    return [measure.measure(case, plans, gpu) for case, plans in track(work, "Timing", transient=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("step", choices=("measure", "fit", "check"))
+    parser.add_argument("--gpu", choices=known_gpus(), default=next(iter(known_gpus())))
+    parser.add_argument("--seed", default="0")
+    parser.add_argument("--file", type=Path, help="for the measurements, in place of the shipped one")
+    arguments = parser.parse_args()
+
+    if arguments.step == "fit":
+        found = records.read(arguments.file or MEASUREMENTS)
+        # The model scales with a GPU's rates, so it serves every GPU with the same processor.
+        processors = {(gpu.arch, gpu.sms) for gpu in (known_gpus()[record.gpu] for record in found)}
+        gpus = [gpu.name for gpu in known_gpus().values() if (gpu.arch, gpu.sms) in processors]
+        (FOLDER / "calibration.json").write_text(json.dumps(fit.fit(found, gpus)) + "\n")
+        shipped.cache_clear()
+    else:
+        found = run(arguments)
+        if path := arguments.file or (MEASUREMENTS if arguments.step == "measure" else None):
+            records.write(path, {"torch": torch.__version__, "cuda": torch.version.cuda}, found)
+    regrets = [fit.regret(record, shipped()) for record in found]
+    worst = found[regrets.index(max(regrets))].case
+    print(f"{len(found)} problems, {sum(len(record.timed) for record in found)} plans")
+    print(
+        f"The pick is slower than the best by {statistics.mean(regrets):.1%} on average, and {max(regrets):.1%} at worst ({worst})"
+    )
+
+
+if __name__ == "__main__":
+    main()
