@@ -1,9 +1,10 @@
 """Benchmark cases: an operation on random operands, as gemmery does it and as a PyTorch user would."""
 
+import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -36,11 +37,9 @@ def _product(a: Tensor, b: Tensor, *scales: Tensor) -> Tensor:
     return a @ b * scales[0] * scales[1] if scales else a @ b
 
 
-_ones: dict[torch.device, Tensor] = {}
-
-
+@functools.cache
 def _one(device: torch.device) -> Tensor:
-    return _ones[device] if device in _ones else _ones.setdefault(device, torch.ones((), device=device))
+    return torch.ones((), device=device)
 
 
 OPERATIONS = {
@@ -124,13 +123,16 @@ class Case:
     def operation(self) -> Operation:
         return OPERATIONS[self.op]
 
-    def draw(self, device: torch.device | str) -> list[Tensor]:
+    def _shape_of(self, dims: str) -> list[int]:
         sizes = {"m": self.m, "n": self.n, "k": self.k, "1": 1}
+        return [self.batch] * (self.batch > 1) + [sizes[dim] for dim in dims]
+
+    def draw(self, device: torch.device | str) -> list[Tensor]:
         dtype = getattr(torch, self.dtype)
 
         def operand(dims: str) -> Tensor:
             turned = {"mk": self.layout[0], "kn": self.layout[1]}.get(dims) == "t"
-            shape = [self.batch] * (self.batch > 1) + [sizes[dim] for dim in (dims[::-1] if turned else dims)]
+            shape = self._shape_of(dims[::-1] if turned else dims)
             if "1" in dims:
                 return torch.rand(shape, device=device, dtype=torch.float32) + 0.5
             if dtype == torch.int8:
@@ -143,7 +145,14 @@ class Case:
 
         return [operand(dims) for dims in self.operation.operands]
 
-    @cached_property
+    @property
+    def needed_bytes(self) -> int:
+        """Roughly, to draw the operands, copy them for the timer and check the result in float64."""
+        elements = sum(map(math.prod, map(self._shape_of, self.operation.operands)))
+        outputs = self.batch * self.m * (1 if self.op in ("gemv", "gesummv") else self.n)
+        return (elements + outputs) * (2 * formats.BYTES[self.dtype] + 8) + 16 * outputs
+
+    @functools.cached_property
     def problem(self) -> Problem:
         """As the planner sees it."""
         seen = []
@@ -156,15 +165,28 @@ class Case:
             self.operation.ours(*self.draw("meta"))
         return seen[0]
 
-    def pinned(self, plan: Callable[..., Plan] | Plan | None = None) -> Callable[..., Tensor]:
-        """gemmery's function, under a given plan or planner or else the usual one."""
-        planner = (lambda *_: plan) if isinstance(plan, Plan) else plan
+    def pinned(self, plan: Plan) -> Callable[..., Tensor]:
+        """gemmery's function, following `plan`."""
+        changes = {"precision": self.precision, "planner": lambda *_: plan}
+        if plan.family == VENDOR:
+            changes["backend"] = VENDOR
 
         def call(*operands: Tensor) -> Tensor:
-            with overridden(precision=self.precision, planner=planner):
+            with overridden(**changes):
                 return self.operation.ours(*operands)
 
         return call
+
+    def vendor(self, *operands: Tensor) -> Tensor:
+        """What a PyTorch user would write, with TF32 allowed exactly when the case asks for it."""
+        if self.dtype != "float32" or not operands[0].is_cuda:
+            return self.operation.vendor(*operands)
+        switch = torch.backends.cuda.matmul
+        before, switch.fp32_precision = switch.fp32_precision, "tf32" if self.precision == "tf32" else "ieee"
+        try:
+            return self.operation.vendor(*operands)
+        finally:
+            switch.fp32_precision = before
 
     def error(self, result: Tensor, exact: Tensor) -> float:
         """The worst row's distance from the exact one, relative to a typical row's length."""

@@ -1,5 +1,6 @@
 """From a request's tensors to a problem: one batch dimension, and strides for every operand."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 
 def _scattered(axes: list[Axis]) -> frozenset[str]:
-    pairs = zip(axes, axes[1:], strict=False)
+    pairs = itertools.pairwise(axes)
     return frozenset(
         role for outer, inner in pairs for role in inner.strides if not outer.continues(inner, role)
     )

@@ -46,9 +46,6 @@ def explain(
     request, options = Request.of(Settings("matmul", out_dtype, precision), (a, b)), thread.options
     problem, gpu = described(request, options).problem, gpu_for(a.device, options.backend)
     plan = options.plan(problem, gpu)
-    if plan.family != planner.VENDOR:
-        solved = [plan.applied_to(problem)]
-    else:
-        solved = planner.variants(problem)
+    solved = planner.variants(problem) if plan.family == planner.VENDOR else [plan.applied_to(problem)]
     bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
     return Explanation(problem, gpu.name if gpu else str(a.device), plan, bound)

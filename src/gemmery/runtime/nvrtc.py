@@ -19,10 +19,14 @@ def version() -> tuple[int, int] | None:
     return None if status else (major, minor)
 
 
+def flags(arch: str) -> tuple[str, ...]:
+    return f"-arch={arch}", "-std=c++20", "-default-device"
+
+
 def cubin(main: str, files: Mapping[str, str], arch: str) -> bytes:
     """The compiled `files[main]`, which may include the other files."""
-    flags = (f"-arch={arch}", "-std=c++20", "-default-device")
-    return cache.fetch((version(), flags, main, sorted(files.items())), lambda: run(main, files, flags)[0])
+    inputs = version(), flags(arch), main, sorted(files.items())
+    return cache.fetch(inputs, lambda: run(main, files, flags(arch))[0])
 
 
 def run(main: str, files: Mapping[str, str], flags: tuple[str, ...]) -> tuple[bytes, str]:

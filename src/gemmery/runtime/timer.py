@@ -150,8 +150,12 @@ class Stopwatch:
         samples: int = 20,
         sample_us: float = 4000,
         expected_us: float | None = None,
+        patience_s: float = math.inf,
     ) -> dict[Name, Measurement]:
-        """A sample takes about `sample_us`. Knowing roughly how long a call takes saves a trial run."""
+        """A sample takes about `sample_us`. Knowing roughly how long a call takes saves a trial run.
+
+        After `patience_s` the race ends early, though never before three samples.
+        """
         if samples < 1 or warmup < 0:
             raise ValueError(f"samples must be at least 1 and warmup at least 0, not {samples} and {warmup}")
         with devices.selected(self.device):
@@ -163,7 +167,10 @@ class Stopwatch:
             times_us: dict[Name, list[float]] = {name: [] for name in runs}
             # The order turns round each time, since one contender's heat slows the next. The first
             # round is thrown away.
+            deadline_s = time.perf_counter() + patience_s
             for turn in range(samples + 1):
+                if turn > 3 and time.perf_counter() > deadline_s:
+                    break
                 for name in list(runs)[:: -1 if turn % 2 else 1]:
                     times_us[name].append(runs[name]())
         return {name: Measurement(tuple(times[1:]), self.method) for name, times in times_us.items()}

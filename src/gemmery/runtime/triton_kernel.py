@@ -137,7 +137,12 @@ def compiled(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
     inputs = (_fingerprint(call.module), gpu.arch, call.name, pointers, _size_types(call))
     entry = cache.fetch((*inputs, call.form, call.options), lambda: _compile(call, gpu.arch))
     facts, cubin = entry.split(b"\n", 1)
-    return json.loads(facts), cubin
+    found = json.loads(facts)
+    if found["shared_bytes"] > gpu.shared_bytes:
+        raise RuntimeError(
+            f"{call.form} needs {found['shared_bytes']} bytes of shared memory, more than {gpu.name} has"
+        )
+    return found, cubin
 
 
 def _through_driver(call: Call, gpu: Gpu) -> Callable[[Sequence[torch.Tensor], float, float], None]:

@@ -1,0 +1,3 @@
+from gemmery.command import main
+
+main()

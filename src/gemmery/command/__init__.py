@@ -1,0 +1,41 @@
+"""The `gemmery` command: parsing and printing."""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from gemmery.command.bench import bench
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(bench)
+
+
+@app.callback(invoke_without_command=True)
+def gemmery(context: typer.Context) -> None:
+    """Matrix products on GPUs, faster than cuBLAS.
+
+    Example: gemmery bench --model llama-3.1-8b --tokens 4096
+    """
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("gemmery:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    """A user's mistake exits 2 with one line, and a wrong result exits 1."""
+    try:
+        sys.exit(app(prog_name="gemmery", standalone_mode=False))
+    except ValueError as error:
+        _fail(str(error), 2)
+    except ArithmeticError as error:
+        _fail(str(error), 1)
+    except Exception as error:
+        # The parser's own complaints, whose class Typer has moved between its releases.
+        if getattr(error, "exit_code", None) == 2 and hasattr(error, "format_message"):
+            _fail(error.format_message(), 2)
+        raise

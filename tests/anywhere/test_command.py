@@ -1,0 +1,123 @@
+import json
+import sys
+
+import pytest
+import torch
+from helpers import python
+
+from gemmery.command import main
+from gemmery.front import cases, models
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["gemmery", *map(str, args)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_json_holds_consistent_figures():
+    done = python(
+        "-m", "gemmery", "bench", "--sizes", "48, 2x8X16x24", "--device", "cpu", "--iters", 4, "--json"
+    )
+    report = json.loads(done.stdout)
+    assert (
+        report["version"] == 1 and "PyTorch's kernels, not its own" in report["notes"][0] and not done.stderr
+    )
+    rows = report["rows"]
+    assert [(row["batch"], row["m"], row["n"], row["k"]) for row in rows[::2]] == [
+        (1, 48, 48, 48),
+        (2, 8, 16, 24),
+    ]
+    for vendor, ours in zip(rows[::2], rows[1::2], strict=True):
+        assert (vendor["contender"], ours["contender"], len(ours["samples_ms"])) == ("pytorch", "gemmery", 4)
+        assert ours["speedup"] == pytest.approx(vendor["mean_ms"] / ours["mean_ms"])
+        assert ours["tflops"] == pytest.approx(
+            2e-9 * ours["batch"] * ours["m"] * ours["n"] * ours["k"] / ours["mean_ms"]
+        )
+        assert ours["peak_share"] is None
+
+
+@pytest.mark.parametrize("op", cases.OPERATIONS)
+def test_each_operation_prints_a_markdown_table(op, command):
+    status, out, _ = command(
+        "bench", "--op", op, "--sizes", 32, "--device", "cpu", "--iters", 2, "--markdown"
+    )
+    rows = [line.split("|") for line in out.splitlines() if line.startswith("|")]
+    assert status == 0 and len(rows) == 4 and {len(row) for row in rows} == {8}
+
+
+@pytest.mark.parametrize(
+    "flags", [("--dtype", "int8"), ("--dtype", "e5m2"), ("--dtype", "BF16"), ("--precision", "fp16x3")]
+)
+def test_each_format_is_raced(flags, command):
+    status, out, _ = command("bench", *flags, "--sizes", "20x24x32", "--device", "cpu", "--iters", 2)
+    assert status == 0 and "gemmery (PyTorch)" in out
+
+
+def test_a_model_on_a_cpu_is_cut_short_and_says_so(command, monkeypatch):
+    tiny = {"layers": 2, "hidden": 16, "key_value": 8, "intermediate": 24, "gated": True, "vocabulary": 50}
+    monkeypatch.setattr(models, "known_models", lambda: {"tiny": tiny})
+    status, out, _ = command("bench", "--model", "tiny", "--tokens", 4096, "--device", "cpu")
+    assert (
+        status == 0 and "head 32x50x16" in out and "These are 32 tokens" in out and "One forward pass" in out
+    )
+
+
+def test_llama_has_the_weights_it_is_known_for():
+    weights = sum(
+        product.calls * product.shape[2] * product.shape[3] for product in models.products("llama-3.1-8b", 1)
+    )
+    assert weights + 128256 * 4096 + 65 * 4096 == 8_030_261_248  # with its embedding and its norms
+
+
+def test_a_wrong_result_is_not_timed(command, monkeypatch):
+    def one_wrong_element(a, b):
+        return (a @ b).index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(0.0))
+
+    monkeypatch.setitem(
+        cases.OPERATIONS, "matmul", cases.OPERATIONS["matmul"]._replace(ours=one_wrong_element)
+    )
+    monkeypatch.setattr(cases.Case, "problem", cases.Case.parse("gemm fp32 nt 64").problem)
+    status, out, error = command("bench", "--sizes", 64, "--device", "cpu")
+    assert status == 1 and not out and "gemmery is wrong" in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--sizes 12xbig", "12xbig"),
+        ("--sizes 0", "'0'"),
+        ("--sizes 4x4", "4x4"),
+        ("--sizes 8,,8", "''"),
+        ("--sizes 99999999", "GiB"),
+        ("--dtype float17", "float17"),
+        ("--device abacus", "abacus"),
+        ("--device cuda:99", "cuda:99"),
+        ("--layout xy", "xy"),
+        ("--op sort", "sort"),
+        ("--op linear --dtype int8", "int8"),
+        ("--op gemv --sizes 2x4x4x4", "batch"),
+        ("--precision tf32 --dtype bf16", "tf32"),
+        ("--model hal", "llama-3.1-8b"),
+        ("--model gpt2 --sizes 8", "not both"),
+        ("--tokens 8", "--model"),
+        ("--iters 0", "--iters"),
+        ("--warmup many", "--warmup"),
+        ("--json --markdown", "not both"),
+        ("--colour", "--colour"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, named, command):
+    status, out, error = command("bench", *flags.split())
+    assert status == 2 and not out and error.count("\n") == 1 and named in error
+
+
+@pytest.mark.parametrize("args", [(), ("--help",), ("bench", "--help")])
+def test_help_has_an_example(args, command):
+    status, out, _ = command(*args)
+    assert status == 0 and "Example: gemmery bench" in out

@@ -1,0 +1,123 @@
+"""The kernels compile without a GPU, and the host describes their arguments as they declare them."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from helpers import H100, python
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmery.families import hopper
+from gemmery.families.hopper import source
+from gemmery.families.hopper.schedule import Divisor, Schedule
+from gemmery.families.hopper.tiling import Tiling
+from gemmery.front.cases import Case
+from gemmery.runtime import nvrtc
+
+pytestmark = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
+
+
+def assert_compiles_cleanly(kernel):
+    _, log = nvrtc.run(
+        kernel.main, kernel.files, (*nvrtc.flags(source.ARCH), "--ptxas-options=-v", "--no-cache")
+    )
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}, log
+    assert not re.search("warning|serialized|ignored", log), log
+
+
+def kernels_of(line):
+    problem = Case.parse(line).problem
+    return list(
+        dict.fromkeys(
+            source.gemm(problem, Tiling(problem, H100, config)) for config in hopper.space(problem, H100)
+        )
+    )
+
+
+@pytest.mark.parametrize("index", range(10))
+def test_each_kernel_of_a_layout(index):
+    kernels = kernels_of("matmul bf16 nt 384x4096x8192")
+    assert len(kernels) == 10
+    assert_compiles_cleanly(kernels[index])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"matmul fp16 {layout}" for layout in ("nn", "tn", "tt")),
+        *(f"matmul {name} nt" for name in ("int8", "tf32", "bf16x6", "fp16x3", "fp64")),
+        *(f"{op} bf16 nt" for op in ("gemm", "linear", "gated_linear")),
+        "scaled e5m2 nt",
+    ],
+)
+def test_layouts_formats_and_epilogues(line):
+    kernels = kernels_of(f"{line} 384x4096x8192")
+    for kernel in {kernels[len(kernels) // 2], kernels[-1]}:
+        assert_compiles_cleanly(kernel)
+
+
+@pytest.mark.parametrize("name", ["int8", "bf16", "tf32", "fp64", "bf16x6", "fp16x3"])
+def test_packing(name):
+    assert_compiles_cleanly(source.pack(Case.parse(f"matmul {name} nt 255").problem))
+
+
+def test_a_compilation_error_shows_the_compilers_words():
+    with pytest.raises(RuntimeError, match="nonesuch"):
+        nvrtc.cubin("main.cu", {"main.cu": "nonesuch x;"}, source.ARCH)
+
+
+def test_the_schedule_has_the_same_fields_on_both_sides():
+    text = source.pack(Case.parse("matmul bf16 nt 8").problem).files["arguments.cuh"]
+    body = re.sub(r"//.*|\[\d\]", "", re.search(r"struct Schedule \{(.*?)\};", text, re.DOTALL)[1])
+    declared = [
+        (name, kind == "Divisor")
+        for kind, names in re.findall(r"(\w+) ([^;]+);", body)
+        for name in re.findall(r"\w+", names)
+    ]
+    assert declared == [(name, kind is Divisor) for name, kind in Schedule.__annotations__.items()]
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1))
+def test_division_by_multiplication_is_exact(number, value):
+    divisor = Divisor.of(value)
+    assert divisor.multiplier < 2**32
+    assert ((number * divisor.multiplier >> 32) + number) % 2**32 >> divisor.shift == number // value
+
+
+def test_no_factor_is_packed_that_tma_can_read():
+    problem = Case.parse("matmul bf16 nt 4096x50257x768").problem
+    assert hopper.packed_bytes(problem) == 0
+    shifted = replace(problem, a=problem.a._replace(alignment_bytes=2))
+    assert hopper.packed_bytes(shifted) == problem.size_bytes("a")
+
+
+TRITON = """
+import sys
+from dataclasses import replace
+from gemmery import planner
+from gemmery.families import FAMILIES
+from gemmery.front.cases import Case
+from gemmery.values.gpu import identify
+
+gpu = identify("made up", sys.argv[1], 108, int(sys.argv[2]) << 10, 40 << 20)
+for line in sys.argv[3:]:
+    problem = Case.parse(line).problem
+    plan = planner.own_plan(problem, gpu, only="elementwise" if "axpy" in line else "portable")
+    cubins = FAMILIES[plan.family].compile(plan.applied_to(problem), gpu, plan.config)
+    assert cubins and all(cubin.startswith(b"\\x7fELF") for cubin in cubins), line
+"""
+
+
+@pytest.mark.parametrize(("arch", "shared_kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90", 227)])
+def test_the_triton_kernels(arch, shared_kib, tmp_path):
+    """In a process of its own, since this one may be interpreting. A kernel that would not fit is an error."""
+    lines = [f"matmul {name} nn 4096" for name in ("bf16", "fp32", "fp16x3", "tf32", "fp64", "int8")]
+    lines += [
+        "scaled e5m2 nt 4096",
+        "gated_linear fp16 nt 8x64x65536",
+        "gesummv fp32 tn 4096",
+        "axpy bf16 nn 4096",
+    ]
+    done = python("-c", TRITON, arch, shared_kib, *lines, XDG_CACHE_HOME=tmp_path)
+    assert done.returncode == 0, done.stderr

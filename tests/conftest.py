@@ -1,0 +1,36 @@
+"""Tests are grouped by the hardware that they need.
+
+anywhere  none
+any_gpu   a GPU, or else Triton's interpreter
+hopper    an H100 or H200
+"""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["GEMMERY_BACKEND"] = "own"
+
+import torch
+
+import gemmery  # noqa: F401  (switches the interpreter on before anything imports Triton)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    if not (
+        torch.version.cuda and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
+        for item in items:
+            if item.path.parent.name == "hopper":
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))

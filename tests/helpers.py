@@ -1,0 +1,82 @@
+"""Random operands, and a check of every element against float64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gemmery import planner
+from gemmery.front.options import overridden
+from gemmery.values.gpu import known_gpus
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+H100 = known_gpus()["NVIDIA H100 80GB HBM3"]
+HALVES = [torch.float16, torch.bfloat16]
+FLOATS = [*HALVES, torch.float32, torch.float64]
+FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def random(*shape, dtype=torch.float32, transposed=False):
+    if transposed:
+        return random(*shape[:-2], shape[-1], shape[-2], dtype=dtype).mT
+    if dtype == torch.int8:
+        return torch.randint(-128, 128, shape, dtype=dtype, device=DEVICE)
+    return torch.randn(shape, dtype=torch.float64, device=DEVICE).to(dtype)
+
+
+def exact_product(a, b):
+    """a @ b in float64, and the sum of its terms' magnitudes."""
+    a, b = a.double(), b.double()
+    return a @ b, a.abs() @ b.abs()
+
+
+def assert_rounded_once(result, exact, magnitude, summing=None):
+    """Each element is within half a unit of its format, beyond what summing may lose of `magnitude`."""
+    assert result.shape == exact.shape
+    if not result.is_floating_point():
+        assert torch.equal(result.double(), exact)
+        return
+    info = torch.finfo(result.dtype)
+    summing = summing or (2.0**-49 if result.dtype == torch.float64 else 2.0**-20)
+    allowed = 0.501 * info.eps * exact.abs().clamp(min=info.tiny) + summing * magnitude
+    wrong = ~((result.double() - exact).abs() <= allowed)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}"
+    )
+
+
+def assert_product(result, a, b):
+    assert_rounded_once(result, *exact_product(a, b))
+
+
+def plans_for(call):
+    """Every plan for the product that `call` makes."""
+    found = []
+
+    def watch(problem, gpu):
+        found.extend(planner.ranking(problem, gpu))
+        return planner.Plan(planner.VENDOR, "")
+
+    with overridden(planner=watch):
+        call()
+    return found
+
+
+def following(plan):
+    return overridden(planner=lambda *_: plan)
+
+
+def python(*args, **env):
+    """Runs a fresh process, on the default backend unless told."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("TRITON_INTERPRET", "GEMMERY_BACKEND")
+    }
+    env = inherited | {name: str(value) for name, value in env.items()}
+    return subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, env=env
+    )

@@ -1,0 +1,131 @@
+"""Each way through the Hopper kernels. `compute-sanitizer` runs this file too."""
+
+import random as randomness
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_product, assert_rounded_once, exact_product, following, plans_for, random
+
+import gemmery
+
+
+def varied_plans(call, each=1):
+    """Some Hopper plans for each combination of warpgroups, sharing, splitting and residence."""
+    plans, groups = [plan for plan in plans_for(call) if plan.family == "hopper"], {}
+    randomness.Random(0).shuffle(plans)
+    for plan in plans:
+        groups.setdefault(
+            tuple(min(value, 3) for name, value in plan.config.items() if name != "width"), []
+        ).append(plan)
+    assert groups
+    return [plan for group in groups.values() for plan in group[:each]]
+
+
+def check_plans(call, exact, magnitude, each=1, summing=None):
+    for plan in varied_plans(call, each):
+        with following(plan):
+            result = call()
+            assert_rounded_once(result, exact, magnitude, summing)
+            assert torch.equal(result, call()), plan
+        result.fill_(-1)  # the next plan's output may get this memory
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1000, 2056),
+        (70, 264, 4104),
+        (520, 776, 328),
+        (2100, 4360, 72),
+        (3, 200, 136, 1032),
+        (255, 257, 515),
+    ],
+)
+def test_shapes(shape):
+    *batch, m, n, k = shape
+    a, b = (
+        random(*batch, m, k, dtype=torch.bfloat16),
+        random(*batch, k, n, dtype=torch.bfloat16, transposed=True),
+    )
+    check_plans(lambda: gemmery.matmul(a, b), *exact_product(a, b), each=3)
+
+
+@pytest.mark.parametrize(("a_transposed", "b_transposed"), [(False, False), (True, False), (True, True)])
+def test_layouts(a_transposed, b_transposed):
+    a, b = (
+        random(392, 1096, dtype=torch.float16, transposed=a_transposed),
+        random(2, 1096, 328, dtype=torch.float16, transposed=b_transposed),
+    )
+    check_plans(lambda: gemmery.matmul(a, b), *exact_product(a, b))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "summing"),
+    [
+        (torch.int8, None, None),
+        (torch.float8_e4m3fn, None, 2**-12),
+        (torch.float32, "bf16x6", None),
+        (torch.float32, "fp16x3", None),
+        (torch.float32, "tf32", 2**-11),
+        (torch.float64, None, None),
+    ],
+)
+@pytest.mark.parametrize(("m", "n", "k", "transposed"), [(200, 272, 2064, True), (201, 275, 1037, False)])
+def test_formats(m, n, k, transposed, dtype, precision, summing):
+    a, b = (
+        random(2, m, k, dtype=dtype, transposed=not transposed),
+        random(2, k, n, dtype=dtype, transposed=transposed),
+    )
+    check_plans(lambda: gemmery.matmul(a, b, precision=precision), *exact_product(a, b), summing=summing)
+
+
+@pytest.mark.parametrize("n", [264, 265])
+def test_epilogue(n):
+    x, weight, bias, residual = (
+        random(*shape, dtype=torch.bfloat16) for shape in ((200, 1096), (n, 1096), (n,), (200, n))
+    )
+    exact, magnitude = exact_product(x, weight.T)
+    exact = F.gelu(exact + bias.double()) + residual.double()
+    check_plans(
+        lambda: gemmery.linear(x, weight, bias, activation="gelu", residual=residual), exact, magnitude
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.bfloat16, None), (torch.float32, "bf16x6"), (torch.float32, "fp16x3")]
+)
+def test_gate(dtype, precision):
+    x, gate, up = (random(*shape, dtype=dtype) for shape in ((130, 1096), (200, 1096), (200, 1096)))
+    (g, g_size), (u, u_size) = exact_product(x, gate.T), exact_product(x, up.T)
+    with gemmery.options(precision=precision):
+        check_plans(
+            lambda: gemmery.gated_linear(x, gate, up), F.silu(g) * u, g_size * u.abs() + u_size * g.abs()
+        )
+
+
+@pytest.mark.parametrize(
+    "window",
+    [(slice(0, 199), slice(0, 256)), (slice(0, 199), slice(0, 251)), (slice(1, 200), slice(3, 515, 2))],
+)
+def test_nothing_around_out_is_written(window):
+    memory = torch.full((264, 520), 7.0, dtype=torch.bfloat16, device="cuda")
+    out = memory[window]
+    a, b = (
+        random(len(out), 1096, dtype=torch.bfloat16),
+        random(1096, out.shape[1], dtype=torch.bfloat16, transposed=True),
+    )
+    for plan in varied_plans(lambda: gemmery.matmul(a, b, out=out)):
+        with following(plan):
+            assert_product(gemmery.matmul(a, b, out=out.fill_(7)), a, b)
+        out.fill_(7)
+        assert (memory == 7).all(), plan
+
+
+def test_all_plans_of_a_batch_invariant_product_give_the_same_bits():
+    a, b = random(392, 2056, dtype=torch.bfloat16), random(2056, 328, dtype=torch.bfloat16, transposed=True)
+    with gemmery.options(batch_invariant=True):
+        first = gemmery.matmul(a, b)
+        for plan in varied_plans(lambda: gemmery.matmul(a, b), each=4):
+            with following(plan):
+                assert torch.equal(gemmery.matmul(a, b), first), plan
