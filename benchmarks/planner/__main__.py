@@ -62,7 +62,7 @@ def main() -> None:
         found = run(arguments)
         if path := arguments.file or (MEASUREMENTS if arguments.step == "measure" else None):
             records.write(path, {"torch": torch.__version__, "cuda": torch.version.cuda}, found)
-    regrets = [fit.regret(record, shipped()) for record in found]
+    regrets = [fit.regret(record, shipped().models) for record in found]
     worst = found[regrets.index(max(regrets))].case
     print(f"{len(found)} problems, {sum(len(record.timed) for record in found)} plans")
     print(

@@ -1,125 +1,184 @@
-"""Fits the cost models' weights to measurements, and judges the planner's picks by them."""
+"""Fits the cost models to measurements, and judges the planner's picks by them."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from records import Record
 from scipy.optimize import least_squares
 
 from gemmery.families import FAMILIES
-from gemmery.planner.calibration import VERSION, Calibration, kind, model_name
-from gemmery.search.cost import SERIAL, CostModel, Work
+from gemmery.planner.calibration import VERSION, kind, model_name
+from gemmery.search.cost import CostModel, Layers, Table
 from gemmery.values.gpu import known_gpus
 
 # How strongly a weight is held to the one it starts from, against errors in the logarithm of time.
-_STIFFNESS = 0.05
-# An error common to all of a problem's plans changes no pick, so most of it is forgiven.
-_FORGIVEN = 0.7
+_STIFFNESS = 0.1
+# An error common to all of a problem's plans changes no pick within a family, so part of it is forgiven.
+_FORGIVEN = 0.6
+_HIDDEN = {"hopper": (64, 48), "portable": (32, 24)}
+_EPOCHS = 2500
 
 
-class Table:
-    """The work and the measured time of every plan that one model covers."""
+class Group(NamedTuple):
+    """One problem's plans of one family and precision."""
 
-    def __init__(self) -> None:
-        self.works: list[Work] = []
-        self.times_us: list[np.ndarray] = []
-        self.relevance: list[np.ndarray] = []
+    model: str
+    table: Table
+    times_us: np.ndarray
+    best_us: float  # of all the problem's plans
 
-    def add(self, work: Work, times_us: np.ndarray, best_us: float) -> None:
-        self.works.append(work)
-        self.times_us.append(times_us)
-        # Plans near the best must be told apart. The others need only look bad.
-        self.relevance.append(
-            np.maximum((best_us / times_us) ** 2, 0.25) * (24 / max(24, len(times_us))) ** 0.5
+    @property
+    def relevance(self) -> np.ndarray:
+        """Plans near the best must be told apart. The others need only look bad."""
+        return (
+            np.maximum((self.best_us / self.times_us) ** 2, 0.25) * (24 / max(24, len(self.times_us))) ** 0.5
         )
 
-    def fit(self, start: CostModel, stiffness: float) -> CostModel:
-        terms = [(resource, name) for resource, named in self.works[0].items() for name in named]
-        rows = zip(self.works, self.times_us, strict=True)
-        work = np.concatenate(
-            [[np.broadcast_to(w[r][name], us.shape) for r, name in terms] for w, us in rows], axis=1
-        ).T
-        member = np.array([[r == resource for resource in self.works[0]] for r, _ in terms], float)
-        serial = list(self.works[0]).index(SERIAL)
-        parallel = np.arange(member.shape[1]) != serial
-        log_times, relevance = np.log(np.concatenate(self.times_us)), np.concatenate(self.relevance)
-        counts = np.array([len(us) for us in self.times_us])
-        starts = np.cumsum(counts) - counts
-        origin = np.log([*(start.weights.get(name, 1.0) for _, name in terms), start.overlap])
 
-        def weigh(errors: np.ndarray) -> np.ndarray:
-            weighted = relevance[:, None] * errors
-            means = np.add.reduceat(weighted, starts) / np.add.reduceat(relevance, starts)[:, None]
-            return weighted - _FORGIVEN * relevance[:, None] * means.repeat(counts, axis=0)
-
-        def predict(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """`CostModel.time_us`, and the derivatives of its logarithm by `x`."""
-            weighted, order = work * np.exp(x[:-1]), np.exp(x[-1])
-            busy = weighted @ member + 1e-9
-            norm = ((busy[:, parallel] ** order).sum(axis=1) ** (1 / order))[:, None]
-            slopes = np.where(parallel, np.minimum(busy / norm, 1) ** (order - 1), 1)
-            by_order = (slopes * busy * np.log(busy / norm))[:, parallel].sum(axis=1, keepdims=True)
-            time_us = busy[:, [serial]] + norm
-            return time_us, np.hstack((weighted * (slopes @ member.T), by_order)) / time_us
-
-        found = least_squares(
-            lambda x: np.append(weigh(np.log(predict(x)[0]) - log_times[:, None]), stiffness * (x - origin)),
-            origin,
-            lambda x: np.vstack((weigh(predict(x)[1]), stiffness * np.eye(len(x)))),
-            bounds=([-9] * len(terms) + [0], [6] * len(terms) + [3]),
-            loss="soft_l1",
-            f_scale=0.05,
-            max_nfev=60,
-        )
-        *weights, overlap = (float(f"{value:.4g}") for value in np.exp(found.x))
-        return CostModel(dict(zip((name for _, name in terms), weights, strict=True)), overlap)
-
-
-def _methods(record: Record) -> list[tuple[str, Work, np.ndarray]]:
-    """For each family and precision in a record: its model's name, its plans' work and their times."""
-    found = []
+def groups(record: Record) -> list[Group]:
+    found, best_us = [], min(us for _, us in record.timed)
     ordered = sorted(record.timed, key=lambda pair: (pair[0].family, pair[0].precision or ""))
     for _, group in itertools.groupby(ordered, key=lambda pair: (pair[0].family, pair[0].precision)):
         plans, times_us = zip(*group, strict=True)
         problem = plans[0].applied_to(record.case.problem)
         choices = {name: np.array([plan.config[name] for plan in plans]) for name in plans[0].config}
-        work = FAMILIES[plans[0].family].work(problem, known_gpus()[record.gpu], choices)
-        found.append((model_name(plans[0].family, problem), work, np.array(times_us)))
+        table = Table.of(
+            FAMILIES[plans[0].family].work(problem, known_gpus()[record.gpu], choices), len(plans)
+        )
+        found.append(Group(model_name(plans[0].family, problem), table, np.array(times_us), best_us))
     return found
 
 
+def _fit_weights(data: Sequence[Group], start: CostModel) -> CostModel:
+    names, member = data[0].table.names, data[0].table.resources.T
+    work = np.concatenate([group.table.terms_us for group in data], axis=1).T.astype(float)
+    log_times = np.log(np.concatenate([group.times_us for group in data]))[:, None]
+    relevance = np.concatenate([group.relevance for group in data])[:, None]
+    counts = np.array([len(group.times_us) for group in data])
+    starts = np.cumsum(counts) - counts
+    origin = np.log([*(start.weights.get(name, 1.0) for name in names), start.overlap])
+
+    def weigh(errors: np.ndarray) -> np.ndarray:
+        means = np.add.reduceat(relevance * errors, starts) / np.add.reduceat(relevance, starts)
+        return relevance * (errors - _FORGIVEN * means.repeat(counts, axis=0))
+
+    def predict(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The time of `CostModel.analyse`, and the derivatives of its logarithm by `x`."""
+        weighted, order = work * np.exp(x[:-1]), np.exp(x[-1])
+        serial, busy = np.hsplit(weighted @ member + 1e-9, [1])
+        norm = (busy**order).sum(axis=1, keepdims=True) ** (1 / order)
+        slopes = (busy / norm) ** (order - 1)
+        by_weight = weighted * (np.hstack((np.ones_like(serial), slopes)) @ member.T)
+        by_order = (slopes * busy * np.log(busy / norm)).sum(axis=1, keepdims=True)
+        return serial + norm, np.hstack((by_weight, by_order)) / (serial + norm)
+
+    found = least_squares(
+        lambda x: np.append(weigh(np.log(predict(x)[0]) - log_times), _STIFFNESS * (x - origin)),
+        origin,
+        lambda x: np.vstack((weigh(predict(x)[1]), _STIFFNESS * np.eye(len(x)))),
+        bounds=([-9] * len(names) + [0], [6] * len(names) + [3]),
+        loss="soft_l1",
+        f_scale=0.05,
+        max_nfev=60,
+    )
+    *weights, overlap = (float(f"{value:.4g}") for value in np.exp(found.x))
+    return CostModel(dict(zip(names, weights, strict=True)), overlap)
+
+
+def _fit_correction(data: Sequence[Group], models: dict[str, CostModel], hidden: Sequence[int]) -> Layers:
+    analysed = [models[group.model].analyse(group.table) for group in data]
+    seen = torch.tensor(np.concatenate([features for _, features in analysed], axis=1).T)
+    missed = np.concatenate(
+        [np.log(group.times_us / us) for group, (us, _) in zip(data, analysed, strict=True)]
+    )
+    target, relevance = (
+        torch.tensor(x).float() for x in (missed, np.concatenate([group.relevance for group in data]))
+    )
+    owner = torch.arange(len(data)).repeat_interleave(torch.tensor([len(group.times_us) for group in data]))
+    totals = torch.zeros(len(data)).index_add(0, owner, relevance)
+    centre, spread = seen.mean(0), seen.std(0) + 0.1
+
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(*sizes) for sizes in itertools.pairwise((seen.shape[1], *hidden, 1))]
+    network = torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.3)
+    pace = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=_EPOCHS)
+    for _ in range(_EPOCHS):
+        errors = network((seen - centre) / spread)[:, 0] * 0.2 - target
+        errors = (
+            errors
+            - _FORGIVEN * (torch.zeros(len(data)).index_add(0, owner, relevance * errors) / totals)[owner]
+        )
+        optimizer.zero_grad()
+        (
+            relevance * torch.nn.functional.smooth_l1_loss(errors, 0 * errors, reduction="none", beta=0.05)
+        ).mean().backward()
+        optimizer.step()
+        pace.step()
+
+    with torch.no_grad():  # fold the scaling of inputs and output into the layers
+        layers[0].weight /= spread
+        layers[0].bias -= layers[0].weight @ centre
+        layers[-1].weight *= 0.2
+        layers[-1].bias *= 0.2
+        return [(layer.weight.numpy().round(4), layer.bias.numpy().round(4)) for layer in layers]
+
+
 def picked_us(record: Record, models: dict[str, CostModel]) -> float:
-    """The measured time of the plan that the models rank first."""
-    estimates = ((models[name].time_us(work), times_us) for name, work, times_us in _methods(record))
-    return min((estimate.min(), times_us[estimate.argmin()]) for estimate, times_us in estimates)[1]
+    """The measured time of the plan that the planner would pick from the record's."""
+    found = groups(record)
+    family = FAMILIES[found[0].model.split()[0]]
+    problem = next(plan for plan, _ in record.timed if plan.family == family.NAME).applied_to(
+        record.case.problem
+    )
+    estimates = [(models[group.model].time_us(group.table), group.times_us) for group in found]
+    ranked = estimates[:1] if family.unrivalled(problem) else estimates
+    return min((estimate.min(), times_us[estimate.argmin()]) for estimate, times_us in ranked)[1]
 
 
-def regret(record: Record, calibration: Calibration) -> float:
-    return picked_us(record, calibration.models) / min(us for _, us in record.timed) - 1
+def regret(record: Record, models: dict[str, CostModel]) -> float:
+    return picked_us(record, models) / min(us for _, us in record.timed) - 1
 
 
 def fit(records: Sequence[Record], gpus: Sequence[str]) -> dict[str, Any]:
     """The content of `calibration.json`."""
-    tables: dict[str, Table] = defaultdict(Table)
-    for record in records:
-        for name, work, times_us in _methods(record):
-            tables[name].add(work, times_us, min(us for _, us in record.timed))
-    # A family's best-measured model is where its others start from.
+    data: dict[str, list[Group]] = defaultdict(list)
+    for group in itertools.chain.from_iterable(map(groups, records)):
+        data[group.model].append(group)
+
     models: dict[str, CostModel] = {}
-    for name in sorted(tables, key=lambda name: -sum(map(len, tables[name].times_us))):
-        kin = next(
-            (model for other, model in models.items() if other.split()[0] == name.split()[0]), CostModel()
+    corrections = {}
+    for family in FAMILIES:
+        # A family's best-measured model is where its others start from.
+        names = sorted(
+            (name for name in data if name.split()[0] == family), key=lambda name: -len(data[name])
         )
-        models[name] = tables[name].fit(kin, _STIFFNESS)
+        for name in names:
+            models[name] = _fit_weights(data[name], models.get(names[0], CostModel()))
+        if names and family in _HIDDEN:
+            corrections[family] = _fit_correction(
+                [group for name in names for group in data[name]], models, _HIDDEN[family]
+            )
+            models |= {name: models[name]._replace(correction=corrections[family]) for name in names}
 
     races = defaultdict(list)
     for record in records:
         problem, speedup = record.case.problem, record.vendor_us / picked_us(record, models)
         races[kind(problem)].append([problem.batch, problem.m, problem.n, problem.k, round(speedup, 3)])
-    fitted = {
-        name: {"overlap": model.overlap, "weights": model.weights} for name, model in sorted(models.items())
+    return {
+        "version": VERSION,
+        "gpus": list(gpus),
+        "models": {
+            name: {"overlap": model.overlap, "weights": model.weights}
+            for name, model in sorted(models.items())
+        },
+        "corrections": {
+            family: [[part.astype(float).round(4).tolist() for part in layer] for layer in layers]
+            for family, layers in corrections.items()
+        },
+        "races": dict(sorted(races.items())),
     }
-    return {"version": VERSION, "gpus": list(gpus), "models": fitted, "races": dict(sorted(races.items()))}

@@ -15,13 +15,13 @@ from gemmery.runtime.timer import Stopwatch
 from gemmery.values.gpu import Gpu
 
 
-def sample(case: Case, gpu: Gpu, count: int = 48) -> list[Plan]:
+def sample(case: Case, gpu: Gpu, count: int = 32) -> list[Plan]:
     """The plans that the present model favours, and a random share of those that it does not."""
-    plans, rng = planner.ranking(case.problem, gpu), random.Random(str(case))
+    plans, rng = planner.ranking(case.problem, gpu, exhaustive=False), random.Random(str(case))
     best_us = plans[0].estimate_us
-    count = count if best_us < 100 else count // 2
-    plausible = [plan for plan in plans if plan.estimate_us < 2 * best_us]
-    chosen = plausible[: count // 2]
+    count = count if best_us < 100 else count * 2 // 3
+    plausible = [plan for plan in plans if plan.estimate_us < 1.6 * best_us]
+    chosen = plausible[: count * 5 // 8]
     chosen += rng.sample(plausible[len(chosen) :], min(count, len(plausible)) - len(chosen))
     # Each method needs figures of its own, even where it is far behind.
     for method in sorted({(plan.family, plan.precision or "") for plan in plans}):
@@ -52,9 +52,9 @@ def measure(case: Case, plans: Sequence[Plan], gpu: Gpu) -> Record:
         case.check(contender(*operands), exact, str(plan))
     del exact
     contenders.append(case.pinned(Plan(planner.VENDOR, "")))
-    stopwatch = Stopwatch(operands, operands[0].device, most_copies=64)
+    stopwatch = Stopwatch(operands, operands[0].device, most_copies=24)
     results = stopwatch.race(
-        dict(enumerate(contenders)), warmup=1, samples=4, sample_us=400, expected_us=plans[0].estimate_us
+        dict(enumerate(contenders)), warmup=1, samples=3, sample_us=250, expected_us=plans[0].estimate_us
     )
     *times_us, vendor_us = (result.median_us for result in results.values())
     torch.cuda.empty_cache()

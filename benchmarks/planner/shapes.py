@@ -9,8 +9,8 @@ from gemmery.front.cases import Case
 
 # How many problems of each sort a calibration draws: operation, format, and whether rows are aligned.
 CALIBRATION_MIX = {
-    ("matmul", "bf16", True): 330,
-    ("matmul", "bf16", False): 50,
+    ("matmul", "bf16", True): 480,
+    ("matmul", "bf16", False): 70,
     ("linear", "bf16", True): 16,
     ("linear", "bf16", False): 5,
     ("gemm", "bf16", True): 12,
@@ -40,12 +40,13 @@ _REGIMES = {
     "small": (5, [(1, 1), (64, 2048), (64, 2048), (64, 2048)]),
     "medium": (4, [(1, 1), (128, 2048), (1024, 16384), (512, 8192)]),
     "large": (3, [(1, 1), (1536, 8192), (1536, 8192), (1024, 8192)]),
+    "cube": (4, [(1, 1), (256, 6144), (256, 6144), (256, 6144)]),
     "deep": (2, [(1, 1), (32, 1280), (32, 1280), (4096, 131072)]),
     "shallow": (1, [(1, 1), (1024, 16384), (1024, 16384), (32, 768)]),
     "batched": (2, [(4, 2048), (16, 1024), (16, 1024), (16, 1024)]),
 }
 # Beyond these, longer runs teach nothing new.
-_MOST_FLOPS = {"bfloat16": 3e11, "float32": 3e10, "float64": 3e10}
+_MOST_FLOPS = {"bfloat16": 5e11, "float32": 3e10, "float64": 3e10}
 _MOST_BYTES = 4e8
 
 
@@ -62,11 +63,13 @@ def _draw(rng: random.Random, op: str, name: str, aligned: bool) -> Case:
     case = Case.parse(f"{op} {name} {layout} 1")
     least = 16 if name in ("int8", "fp8") else 8
     # Most real sizes are multiples of a high power of two.
-    multiple = rng.choice([least, 64, 64, 128, 256]) if aligned else 1
+    multiple = rng.choice([least, 64, 64, 128, 256, 1024]) if aligned else 1
     m, n, k = (
         _size(rng, *span, min(multiple, max(least, 2 ** int(math.log2(span[0]))))) for span in (ms, ns, ks)
     )
     m = _size(rng, *ms, 1) if ms[0] == 1 else m
+    if ms == ns == ks and ms[0] > 64:
+        m = n = k
     if op == "axpy":
         return replace(case, n=_size(rng, 2**12, 2**25, 64))
     if op in ("gemv", "gesummv"):

@@ -23,7 +23,9 @@ def by_each_family(call):
     """The results of each family's best plan, and of its best that splits K."""
     firsts = {}
     for plan in plans_for(call):
-        splits = [plan.config.get(name, 1) > 1 for name in ("splits", "cluster_k", "slices")]
+        splits = [plan.config.get(name, 1) > 1 for name in ("splits", "cluster_k")] + [
+            plan.config.get("sliced")
+        ]
         firsts.setdefault((plan.family, plan.precision, *splits), plan)
     results = []
     for plan in firsts.values():
@@ -39,7 +41,7 @@ def distance(result, exact):
 
 @pytest.mark.parametrize("precision", FLOAT32_GRADE)
 @pytest.mark.parametrize(
-    ("a_scale", "b_scale"), [(1, 1), (1e-30, 1), (1e30, 1), (1e30, 1e-30), (1e-40, 1e30)]
+    ("a_scale", "b_scale"), [(1, 1), (1e-30, 1), (1e30, 1), (1e30, 1e-30), (1e-43, 1e30)]
 )
 def test_float32_grade_over_the_whole_range(a_scale, b_scale, precision):
     a, b = (random(M, K).double() * a_scale).float(), random(K, N) * b_scale

@@ -2,9 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_product, needs_cuda, random
+from helpers import assert_product, assert_rounded_once, exact_product, needs_cuda, random
 
 import gemmery
+from gemmery.runtime import triton_kernel
 
 # One launch; a packed factor; parts in the workspace; split factors; a Triton kernel.
 KINDS = [
@@ -83,3 +84,12 @@ def test_a_call_runs_on_its_operands_device():
     result = gemmery.matmul(a, b)
     assert result.device == a.device and torch.cuda.current_device() == 0
     assert_product(result, a, b)
+
+
+@needs_cuda
+@pytest.mark.parametrize(("m", "k"), [(1, 9000), (50, 72)])
+def test_tritons_own_launcher_serves_where_the_driver_cannot(m, k, monkeypatch):
+    monkeypatch.setattr(triton_kernel, "_has_bindings", lambda: False)
+    a, b = random(m, k, dtype=torch.float64), random(k, 88, dtype=torch.float64)
+    exact, magnitude = exact_product(a, b)
+    assert_rounded_once(gemmery.gemm(a, b, alpha=0.1), 0.1 * exact, magnitude)

@@ -81,6 +81,10 @@ def parse_shape(text: str) -> tuple[int, int, int, int]:
     return batch, m, n, k
 
 
+class _Described(Exception):
+    """Ends a call once its problem is known."""
+
+
 @dataclass(frozen=True)
 class Case:
     """A layout has a letter for each factor: n is row-major and t transposed, so `nt` is nn.Linear's."""
@@ -133,6 +137,9 @@ class Case:
         def operand(dims: str) -> Tensor:
             turned = {"mk": self.layout[0], "kn": self.layout[1]}.get(dims) == "t"
             shape = self._shape_of(dims[::-1] if turned else dims)
+            if device == "meta":  # random numbers there would cost a second of imports
+                values = torch.empty(shape, device=device, dtype=torch.float32 if "1" in dims else dtype)
+                return values.mT if turned else values
             if "1" in dims:
                 return torch.rand(shape, device=device, dtype=torch.float32) + 0.5
             if dtype == torch.int8:
@@ -155,15 +162,16 @@ class Case:
     @functools.cached_property
     def problem(self) -> Problem:
         """As the planner sees it."""
-        seen = []
 
-        def watch(problem: Problem, _: object) -> Plan:
-            seen.append(problem)
-            return Plan(VENDOR, "")
+        def stop(problem: Problem, _: object) -> Plan:
+            raise _Described(problem)
 
-        with overridden(backend="auto", precision=self.precision, planner=watch):
-            self.operation.ours(*self.draw("meta"))
-        return seen[0]
+        try:
+            with overridden(backend="auto", precision=self.precision, planner=stop):
+                self.operation.ours(*self.draw("meta"))
+        except _Described as described:
+            return described.args[0]
+        raise AssertionError("no plan was asked for")
 
     def pinned(self, plan: Plan) -> Callable[..., Tensor]:
         """gemmery's function, following `plan`."""

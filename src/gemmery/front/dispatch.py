@@ -15,6 +15,7 @@ from gemmery.front.request import FACTORS, INPUTS, Request, Settings
 from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter
 from gemmery.runtime.timer import span
+from gemmery.search.family import with_factors_swapped
 from gemmery.values.gpu import Gpu
 
 Inputs = Sequence[Any]  # in the order of INPUTS, with None for those not given
@@ -34,6 +35,7 @@ def run(
         return _through_pytorch(settings, inputs, out, alpha, beta)
     options = thread.options
     key: tuple[Any, ...] = (settings, options)
+    x: Any
     for x in inputs if out is None else (out, ..., *inputs):
         if type(x) in _PLAIN_TYPES:
             if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
@@ -98,11 +100,7 @@ def _prepare(request: Request, options: Options) -> Call:
     with devices.selected(request.inputs["a"].device):
         launch = FAMILIES[plan.family].build(plan.applied_to(description.problem), gpu, plan.config)
     if description.transposed:
-        roles = list(request.inputs)
-        order = [1, 0, *range(2, len(roles) + 1)]
-        if "scale_a" in roles and "scale_b" in roles:
-            order[3:5] = 4, 3
-        return _own_call(request, lambda tensors, *scalars: launch([tensors[i] for i in order], *scalars))
+        launch = with_factors_swapped(description.problem.transposed(), launch)
     return _own_call(request, launch)
 
 

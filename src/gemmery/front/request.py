@@ -1,5 +1,6 @@
 """A call of any operation in one form, and the checks that it must pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ class Request:
         self._check_out()
 
     @classmethod
-    def of(cls, settings: Settings, inputs: tuple[Any, ...], out: Any = None) -> "Request":
+    def of(cls, settings: Settings, inputs: Sequence[Any], out: Any = None) -> "Request":
         """From inputs in the order of INPUTS, with None for those not given."""
         required = FACTORS[: 3 if SIGNATURES[settings.function].op in ("gated", "sum") else 2]
         given = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gemmery.families import FAMILIES
 from gemmery.planner.calibration import shipped
+from gemmery.search.cost import Table
 from gemmery.values import formats
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
@@ -33,23 +34,29 @@ def variants(problem: Problem) -> list[Problem]:
 
 
 def _estimates(
-    problem: Problem, gpu: Gpu, only: str | None
+    problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool = False
 ) -> Iterator[tuple[str, str | None, Space, Numbers]]:
     """Each family and precision that can solve the problem here, with its space and the times in it."""
     for variant, family in itertools.product(variants(problem), FAMILIES.values()):
         usable = only in (None, family.NAME) and family.accepts(variant, gpu) and not family.missing(gpu)
         if usable and len(space := family.space(variant, gpu)):
-            work = family.work(variant, gpu, space.columns)
-            yield family.NAME, variant.precision, space, shipped().model(family.NAME, variant).time_us(work)
-            if problem.batch_invariant:  # another family or precision would give other bits
+            table = Table.of(family.work(variant, gpu, space.columns), len(space))
+            yield (
+                family.NAME,
+                variant.precision,
+                space,
+                shipped().model(family.NAME, variant, gpu).time_us(table),
+            )
+            # Under batch invariance, another family or precision would give other bits.
+            if problem.batch_invariant or (family.unrivalled(variant) and not exhaustive):
                 return
 
 
-def ranking(problem: Problem, gpu: Gpu) -> list[Plan]:
-    """Every plan of gemmery's own, the most promising first."""
+def ranking(problem: Problem, gpu: Gpu, exhaustive: bool = True) -> list[Plan]:
+    """Every plan of gemmery's own, the most promising first; or only those that the planner weighs."""
     plans = [
         (float(time_us), Plan(family, "it was asked for", config, precision, float(time_us)))
-        for family, precision, space, times_us in _estimates(problem, gpu, None)
+        for family, precision, space, times_us in _estimates(problem, gpu, exhaustive=exhaustive)
         for config, time_us in zip(space, times_us, strict=True)
     ]
     return [plan for _, plan in sorted(plans, key=lambda pair: pair[0])]

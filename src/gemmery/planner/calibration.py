@@ -40,8 +40,10 @@ class Calibration:
     models: dict[str, CostModel]
     races: dict[str, np.ndarray]  # for each kind, rows of batch, m, n, k and the speed-up over the vendor
 
-    def model(self, family: str, problem: Problem) -> CostModel:
-        return self.models.get(model_name(family, problem)) or CostModel()
+    def model(self, family: str, problem: Problem, gpu: Gpu) -> CostModel:
+        """The weights serve any GPU roughly. The correction holds only where it was learnt."""
+        model = self.models.get(model_name(family, problem)) or CostModel()
+        return model if gpu.name in self.gpus else model._replace(correction=())
 
     def case_for_vendor(self, problem: Problem, gpu: Gpu) -> str | None:
         """Why the vendor should have this problem, going by the nearest ones that were measured."""
@@ -62,7 +64,14 @@ class Calibration:
 @functools.cache
 def shipped() -> Calibration:
     data = json.loads((FOLDER / "calibration.json").read_text(encoding="utf-8"))
-    models = {name: CostModel(**model) for name, model in data["models"].items()}
+    corrections = {
+        family: [(np.array(weights, np.float32), np.array(biases, np.float32)) for weights, biases in layers]
+        for family, layers in data["corrections"].items()
+    }
+    models = {
+        name: CostModel(**model, correction=corrections.get(name.split()[0], ()))
+        for name, model in data["models"].items()
+    }
     return Calibration(
         tuple(data["gpus"]), models, {name: np.array(rows) for name, rows in data["races"].items()}
     )

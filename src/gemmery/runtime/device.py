@@ -25,6 +25,7 @@ def default() -> torch.device:
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu | None:
+    facts: Any  # PyTorch's stubs lack some of the fields
     if device.type == "xpu":
         facts = torch.xpu.get_device_properties(device)
         return identify(facts.name, "xpu", facts.gpu_subslice_count, 64 << 10, l2_bytes=0)

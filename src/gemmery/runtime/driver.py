@@ -35,7 +35,8 @@ def _function(cubin: bytes, name: str, device: int) -> Any:
     function = checked(cuda.cuModuleGetFunction(_module(cubin, device), name.encode()))
     attribute = cuda.CUfunction_attribute
     static_bytes = checked(cuda.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    free_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static_bytes
+    most = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    free_bytes = checked(cuda.cuDeviceGetAttribute(most, checked(cuda.cuDeviceGet(device)))) - static_bytes
     checked(
         cuda.cuFuncSetAttribute(
             function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, free_bytes

@@ -17,6 +17,6 @@ def active() -> bool:
 
 def switch_on() -> bool:
     """Whether the interpreter is on, after switching it on if that is still possible."""
-    if "triton" not in sys.modules:
+    if sys.modules.get("triton") is None:
         os.environ["TRITON_INTERPRET"] = "1"
     return active()

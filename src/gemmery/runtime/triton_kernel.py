@@ -63,6 +63,7 @@ class Call:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
+@functools.cache
 def installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
@@ -74,15 +75,12 @@ def overlaps(gpu: Gpu) -> bool:
 
 @functools.cache
 def _fingerprint(module: str) -> str:
-    """Of Triton and of the Python files beside `module` and one folder up, without importing either."""
-    folders = [Path(importlib.util.find_spec(name).origin).parent for name in ("triton", module)]  # type: ignore
-    files = [
-        folders[0] / "__init__.py",
-        *sorted(folders[1].glob("*.py")),
-        *sorted(folders[1].parent.glob("*.py")),
-    ]
-    builds = sorted(path.name for path in folders[0].parent.glob("*triton*.dist-info"))
-    return hashlib.sha256(repr((builds, [path.read_bytes() for path in files])).encode()).hexdigest()
+    """Of Triton's build and of the kernels beside `module` and one folder up, without importing any."""
+    triton, kernels = (Path(importlib.util.find_spec(name).origin) for name in ("triton", module))  # type: ignore
+    builds = sorted(path.name for path in triton.parents[1].glob("*triton*.dist-info"))
+    texts = [path.read_bytes() for folder in kernels.parents[:2] for path in sorted(folder.glob("*.py"))]
+    sources = [triton.read_bytes(), *(text for text in texts if b"@triton.jit" in text)]
+    return hashlib.sha256(repr((builds, sources)).encode()).hexdigest()
 
 
 def _size_types(call: Call) -> list[tuple[str, int]]:

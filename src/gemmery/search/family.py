@@ -5,12 +5,19 @@ from typing import Any, Protocol
 
 from gemmery.search.cost import Work
 from gemmery.values.gpu import Gpu
-from gemmery.values.problem import Problem
+from gemmery.values.problem import SWAPPED_ROLES, Problem
 from gemmery.values.space import Choices, Config, Space
 
 # Takes the problem's tensors in the order of `ROLES`, then alpha and beta. It belongs to the thread
 # that built it, and runs on the device that was current then.
 Launch = Callable[[Sequence[Any], float, float], None]
+
+
+def with_factors_swapped(problem: Problem, transposed: Launch) -> Launch:
+    """A launch for `problem`, from one for `problem.transposed()`."""
+    roles = list(problem.operands)
+    order = [roles.index(SWAPPED_ROLES.get(role, role)) for role in problem.transposed().operands]
+    return lambda tensors, alpha, beta: transposed([tensors[i] for i in order], alpha, beta)
 
 
 class Family(Protocol):
@@ -21,6 +28,9 @@ class Family(Protocol):
 
     def missing(self, gpu: Gpu) -> str | None:
         """The software that it needs and this machine lacks, if any."""
+
+    def unrivalled(self, problem: Problem) -> bool:
+        """Whether the families after it need not be ranked."""
 
     def space(self, problem: Problem, gpu: Gpu) -> Space:
         """The configurations worth considering. Each of them is correct.

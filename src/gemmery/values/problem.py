@@ -9,6 +9,7 @@ from gemmery.values import formats
 ACTIVATIONS = ("relu", "sigmoid", "silu", "gelu", "gelu_tanh")
 # A launch takes its tensors in this order, without the absent ones.
 ROLES = ("a", "b", "out", "b2", "scale_a", "scale_b", "c", "bias", "residual")
+SWAPPED_ROLES = {"a": "b", "b": "a", "scale_a": "scale_b", "scale_b": "scale_a"}
 
 Op = Literal["product", "gated", "sum", "axpy"]
 
@@ -72,7 +73,7 @@ class Problem:
     def operands(self) -> dict[str, Matrix]:
         return {role: matrix for role in ROLES if (matrix := getattr(self, role))}
 
-    @property
+    @cached_property
     def sides(self) -> int:
         """How many products share `a`."""
         return 2 if self.b2 else 1
@@ -81,12 +82,12 @@ class Problem:
     def fused(self) -> bool:
         return len(self.operands) > 3 or self.has_alpha or self.activation is not None
 
-    @property
+    @cached_property
     def planes(self) -> int:
         """Into how many 16-bit terms each float32 is split."""
         return formats.PLANES.get(self.precision or "", 1)
 
-    @property
+    @cached_property
     def arithmetic(self) -> str:
         """The kind of multiplication that the hardware does: a key of `Gpu.peak_tflops`."""
         if self.a.dtype in formats.HALVES or self.planes > 1:
@@ -120,9 +121,8 @@ class Problem:
 
     def transposed(self) -> "Problem":
         """The same product as outᵀ = bᵀ @ aᵀ. Its factors change places, and its scales do too."""
-        places = {"a": "b", "b": "a", "scale_a": "scale_b", "scale_b": "scale_a"}
-        flipped = dict.fromkeys(places) | {
-            places.get(role, role): matrix.transposed() for role, matrix in self.operands.items()
+        flipped = dict.fromkeys(SWAPPED_ROLES) | {
+            SWAPPED_ROLES.get(role, role): matrix.transposed() for role, matrix in self.operands.items()
         }
         return replace(self, m=self.n, n=self.m, **flipped)  # type: ignore[arg-type]
 

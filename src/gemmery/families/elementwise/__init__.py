@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemmery.runtime import triton_kernel
-from gemmery.search.cost import SERIAL, Work
+from gemmery.search.cost import SERIAL, TRAITS, Work
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
@@ -26,6 +26,10 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     return problem.op == "axpy"
 
 
+def unrivalled(problem: Problem) -> bool:
+    return False
+
+
 def missing(gpu: Gpu) -> str | None:
     return None if triton_kernel.installed() else "Triton"
 
@@ -40,6 +44,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         SERIAL: {"launch": 1.0, "last program": choices["block_bytes"] / 1e5},
         "SM": {"programs": programs * 0.01},
         "DRAM": {"dram": problem.total_bytes / gpu.dram_bytes_per_us},
+        TRAITS: {},
     }
 
 

@@ -3,14 +3,15 @@
 from gemmery.families.hopper import source
 from gemmery.families.hopper.factors import factors, packed_bytes
 from gemmery.families.hopper.model import work
-from gemmery.families.hopper.tiling import Tiling, space
+from gemmery.families.hopper.space import space
+from gemmery.families.hopper.tiling import Tiling
 from gemmery.runtime import nvrtc
-from gemmery.search.family import Launch
+from gemmery.search.family import Launch, with_factors_swapped
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config, ceil_div
 
-__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "work"]
+__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "unrivalled", "work"]
 
 NAME = "hopper"
 _INDEX_LIMIT = 2**30  # the kernels count rows, tiles and a factor's vectors in 32 bits
@@ -35,12 +36,24 @@ def missing(gpu: Gpu) -> str | None:
     return None if (nvrtc.version() or (0,)) >= (12,) else "NVRTC 12 and cuda-bindings"
 
 
+def unrivalled(problem: Problem) -> bool:
+    """Only a pass over the factors beforehand, or float64's single tile, can make another family faster."""
+    return not packed_bytes(problem) and problem.a.dtype != "float64"
+
+
+def as_launched(problem: Problem, gpu: Gpu, config: Config) -> tuple[Problem, Tiling]:
+    """The problem that the kernel sees, with its factors swapped if the configuration says so."""
+    problem = problem.transposed() if config["swapped"] else problem
+    return problem, Tiling(problem, gpu, {**config, "swapped": 0})
+
+
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[bytes]:
-    gemm = source.gemm(problem, Tiling(problem, gpu, config)).cubin()
+    gemm = source.gemm(*as_launched(problem, gpu, config)).cubin()
     return [source.pack(problem).cubin(), gemm] if packed_bytes(problem) else [gemm]
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     from gemmery.families.hopper import launch  # imports the driver, which only a CUDA machine has
 
-    return launch.build(problem, gpu, Tiling(problem, gpu, config))
+    built = launch.build(*as_launched(problem, gpu, config), gpu)
+    return with_factors_swapped(problem, built) if config["swapped"] else built

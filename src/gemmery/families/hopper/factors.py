@@ -22,6 +22,11 @@ class Factor:
     packed_bytes: int  # 0 where TMA reads the caller's tensor
 
     @property
+    def line_step(self) -> int:
+        """A tile holds a multiple of this many rows of A or columns of B: whole swizzles, or whole boxes."""
+        return 8 if self.k_major else 64
+
+    @property
     def lines(self) -> int:
         """The extent that is not K."""
         return self.rows if self.k_major else self.cols

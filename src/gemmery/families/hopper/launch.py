@@ -87,7 +87,7 @@ def _output_map(problem: Problem, parameters: driver.Parameters, index: int) -> 
     return driver.tensor_map(parameters, index, _TMA_ELEMENTS[size], shape, strides_bytes, box)
 
 
-def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
+def build(problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
     cubin, roles = source.gemm(problem, tiling).cubin(), list(problem.operands)
     offsets = workspace_offsets(problem, tiling)
     plan = schedule(problem, gpu, tiling, offsets)
@@ -112,14 +112,15 @@ def build(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch:
             packed_maps.append((point_at, offsets[factor.role]))
         else:
             maps.append((point_at, roles.index(factor.role)))
-    if plan.tma_stores:
-        maps.append((_output_map(problem, parameters, len(factors(problem))), roles.index("out")))
+    if plan.vector_stores and tiling.splits == 1:
+        lying = problem.transposed() if plan.turned else problem
+        maps.append((_output_map(lying, parameters, len(factors(problem))), roles.index("out")))
     pack = _packer(problem, offsets) if packed_maps else None
 
     blocks, threads = grid(tiling), source.threads(tiling)
     multiply = driver.launcher(gemm, parameters, blocks, threads, shared_bytes(plan), tiling.cluster)
     add_parts = None
-    if tiling.slices > 1:
+    if tiling.sliced:
         struct.pack_into("4i", memory, arguments_bytes, *tiling.cluster, tiling.slices)
         quads = min(tiling.tile_m, problem.m) * tiling.tile_n // 4
         adders = blocks[0] * blocks[1], ceil_div(quads, 128), 1

@@ -1,173 +1,161 @@
 """The work that the Hopper kernel does under each configuration, for the cost model."""
 
+import math
+
 import numpy as np
 
-from gemmery.families.hopper.factors import factors, packed_bytes
+from gemmery.families.hopper.factors import element_bytes, factors, packed_bytes
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
-from gemmery.search.cost import SERIAL, Work
+from gemmery.search.cost import SERIAL, TRAITS, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
-from gemmery.values.space import Choices, ceil_div
+from gemmery.values.space import Choices
 
 # Nominal rates, which calibration corrects: bytes per cycle and SM, and cycles.
-SHARED_RATE, INGEST_RATE, L2_RATE, STORE_RATE = 128, 64, 40, 16
-LAUNCH_CYCLES, LOAD_CYCLES, STEP_CYCLES = 2000, 1200, 100
+SHARED_RATE, L2_RATE, STORE_RATE = 128, 64, 32
+LAUNCH_CYCLES, STEP_CYCLES = 2000, 100
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     t, (a, b, *_) = Tiling(problem, gpu, choices), factors(problem)
-    cycle_us = 1 / gpu.rated_mhz
-    launch_us, dram_us = LAUNCH_CYCLES * cycle_us, 1 / gpu.dram_bytes_per_us
-    l2_us = cycle_us / (L2_RATE * gpu.sms)
+    cycle_us, dram_us = 1 / gpu.rated_mhz, 1 / gpu.dram_bytes_per_us
+    launch_us, step_us, l2_us = LAUNCH_CYCLES * cycle_us, STEP_CYCLES * cycle_us, cycle_us / L2_RATE
 
-    # The busiest SM, and the average one.
-    clusters = t.tiles * t.slices
-    waves = ceil_div(clusters, t.capacity)
-    steps, mean_steps = waves * t.steps, clusters * t.cluster_size * t.steps / gpu.sms
-    blocks = np.minimum(clusters, t.capacity << t.halved) * t.cluster_size
-    paired = t.halved * (waves > 1)
-    stages = np.minimum(t.stages, steps)
-    # The share of the next kernel's blocks that find room while this one runs.
-    slots = gpu.sms * (
-        1
-        + (
-            t.light
-            & (np.maximum(stages * t.stage_bytes + t.tail_bytes, t.exchange_bytes) < gpu.shared_bytes / 2)
-        )
-    )
-    early = np.clip(slots / blocks - 1, 0, 1)
+    # Waves and steps on the busiest SM, and steps on the average one.
+    load = t.tiles * t.slices / t.capacity
+    waves = np.ceil(load)
+    share = t.capacity * t.cluster_size * (1 / gpu.sms)
+    later, steps, mean_steps = waves - 1, waves * t.steps, load * share * t.steps
+    blocks = np.minimum(load, 1.0 + t.halved) * share  # per SM
+    paired = blocks > 1
+    own_steps = steps / (1.0 + paired)
+    stages = np.minimum(t.stages, own_steps)
+    ring_bytes = stages * t.stage_bytes
+    # The share of the next kernel's blocks that find room, and prefetch, while this one runs.
+    roomy = t.light & (np.maximum(ring_bytes + t.tail_bytes, t.exchange_bytes) < gpu.shared_bytes / 2)
+    early = np.minimum((1.0 + roomy) / blocks - 1, 1)
+    late_us = launch_us - launch_us * early
 
-    step_flops = (
-        2
-        * problem.terms
-        * t.tile_m
-        * t.width
-        * (ROW_BYTES // (2 if problem.planes > 1 else problem.a.element_bytes))
+    # One step.
+    area = t.tile_m * t.width
+    depth = problem.terms * ROW_BYTES / element_bytes(problem)
+    wgmma_us = area * (2 * depth * gpu.sms / gpu.flops_per_us(problem.arithmetic))
+    read_us = t.warpgroups * (t.width + 64) * (problem.terms * ROW_BYTES * cycle_us / SHARED_RATE)
+    write_us = t.stage_bytes * (cycle_us / SHARED_RATE)
+    a_us, b_us = (
+        size / sharers * (problem.planes * l2_us)
+        for size, sharers in ((t.a_bytes, t.cluster[1]), (t.b_bytes, t.cluster[0]))
     )
-    step_us = step_flops * gpu.sms / gpu.flops_per_us(problem.arithmetic)
-    read_us = problem.terms * t.warpgroups * (64 + t.width) * ROW_BYTES * (cycle_us / SHARED_RATE)
-    ingest_us = t.stage_bytes * (cycle_us / INGEST_RATE)
-    a_step_bytes, b_step_bytes = (
-        problem.planes * t.a_bytes / t.cluster[1],
-        problem.planes * t.b_bytes / t.cluster[0],
-    )
-    load_us = mean_steps * gpu.sms * (a_step_bytes + b_step_bytes) * l2_us
+    load_us = a_us + b_us
     # A box whose rows do not start on a line of L2 takes two requests a row.
-    a_skew, b_skew = (1 - np.gcd(x.pitch_bytes, ROW_BYTES) / ROW_BYTES for x in (a, b))
-    b_skew = b_skew if b.k_major else np.maximum(b_skew, 1 - np.gcd(t.width, 64) / 64)
-    skewed_bytes = a_step_bytes * a_skew + b_step_bytes * b_skew
-    boxes = problem.planes * np.maximum(
-        1 if a.k_major else t.a_bytes // 8192, 1 if b.k_major else t.b_bytes // 8192
+    a_skew, b_skew = (1 - math.gcd(x.pitch_bytes, ROW_BYTES) / ROW_BYTES for x in (a, b))
+    odd_width, b_across = t.width & 63 > 0, t.either(1 - b.k_major, 1 - a.k_major)
+    skew_us = a_us * t.either(a_skew, b_skew) + b_us * np.maximum(
+        t.either(b_skew, a_skew), odd_width * (0.75 * b_across)
+    )
+    boxes = np.maximum(
+        t.either(1 - a.k_major, 1 - b.k_major) * t.warpgroups, b_across * t.b_bytes * (1 / 8192)
     )
 
-    whole, in_cluster, sliced = t.splits == 1, t.cluster[2] > 1, t.slices > 1
-    out_bytes = problem.size_bytes("out")
-    store_us = (
-        np.minimum(t.tile_m, problem.m) * t.tile_n * problem.out.element_bytes * (cycle_us / STORE_RATE)
-    )
-    ragged = t.tile_n * problem.out.element_bytes % ROW_BYTES > 0
+    # One tile's end.
+    split, in_cluster, clustered = t.splits > 1, t.cluster[2] > 1, t.cluster_size > 1
+    store_us = ~split * t.live_rows * t.tile_n * (problem.out.element_bytes * cycle_us / STORE_RATE)
+    # Tiles that meet inside 64 bytes of the output make L2 fetch what they are about to overwrite.
+    ragged_us = store_us * ((t.tile_n * problem.out.element_bytes & 63 > 0) > t.swapped)
     scalar = not (problem.out.col_stride == 1 and problem.out.rows_aligned_to(16))
-    finish_us = whole * problem.fused * t.tile_m * t.tile_n * (cycle_us / 16)
-    part_us = t.part_bytes * (cycle_us / STORE_RATE)
+    epilogue = (problem.activation is not None) + bool(problem.c or problem.residual) + problem.fused / 4
 
-    # Tiles in flight share their factors in L2. Each wave fetches its own rows and columns again.
-    factor_bytes = sum(problem.size_bytes(x.role) for x in factors(problem))
-    wave_lines = 2 * np.sqrt(blocks * t.tile_m * t.width)
-    refetch_bytes = np.maximum(0, mean_steps * wave_lines * ROW_BYTES * problem.planes - factor_bytes) * (
-        factor_bytes > gpu.l2_bytes / 2
+    # Tiles in flight share their factors in L2, but each wave fetches its own rows and columns.
+    a_size, b_size = problem.size_bytes("a"), problem.sides * problem.size_bytes("b")
+    factor_us, out_us = (
+        (a_size + b_size) * dram_us,
+        problem.total_bytes * dram_us - (a_size + b_size) * dram_us,
     )
-    unstreamed_bytes = problem.size_bytes("a") * (t.cols > 1) + problem.sides * problem.size_bytes("b") * (
-        t.rows > 1
-    )
-    spare_bytes = np.minimum(early * blocks * stages * t.stage_bytes, factor_bytes)
+    cached_us = t.either(a_size * dram_us, b_size * dram_us) * (t.cols > 1) + t.either(
+        b_size * dram_us, a_size * dram_us
+    ) * (t.rows > 1)
+    wave_us = np.sqrt(blocks * area) * (2 * gpu.sms**0.5 * ROW_BYTES * problem.planes * dram_us)
+    overflow = max(0, 1 - gpu.l2_bytes / 2 / (a_size + b_size))
+    first_us = np.minimum(blocks * ring_bytes * (gpu.sms * dram_us), factor_us)
     packed = packed_bytes(problem)
-    repacked_bytes = packed + sum(problem.size_bytes(x.role) for x in factors(problem) if x.packed_bytes)
+    prefetched_us = first_us * early * (packed == 0)
+    transposing = sum(x.packed_bytes for x in factors(problem) if x.source.col_stride != 1)
 
     return {
         SERIAL: {
             "launch": launch_us,
-            "late launch": (1 - early) * launch_us,
-            "cluster launch": (t.cluster_size > 1) * launch_us / 4,
-            "late cluster launch": (1 - early) * (t.cluster_size > 1) * launch_us / 4,
-            "first stage": ingest_us,
-            "first fetch": (1 - early)
-            * np.minimum(blocks * stages * t.stage_bytes, factor_bytes)
-            * dram_us
-            / 4,
-            "last store": whole * store_us / 2,
-            "last stores": whole * out_bytes / waves * dram_us / 2,
-            "last ragged store": whole * ragged * store_us / 4,
-            "last scalar store": scalar * store_us,
-            "last epilogue": finish_us,
-            "cluster sum": in_cluster * launch_us / 2,
-            "cluster parts": in_cluster * part_us / 2,
-            "cluster finish": in_cluster * part_us / t.cluster[2] / 2,
-            "crowded clusters": in_cluster * paired * t.steps * ingest_us / 4,
-            "workspace sum": sliced * launch_us,
-            "workspace slices": sliced * t.slices * STEP_CYCLES * cycle_us / 2,
+            "late launch": late_us,
+            "late cluster launch": late_us * clustered,
+            "first stage": write_us,
+            "first fetch": first_us - prefetched_us,
+            "last store": store_us,
+            "last ragged store": ragged_us,
+            "last scalar store": store_us * scalar,
+            "last epilogue": store_us * epilogue,
+            "cluster sum": in_cluster * launch_us,
+            "cluster parts": t.exchange_bytes * (cycle_us / STORE_RATE),
+            "workspace sum": t.sliced * launch_us,
             "workspace parts": t.parts_bytes * dram_us,
             "pack launch": (packed > 0) * launch_us,
-            "pack": repacked_bytes * dram_us,
+            "pack": 2 * packed * dram_us,
+            "transposing pack": transposing * dram_us,
         },
         "tensor cores": {
-            "wgmma": steps * step_us,
-            "lone warpgroup": (t.warpgroups == 1) * (1 - paired) * steps * step_us / 8,
-            "two warpgroups": (t.warpgroups == 2) * steps * step_us / 8,
-            "step": steps * STEP_CYCLES * cycle_us / 4,
-            "tile": (waves - 1) * STEP_CYCLES * cycle_us,
-            "store": (waves - 1) * store_us / 8,
-            "unheld store": (waves - 1)
-            * ((t.warpgroups == 3) | t.light & (t.warpgroups == 2))
-            * (1 - paired)
-            * store_us
-            / 8,
-            "ragged store": (waves - 1) * ragged * store_us / 8,
-            "scalar store": (waves - 1) * scalar * store_us / 2,
-            "epilogue": (waves - 1) * finish_us,
+            "wgmma": steps * wgmma_us,
+            "tile": later * step_us,
+            "store": later * store_us,
+            "ragged store": later * ragged_us,
+            "scalar store": later * store_us * scalar,
+            "epilogue": later * store_us * epilogue,
         },
-        "shared memory": {"operand reads": steps * read_us, "stage writes": steps * ingest_us / 4},
+        "shared memory": {"operand reads": steps * read_us, "stage writes": steps * write_us},
         "power": {
-            "wgmma energy": mean_steps * step_us * np.minimum(1, problem.m / t.tile_m),
-            "shared energy": mean_steps * read_us / 8,
-            "L2 energy": load_us / 8,
-            "DRAM energy": (problem.total_bytes + refetch_bytes) * dram_us / 8,
+            "wgmma energy": mean_steps * wgmma_us / 2,
+            "shared energy": mean_steps * read_us / 2,
+            "refetch energy": mean_steps * wave_us * overflow,
         },
         "pipeline": {
-            "load latency": steps / (stages << paired) * LOAD_CYCLES * cycle_us,
-            "stage latency": steps / (stages << paired) * (step_us + ingest_us),
-            "multicast latency": (t.cluster[0] * t.cluster[1] > 1)
-            * steps
-            / (stages << paired)
-            * STEP_CYCLES
-            * cycle_us,
+            "load latency": own_steps / stages * (10 * step_us),
+            "stage latency": own_steps / stages * (wgmma_us + write_us),
         },
         "issue": {
-            "stages": steps / (1 + paired) * STEP_CYCLES * cycle_us,
-            "boxes": steps / (1 + paired) * boxes * STEP_CYCLES * cycle_us / 2,
-            "tiles": waves / (1 + paired) * 4 * STEP_CYCLES * cycle_us,
-        },
-        "SM ports": {
-            "ingest": steps * ingest_us / 2,
-            "requests": steps * (a_step_bytes + b_step_bytes) * (cycle_us / INGEST_RATE) / 2,
-            "skewed requests": steps * skewed_bytes * (cycle_us / INGEST_RATE) / 2,
+            "steps": own_steps * step_us,
+            "boxes": own_steps * boxes * step_us,
+            "tiles": waves * step_us,
         },
         "L2": {
-            "loads": load_us / 2,
-            "loads of narrow factors": mean_steps
-            * gpu.sms
-            * (a_step_bytes * (t.rows == 1) + b_step_bytes * (t.cols == 1))
-            * l2_us
-            / 4,
-            "skewed loads": mean_steps * gpu.sms * skewed_bytes * l2_us / 2,
-            "L2 stores": out_bytes * l2_us,
-            "skewed stores": out_bytes * l2_us * (ragged | scalar),
+            "requests": steps * load_us,
+            "skewed requests": steps * skew_us,
+            "loads": mean_steps * load_us,
+            "skewed loads": mean_steps * skew_us,
         },
         "DRAM": {
-            "factors": (factor_bytes - spare_bytes) * dram_us,
-            "prefetched factors": spare_bytes * dram_us / 2,
-            "cached factors": unstreamed_bytes * dram_us / 8,
-            "refetches": refetch_bytes * dram_us / 4,
-            "output": min(out_bytes, gpu.l2_bytes / 4) * dram_us / 4,
-            "spilled output": max(0, problem.total_bytes - factor_bytes - gpu.l2_bytes / 4) * dram_us,
+            "factors": factor_us - prefetched_us,
+            "prefetched": prefetched_us,
+            "cached": cached_us / 8,
+            "output": out_us,
+        },
+        TRAITS: {
+            "warpgroups": t.warpgroups,
+            "width": t.width * (1 / 128),
+            "odd width": odd_width,
+            "width alignment": (t.width & 15 == 0) * 0.5 + (t.width & 31 == 0),
+            "swapped": t.swapped,
+            "rows share": t.cluster[0],
+            "columns share": t.cluster[1],
+            "cluster depth": t.cluster[2] * 0.25,
+            "halved": t.halved,
+            "roomy": roomy,
+            "blocks per SM": blocks,
+            "early": early,
+            "few waves": 1 / waves,
+            "full waves": load / waves,
+            "few stages": 3 / stages,
+            "few rows": 1 / t.rows,
+            "few columns": 1 / t.cols,
+            "live rows": t.live_rows / t.tile_m,
+            "batched": problem.batch > 1,
+            "element size": element_bytes(problem) / 2,
+            "planes": problem.planes,
         },
     }

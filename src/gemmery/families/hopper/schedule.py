@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from gemmery.families.hopper.factors import factors, packed_bytes
-from gemmery.families.hopper.tiling import BARRIER_BYTES, CHUNK_BYTES, Tiling
+from gemmery.families.hopper.tiling import BARRIER_BYTES, Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
@@ -54,8 +54,8 @@ class Schedule(NamedTuple):
     stream_a: bool
     stream_b: bool
     stream_out: bool
+    turned: bool
     vector_stores: bool
-    tma_stores: bool
     exponents_at: tuple[int, ...]
     partials_at: int
 
@@ -67,7 +67,7 @@ class Schedule(NamedTuple):
 def grid(tiling: Tiling) -> tuple[int, int, int]:
     """Without a split, no more clusters than run at once: each goes on to further tiles."""
     clusters = tiling.tiles if tiling.splits > 1 else min(tiling.tiles, tiling.capacity << tiling.halved)
-    return int(clusters * tiling.cluster[0]), tiling.cluster[1], tiling.splits
+    return int(clusters * tiling.cluster[0]), tiling.cluster[1], int(tiling.splits)
 
 
 def shared_bytes(plan: Schedule) -> int:
@@ -79,15 +79,16 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
     tiles_each = ceil_div(t.tiles * t.cluster[0], grid(t)[0])
     stages = int(min(t.stages, t.steps * tiles_each))
     ring_bytes = stages * int(t.stage_bytes)
-    buffer_bytes = 4 * t.warpgroups * CHUNK_BYTES
-    buffers = 2 if t.splits == 1 and ring_bytes + 2 * buffer_bytes <= t.free_bytes else 1
+    buffers = 2 if t.splits == 1 and ring_bytes + 2 * t.tail_bytes <= t.free_bytes else 1
     barriers_at = max(ring_bytes + buffers * t.tail_bytes, t.exchange_bytes)
 
     # A band is as tall as makes the tiles in flight a square.
     square_rows = (t.capacity * t.tile_n * t.cluster[1] / (t.tile_m * t.cluster[0])) ** 0.5
     band_rows = ceil_div(t.rows, max(1, round(t.rows / square_rows)))
     last_band = (t.rows - 1) // band_rows
-    vector_stores = problem.out.col_stride == 1 and problem.out.rows_aligned_to(16)
+    turnable = t.splits == 1 and problem.out.element_bytes == 2 and problem.sides == 1
+    turned = turnable and problem.out.row_stride == 1 and problem.out.col_stride != 1
+    lines = problem.out.transposed() if turned else problem.out
     return Schedule(
         m=problem.m,
         n=problem.n,
@@ -116,8 +117,8 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         stream_a=t.cols == 1,
         stream_b=t.rows == 1,
         stream_out=problem.size_bytes("out") > gpu.l2_bytes,
-        vector_stores=vector_stores,
-        tma_stores=vector_stores and t.splits == 1 and problem.out.dtype != "float64",
+        turned=turned,
+        vector_stores=lines.col_stride == 1 and lines.rows_aligned_to(16),
         exponents_at=tuple(offsets.get(f"{role} exponents", 0) // 128 for role in ("a", "b", "b2")),
         partials_at=offsets["parts"] // 128,
     )

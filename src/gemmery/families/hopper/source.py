@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmery.families.hopper.factors import element_bytes, factors
-from gemmery.families.hopper.tiling import Tiling, kernel_widths, promotes
+from gemmery.families.hopper.kernels import Kind, kernel_widths
+from gemmery.families.hopper.tiling import Tiling
 from gemmery.runtime import nvrtc
 from gemmery.values import formats
 from gemmery.values.problem import Problem
@@ -55,9 +56,8 @@ def _constants(**values: float) -> str:
 
 
 def _planes(problem: Problem) -> str:
-    ratio = 2.0**-8 if problem.precision == "bf16x6" else 1.0
     scaled = int(problem.precision == "fp16x3")
-    return _constants(PLANES=problem.planes, PLANE_RATIO=ratio) + f"#define SCALED_PLANES {scaled}\n"
+    return _constants(PLANES=problem.planes) + f"#define SCALED_PLANES {scaled}\n"
 
 
 @functools.cache
@@ -114,17 +114,16 @@ def threads(tiling: Tiling) -> int:
 
 
 def gemm(problem: Problem, tiling: Tiling) -> Source:
-    a, b, *_ = factors(problem)
-    widths = next(
-        w for w in kernel_widths(problem, tiling.warpgroups, tiling.splits > 1) if tiling.width in w
-    )
+    kind, (a, b, *_) = Kind.of(problem), factors(problem)
+    widths = next(w for w in kernel_widths(kind, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
     resident_blocks = 2 if tiling.light else 1
     producer_registers, consumer_registers = _register_shares(tiling)
     even_share = min(255, 512 // ceil_div(resident_blocks * threads(tiling), 128) // 8 * 8)
-    sum_registers = widths[-1] // 2 * (1 + promotes(problem))
+    sum_registers = widths[-1] // 2 * (1 + kind.promotes)
     output_registers = widths[-1] // problem.sides * problem.out.element_bytes // 8
     config = (
         f"using Acc = {formats.accumulator(problem.a.dtype)};\nusing Out = {problem.out.dtype};\n"
+        f"using Word = {'u32' if problem.out.element_bytes == 2 else 'Out'};\n"
         f"#define SPLIT_K {int(tiling.splits > 1)}\n"
     )
     config += _constants(
@@ -133,7 +132,7 @@ def gemm(problem: Problem, tiling: Tiling) -> Source:
         B_K_MAJOR=b.k_major,
         SIDES=problem.sides,
         TENSORS=len(problem.operands),
-        PROMOTE=promotes(problem),
+        PROMOTE=kind.promotes,
         WARPGROUPS=tiling.warpgroups,
         THREADS=threads(tiling),
         MIN_WIDTH=widths[0],

@@ -14,7 +14,7 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config
 
-__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "work"]
+__all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "unrivalled", "work"]
 
 NAME = "portable"
 
@@ -23,6 +23,10 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     # Before sm_89, Triton has no e4m3.
     lacks_e4m3 = gpu.arch.startswith("sm_") and int(gpu.arch[3:]) < 89
     return problem.op != "axpy" and not (lacks_e4m3 and "float8_e4m3fn" in (problem.a.dtype, problem.b.dtype))
+
+
+def unrivalled(problem: Problem) -> bool:
+    return False
 
 
 def missing(gpu: Gpu) -> str | None:

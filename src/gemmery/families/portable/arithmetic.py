@@ -40,22 +40,21 @@ def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peel(x: tl.tensor, dtype: tl.constexpr, gain: tl.constexpr) -> tl.tuple:
-    """A 16-bit plane of `x`, and `gain` times what that misses."""
+def _peel(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """A 16-bit plane of `x`, and what that misses."""
     plane = narrow(x, dtype)
-    return plane, (x - widen(plane, tl.float32)) * gain
+    return plane, x - widen(plane, tl.float32)
 
 
 @triton.jit
 def _bf16x6(a: tl.tensor, b: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    """Three planes hold every bit of a float32. The gain keeps that so for subnormals."""
-    a0, a = _peel(a, tl.bfloat16, 256.0)
-    b0, b = _peel(b, tl.bfloat16, 256.0)
-    a1, a = _peel(a, tl.bfloat16, 256.0)
-    b1, b = _peel(b, tl.bfloat16, 256.0)
+    """Three planes hold every bit of a float32, once a gain of 2^16 has brought subnormals into range."""
+    a0, a = _peel(a * 2.0**16, tl.bfloat16)
+    b0, b = _peel(b * 2.0**16, tl.bfloat16)
+    a1, a = _peel(a, tl.bfloat16)
+    b1, b = _peel(b, tl.bfloat16)
     part = _dot(a1, b1, _dot(a0, narrow(b, tl.bfloat16), _dot(narrow(a, tl.bfloat16), b0, zeros)))
-    part = _dot(a0, b1, _dot(a1, b0, part * (1 / 256)))
-    return _dot(a0, b0, part * (1 / 256))
+    return _dot(a0, b0, _dot(a0, b1, _dot(a1, b0, part))) * 2.0**-32
 
 
 @triton.jit
@@ -76,8 +75,8 @@ def _times_power_of_two(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def _fp16x3(a: tl.tensor, b: tl.tensor, zeros: tl.tensor) -> tl.tensor:
     a_exponent, b_exponent = _exponent(a, 1), _exponent(b, 0)
-    a0, a = _peel(_times_power_of_two(a, -a_exponent), tl.float16, 1.0)
-    b0, b = _peel(_times_power_of_two(b, -b_exponent), tl.float16, 1.0)
+    a0, a = _peel(_times_power_of_two(a, -a_exponent), tl.float16)
+    b0, b = _peel(_times_power_of_two(b, -b_exponent), tl.float16)
     part = _dot(a0, b0, _dot(a0, b.to(tl.float16), _dot(a.to(tl.float16), b0, zeros)))
     return _times_power_of_two(part, a_exponent + b_exponent)
 

@@ -101,7 +101,7 @@ def _restore(
     depth: tl.tensor,
     sums: tl.tensor,
 ) -> tl.tensor:
-    """The planes of an infinity make NaN, so whatever is not finite is summed again by plain FMA."""
+    """Sums again by plain FMA what is not finite: planes can overflow, and an infinity's make NaN."""
     if tl.min(is_finite(sums).to(tl.int32)) == 0:
         batch, rows, cols, _ = tile
         again = tl.zeros_like(sums)

@@ -3,86 +3,92 @@
 import numpy as np
 
 from gemmery.families.portable.tiling import Tiling
-from gemmery.search.cost import SERIAL, Work
+from gemmery.search.cost import SERIAL, TRAITS, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Matrix, Problem
-from gemmery.values.space import Choices, ceil_div
+from gemmery.values.space import Choices
 
 # Nominal rates, which calibration corrects: bytes per cycle and SM, and cycles.
-SHARED_RATE, L2_RATE = 128, 32
-LAUNCH_CYCLES, LOAD_CYCLES = 2000, 1000
+L2_RATE, LAUNCH_CYCLES, LOAD_CYCLES = 32, 2000, 1000
+REGISTER_BYTES = 256 << 10
 
 
 def _narrowness(matrix: Matrix) -> float:
     """How many more loads it takes than if all were 16 bytes wide."""
     rows = matrix if matrix.col_stride == 1 else matrix.transposed()
-    widths = [width for width in (16, 8, 4) if rows.col_stride == 1 and rows.rows_aligned_to(width)]
-    return 16 / max([*widths, matrix.element_bytes]) - 1
+    widths = (width for width in (16, 8, 4) if rows.col_stride == 1 and rows.rows_aligned_to(width))
+    return 16 / max(next(widths, 1), matrix.element_bytes) - 1
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     t = Tiling(problem, gpu, choices)
     cycle_us = 1 / gpu.rated_mhz
-    launch_us, dram_us, l2_us = LAUNCH_CYCLES * cycle_us, 1 / gpu.dram_bytes_per_us, cycle_us / L2_RATE
+    launch_us, latency_us, l2_us = LAUNCH_CYCLES * cycle_us, LOAD_CYCLES * cycle_us, cycle_us / L2_RATE
 
-    programs, depth_steps = ceil_div(t.tiles * t.splits, gpu.sms), t.depth // t.k  # on the busiest SM
-    steps, row = programs * depth_steps, t.m == 1
-    sums_bytes = problem.sides * np.where(row, t.k, t.m) * t.n * t.sum_bytes
-    registers_bytes = 2 * sums_bytes + t.warps * 32 * 4 * 40
-    resident = np.clip(
-        np.minimum(
-            gpu.shared_bytes // np.maximum(t.shared_bytes(problem), 1), (256 << 10) // registers_bytes
-        ),
+    # Programs and steps on the busiest SM, which runs `resident` programs at a time.
+    load, depth = t.tiles * t.splits * (1 / gpu.sms), t.depth / t.k
+    programs, row, split = np.ceil(load), t.m == 1, t.splits > 1
+    sums_bytes = np.where(row, t.k, t.m) * t.n * (problem.sides * t.sum_bytes)
+    resident = np.maximum(
         1,
-        32,
+        np.minimum(
+            gpu.shared_bytes // (t.shared_bytes + 8192), REGISTER_BYTES // (2 * sums_bytes + 5120 * t.warps)
+        ),
     )
-    rounds = ceil_div(programs, resident)
+    steps, rounds = programs * depth, np.ceil(programs / resident)
+    turns = rounds * depth
 
-    a_bytes, b_bytes = (
-        lines * t.k * problem.a.element_bytes
-        for lines in (np.minimum(t.m, problem.m), problem.sides * np.minimum(t.n, problem.n))
-    )
-    narrow_bytes = a_bytes * _narrowness(problem.a) + b_bytes * _narrowness(problem.b)
-    step_us = (
-        2 * problem.sides * problem.terms * t.m * t.n * t.k * gpu.sms / gpu.flops_per_us(problem.arithmetic)
-    )
+    step_us = t.k * (problem.a.element_bytes * l2_us)
+    a_us, b_us = np.minimum(t.m, problem.m) * step_us, np.minimum(t.n, problem.n) * step_us * problem.sides
+    narrow_a, narrow_b = _narrowness(problem.a), _narrowness(problem.b)
+    across_a, across_b = problem.a.col_stride != 1, problem.b.row_stride != 1
+    flop_us = problem.sides * problem.terms * 2 * gpu.sms / gpu.flops_per_us(problem.arithmetic)
+    product_us = ~row * t.m * t.n * t.k * flop_us
     # Warps tile the block about squarely, and each reads its own rows and columns.
-    read_us = ~row * t.stage_bytes * np.sqrt(t.warps) * (cycle_us / SHARED_RATE)
-    turned = (problem.a.col_stride != 1) * a_bytes + (problem.b.row_stride != 1) * b_bytes
-    store_us = t.m * t.n * problem.out.element_bytes * l2_us
+    read_us = ~row * t.stage_bytes * np.sqrt(t.warps) * (l2_us / 4)
+    narrow_us = a_us * (narrow_a / 4) + b_us * (narrow_b / 4)
+    store_us = t.m * t.n * (problem.out.element_bytes * l2_us)
 
     return {
         SERIAL: {
-            "launch": ~row * launch_us,
-            "row launch": row * launch_us,
+            "launch": launch_us,
             "last store": store_us,
-            "sum launch": (t.splits > 1) * launch_us,
-            "sum latency": (t.splits > 1) * t.splits * LOAD_CYCLES * cycle_us / 16,
-            "parts": t.parts_bytes * dram_us,
+            "last epilogue": store_us * problem.fused,
+            "sum launch": split * launch_us,
+            "sum latency": t.splits * (latency_us / 16),
+            "parts": t.parts_bytes * (1 / gpu.dram_bytes_per_us),
         },
         "arithmetic": {
-            "products": ~row * steps * step_us,
-            "small products": ~row * (t.m < 64) * steps * step_us,
+            "products": steps * product_us,
             "operand reads": steps * read_us,
-            "reads along K": ~row * steps * (a_bytes + b_bytes - turned) * l2_us / 4,
-            "reads across K": ~row * steps * turned * l2_us / 4,
-            "narrow loads": steps * narrow_bytes * l2_us / 4,
-            "row products": row * steps * t.n * t.k * cycle_us / 64,
-            "row sums": row * programs * sums_bytes * cycle_us / SHARED_RATE,
-            "steps": steps * t.warps * 8 * cycle_us,
-            "programs": programs * 50 * cycle_us,
+            "reads across K": steps * (a_us * across_a + b_us * across_b),
+            "narrow loads": steps * narrow_us,
+            "row products": row * steps * sums_bytes * (l2_us / 8),
+            "programs": programs * (latency_us / 20),
             "stores": programs * store_us * (1 + _narrowness(problem.out) / 4),
         },
         "latency": {
-            "rounds": rounds * LOAD_CYCLES * cycle_us,
-            "step latency": ~row * rounds * depth_steps * LOAD_CYCLES * cycle_us / 4,
-            "row step latency": row * rounds * depth_steps * LOAD_CYCLES * cycle_us,
-            "narrow latency": rounds * depth_steps * (narrow_bytes > 0) * LOAD_CYCLES * cycle_us,
-            "warp arithmetic": ~row * rounds * depth_steps * (step_us + read_us) * 4 / t.warps / 2,
+            "rounds": rounds * latency_us,
+            "step latency": turns / t.stages * latency_us,
+            "narrow latency": turns * (latency_us * (narrow_a + narrow_b > 0)),
+            "warp arithmetic": turns * (product_us + read_us + narrow_us) / t.warps,
         },
-        "L2": {"loads": steps * (a_bytes + b_bytes) * l2_us},
-        "DRAM": {
-            "operands": ~row * problem.total_bytes * dram_us,
-            "streamed operands": row * problem.total_bytes * dram_us,
+        "L2": {"loads": steps * (a_us + b_us)},
+        "DRAM": {"operands": problem.total_bytes / gpu.dram_bytes_per_us},
+        TRAITS: {
+            "row": row,
+            "tile rows": np.sqrt(t.m * (1 / 64)),
+            "tile columns": np.sqrt(t.n * (1 / 64)),
+            "warps": t.warps * 0.25,
+            "few programs": 1 / programs,
+            "full waves": load / programs,
+            "few resident": 1 / resident,
+            "few steps": 1 / depth,
+            "a across K": across_a,
+            "b across K": across_b,
+            "element size": problem.a.element_bytes / 4,
+            "planes": problem.planes,
+            "plain FMA": problem.arithmetic == "float32",
+            "sides": problem.sides,
         },
     }

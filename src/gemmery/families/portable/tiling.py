@@ -1,13 +1,11 @@
 """The free choices of the portable kernel, and all that follows from them."""
 
-import numpy as np
-
 from gemmery.values import formats
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
-from gemmery.values.space import Choices, Numbers, Space, ceil_div, round_up
+from gemmery.values.space import Choices, Space, ceil_div, round_up
 
-WORKSPACE_LIMIT_BYTES = 32 << 20
+_WORKSPACE_LIMIT_BYTES = 32 << 20
 
 # tile_m, tile_n, the bytes of K in a step, warps and stages. Each is a kernel to compile.
 _MATRIX_UNITS = (
@@ -48,25 +46,25 @@ class Tiling:
         self.splits = ceil_div(max(problem.k, 1), self.depth)
         self.stage_bytes = (self.m + problem.sides * self.n) * self.k * problem.a.element_bytes
         self.sum_bytes = formats.BYTES[formats.accumulator(problem.a.dtype)]
-        self.parts_bytes = (
-            (self.splits > 1)
-            * self.splits
-            * (problem.sides * problem.batch * problem.m * problem.n * self.sum_bytes)
-        )
+        self.parts_bytes = (self.splits > 1) * self.splits * _part_bytes(problem)
+        self.shared_bytes = (self.m > 1) * (self.stages + _spare_stages(problem)) * self.stage_bytes
 
-    def shared_bytes(self, problem: Problem) -> Numbers:
-        """At most this: the stages, and one more where a tile is converted before it is multiplied."""
-        converted = (
-            2 if problem.arithmetic == "float8" or problem.planes > 1 else problem.a.element_bytes != 2
-        )
-        return (self.m > 1) * (self.stages + converted) * self.stage_bytes
+
+def _part_bytes(problem: Problem) -> int:
+    sum_bytes = formats.BYTES[formats.accumulator(problem.a.dtype)]
+    return problem.sides * problem.batch * problem.m * problem.n * sum_bytes
+
+
+def _spare_stages(problem: Problem) -> int:
+    """The shared memory that Triton may take to convert or transpose a tile before it is multiplied."""
+    return 2 if problem.arithmetic == "float8" or problem.planes > 1 else problem.a.element_bytes != 2
 
 
 def _menu(problem: Problem, gpu: Gpu) -> list[tuple[int, ...]]:
     tiles = {"float32": _PLAIN_FMA, "float64": _FLOAT64}.get(problem.arithmetic, _MATRIX_UNITS)
     # Two products, or a part beside each sum, take twice the registers.
     most_sums = 128 * 256 // problem.sides // (1 + (problem.planes > 1 or problem.a.element_bytes == 8))
-    menu = [tile for tile in tiles if tile[0] * tile[1] <= most_sums]
+    menu: list[tuple[int, ...]] = [tile for tile in tiles if tile[0] * tile[1] <= most_sums]
     if problem.batch_invariant and gpu.arch == "interpreter":  # its tl.dot is BLAS, which treats rows unalike
         return [(1, 256, 4096, 4, 1)]
     if problem.batch_invariant:  # tiles of different sizes may use different instructions
@@ -80,14 +78,14 @@ def _menu(problem: Problem, gpu: Gpu) -> list[tuple[int, ...]]:
 
 def space(problem: Problem, gpu: Gpu) -> Space:
     rows = []
-    for m, n, k_bytes, warps, stages in _menu(problem, gpu):
+    splitting = not problem.batch_invariant and problem.k < 2**31  # a part's start is counted in 32 bits
+    for m, n, k_bytes, warps, most_stages in _menu(problem, gpu):
         k = k_bytes // (4 if m == 1 else problem.a.element_bytes)
+        stage_bytes = (m + problem.sides * n) * k_bytes
+        stages = 1 if m == 1 else min(most_stages, gpu.shared_bytes // stage_bytes - _spare_stages(problem))
         tiles = problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, n)
-        most_splits = 1 if problem.batch_invariant else min(problem.k // (2 * k), 64)
-        fills = {min(programs * gpu.sms // tiles, most_splits) for programs in (1, 2, 4)}
-        rows += [(m, n, k, warps, stages, splits) for splits in sorted({1} | fills - {0})]
-    candidates = Space.of(("tile_m", "tile_n", "tile_k", "warps", "stages", "splits"), rows)
-    t = Tiling(problem, gpu, candidates.columns)
-    excess_bytes = np.maximum(0, t.shared_bytes(problem) - gpu.shared_bytes)
-    t.stages -= ceil_div(excess_bytes, t.stage_bytes)
-    return candidates.where((t.stages >= 1) & (t.parts_bytes <= WORKSPACE_LIMIT_BYTES) & (t.tiles < 2**31))
+        most_splits = min(problem.k // (2 * k), 64, _WORKSPACE_LIMIT_BYTES // _part_bytes(problem))
+        fills = {min(programs * gpu.sms // tiles, most_splits) for programs in (1, 2, 4) if splitting}
+        if stages >= 1 and tiles < 2**31:
+            rows += [(m, n, k, warps, stages, splits) for splits in sorted({1} | fills - {0})]
+    return Space.of(("tile_m", "tile_n", "tile_k", "warps", "stages", "splits"), rows)

@@ -45,7 +45,7 @@ struct Schedule {
   int owned_rows;     // of a tile whose K is split across a cluster
   int prefetch_blocks, lead_blocks;
   int stream_a, stream_b, stream_out;  // used once, so first to leave L2
-  int vector_stores, tma_stores;
+  int turned, vector_stores;  // see outbox.cuh
   int exponents_at[3], partials_at;  // in the workspace, in units of 128 bytes
 };
 

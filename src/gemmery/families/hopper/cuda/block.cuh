@@ -9,7 +9,7 @@ template <class Consume> INLINE void run_block(const Arguments& args, Consume co
   if (threadIdx.x == CONSUMERS) {
     tma::prefetch_map(args.a);
     UNROLL for (const TensorMap& map : args.b) tma::prefetch_map(map);
-    if (args.schedule.tma_stores) tma::prefetch_map(args.out);
+    if (!SPLIT_K && args.schedule.vector_stores) tma::prefetch_map(args.out);
   }
   __syncthreads();
   if (peer_count() > 1) cluster::meet();

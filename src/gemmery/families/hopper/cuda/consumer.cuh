@@ -62,21 +62,15 @@ struct Consumer {
   }
 
   // The tensor cores' accumulator truncates, so here it only sums one stage, which is then added
-  // in float32. Plane p of a split factor is worth PLANE_RATIO^p: products of planes are summed by
-  // Horner's rule, smallest first, and those too small for float32 are left out.
+  // in float32. Products of planes go smallest first, without those too small for float32 to notice.
   template <int WIDTH> INLINE void promote(Acc (&sums)[SUMS], Acc (&part)[SUMS], int count) {
     __builtin_assume(count > 0);
     ROLLED for (int block = 0; block < count; ++block, ring.advance()) {
       mbarrier::wait(ring.full, ring.lap);
-      UNROLL for (int order = PLANES - 1; order >= 0; --order) {
-        wgmma::begin();
+      wgmma::begin();
+      UNROLL for (int order = PLANES - 1; order >= 0; --order)
         UNROLL for (int i = 0; i <= order; ++i) start<WIDTH>(part, i, order - i, order < PLANES - 1 || i > 0);
-        wgmma::commit();
-        if (order > 0 && PLANE_RATIO != 1) {
-          finish<WIDTH>(part);
-          UNROLL for (int i = 0; i < WIDTH / 2; ++i) part[i] *= PLANE_RATIO;
-        }
-      }
+      wgmma::commit();
       finish<WIDTH>(part);
       release(ring.empty());
       UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] += part[i];

@@ -3,7 +3,8 @@
 #include "activations.cuh"
 #include "arguments.cuh"
 
-// Two neighbours in a row of the output take this many words.
+// Two neighbours in a row of the output take this many words. A Word is two 16-bit elements, or one
+// in its own type: casting an accumulator's bits makes ptxas run the wgmmas one at a time.
 constexpr int PAIR_WORDS = sizeof(Out) / 2;
 
 // Two neighbours of an epilogue operand. Beyond the output's edge it repeats the last ones, which
@@ -28,9 +29,9 @@ template <class T, Access ACCESS, class F> INLINE void combine(const Arguments& 
 }
 
 // `sums` are the product's at `at` and to its right; `ups` are the second product's, if gated.
-INLINE void finish_pair(const Arguments& args, Spot at, const Acc* sums, const Acc* ups, u32* words) {
+INLINE void finish_pair(const Arguments& args, Spot at, const Acc* sums, const Acc* ups, Word* words) {
   if constexpr (EXACT_OUTPUT) {
-    words[0] = bits_of(sums[0]), words[1] = bits_of(sums[1]);
+    words[0] = sums[0], words[1] = sums[1];
   } else {
     const auto times = [](float x, float y) { return x * y; };
     const auto plus = [](float x, float y) { return x + y; };
@@ -44,7 +45,7 @@ INLINE void finish_pair(const Arguments& args, Spot at, const Acc* sums, const A
     if constexpr (SIDES == 2) v = {v.x * ups[0], v.y * ups[1]};
     combine<ResidualFormat, RESIDUAL>(args, at, v, plus);
     if constexpr (PAIR_WORDS == 1) words[0] = round_pair<Out>(v.x, v.y);
-    else words[0] = bits_of(v.x), words[1] = bits_of(v.y);
+    else words[0] = v.x, words[1] = v.y;
   }
 }
 
@@ -77,7 +78,7 @@ INLINE float recompute(const Arguments& args, Spot at, int side) {
 }
 
 // Undoes what splitting float32 factors did to `sums`, whose element i lies at `spot(i)`: the
-// scaling of rows and columns, and the NaN that the planes of an infinity make.
+// scaling, the overflow that scaling can cause, and the NaN that the planes of an infinity make.
 template <int COUNT, class Locate> INLINE void restore(const Arguments& args, Acc (&sums)[COUNT], Locate spot) {
   if constexpr (PLANES > 1) {
     const Schedule& s = args.schedule;
@@ -90,6 +91,8 @@ template <int COUNT, class Locate> INLINE void restore(const Arguments& args, Ac
         const int* rows = args.scratch<int>(s.exponents_at[0]) + at.batch * s.a_batch_step * (i64)s.m;
         const int* cols = args.scratch<int>(s.exponents_at[1 + side(i)]) + at.batch * s.b_batch_step * (i64)s.n;
         sums[i] = times_power_of_two(sums[i], rows[min(at.row, s.m - 1)] + cols[min(at.col, s.n - 1)]);
+      } else {
+        sums[i] *= 1 / (BFLOAT16_GAIN * BFLOAT16_GAIN);
       }
     }
     for (; suspects; suspects &= suspects - 1) {

@@ -28,7 +28,8 @@ INLINE void consume_tiles(const Arguments& args, int warp) {
         UNROLL for (int j = 0; j < 8; ++j)
           b[j / 2][j % 2] = read<B_K_MAJOR>(ring.data + s.a_bytes, first_col + j / 2 * 8 + group, k(j % 2));
         UNROLL for (int i = 0; i < 4; ++i) {
-          UNROLL for (int j = 0; j < 4; ++j) a[j] = read<A_K_MAJOR>(ring.data, first_row + 16 * i + j % 2 * 8, k(j / 2));
+          UNROLL for (int j = 0; j < 4; ++j)
+            a[j] = read<A_K_MAJOR>(ring.data, first_row + 16 * i + j % 2 * 8, k(j / 2));
           UNROLL for (int j = 0; j < 4; ++j) multiply_16x8x8(sums[i][j], a, b[j]);
         }
       }

@@ -34,9 +34,10 @@ template <> INLINE u32 round_pair<bfloat16>(float x, float y) {
   return word;
 }
 
-INLINE u32 bits_of(float value) { return __float_as_uint(value); }
-INLINE u32 bits_of(int value) { return value; }
 INLINE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7f800000); }
+
+// float32 is multiplied by this before it is split, to bring its last subnormal into bfloat16's range.
+constexpr float BFLOAT16_GAIN = 0x1p16f;
 
 // Where a batch of matrices lies, in elements.
 struct Strides {

@@ -8,13 +8,14 @@
 INLINE void consume_tiles(const Arguments& args, Consumer& consumer, int warp) {
   const Schedule& s = args.schedule;
   const int between_chunks = s.k_blocks >= 2 * Outbox::CHUNKS ? 2 : 1;
-  Outbox outbox(args);
+  Outbox outbox(args, warp);
   Acc sums[SUMS] = {};
   ROLLED for (int index = __clusterIdx().x; index < s.tiles; index += __clusterGridDimInClusters().x) {
     const Spot tile = locate(s, index);
     prefetch_addends(args, tile);
     if constexpr (!HOLD_OUTPUT || PROMOTE)  // also tells the compiler that the old sums are dead
       UNROLL for (Acc& sum : sums) sum = 0;
+    // Every warp takes the same steps, whether or not it has rows to send.
     int done = 0;
     ROLLED for (int chunk = 0; done < s.k_blocks; ++chunk) {
       const bool interleaved = HOLD_OUTPUT && index != __clusterIdx().x && chunk < Outbox::CHUNKS;
@@ -22,13 +23,13 @@ INLINE void consume_tiles(const Arguments& args, Consumer& consumer, int warp) {
       consumer.multiply(sums, count, done > 0);
       done += count;
       if constexpr (HOLD_OUTPUT)
-        if (outbox.pending()) outbox.send_chunk(warp);
+        if (outbox.pending()) outbox.send_chunk();
     }
-    if constexpr (HOLD_OUTPUT) outbox.flush(warp);
-    outbox.fill(sums, tile, warp);
-    if constexpr (!HOLD_OUTPUT) outbox.flush(warp);
+    if constexpr (HOLD_OUTPUT) outbox.flush();
+    outbox.fill(sums, tile);
+    if constexpr (!HOLD_OUTPUT) outbox.flush();
   }
-  if constexpr (HOLD_OUTPUT) outbox.flush(warp);
+  if constexpr (HOLD_OUTPUT) outbox.flush();
   tma::wait_for_stores<0>();
 }
 
@@ -36,10 +37,11 @@ INLINE void consume_tiles(const Arguments& args, Consumer& consumer, int warp) {
 INLINE void consume_part(const Arguments& args, Consumer& consumer) {
   const Schedule& s = args.schedule;
   const Spot tile = locate(s, __clusterIdx().x);
+  const int block = blockIdx.x * gridDim.y + blockIdx.y;
   Acc sums[SUMS] = {};
   consumer.multiply(sums, Depth(s).count, true);
   if (__clusterDim().z > 1) add_in_cluster(args, sums, tile);
-  else write_part(s, sums, tile, part_in_workspace(args, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, gridDim.z));
+  else write_part(s, sums, tile, part_in_workspace(args, block, blockIdx.z, gridDim.z));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -62,6 +64,7 @@ add_workspace_parts(const __grid_constant__ Arguments args, dim3 shape, int spli
   const auto part_of = [&](int split) { return part_in_workspace(args, blockIdx.x, split, splits); };
   admit_next_kernel();
   wait_for_previous_kernel();
-  add_parts<16>(args, tile, min(TILE_M, args.schedule.m - tile.row), splits, part_of, blockIdx.y * 128 + threadIdx.x, gridDim.y * 128);
+  const int rows = min(TILE_M, args.schedule.m - tile.row);
+  add_parts<16>(args, tile, rows, splits, part_of, blockIdx.y * 128 + threadIdx.x, gridDim.y * 128);
 }
 #endif

@@ -1,7 +1,7 @@
 // Copies factors that TMA cannot read into rows that it can, and splits float32 into 16-bit planes.
 //
 // `config.cuh` gives Element (an unsigned integer of the factors' size), PLANES, and for split
-// factors Plane, PLANE_RATIO and SCALED_PLANES.
+// factors Plane and SCALED_PLANES.
 #include "formats.cuh"
 
 #include "config.cuh"
@@ -49,18 +49,18 @@ INLINE void read_contiguous(const Element* first, int count, Vector (&vectors)[R
 }
 
 INLINE void read_strided(const Element* first, i64 step, int count, Vector (&vectors)[READS]) {
-  UNROLL for (int i = 0; i < READS * VECTOR; ++i) vectors[i / VECTOR].elements[i % VECTOR] = first[min(i, count - 1) * step];
+  UNROLL for (int i = 0; i < READS * VECTOR; ++i)
+    vectors[i / VECTOR].elements[i % VECTOR] = first[min(i, count - 1) * step];
 }
 
 // Writes eight float32 as planes that add up to them: each holds what the ones before it missed.
-// Dividing that rest by PLANE_RATIO keeps even a subnormal's last bit within bfloat16's range.
 INLINE void write_planes(float (&rest)[8], char* to, i64 plane_bytes) {
   UNROLL for (int plane = 0; plane < PLANES; ++plane) {
     Vector v;
     UNROLL for (int i = 0; i < 8; i += 2) {
       const u32 word = v.words[i / 2] = round_pair<Plane>(rest[i], rest[i + 1]);
-      rest[i] = (rest[i] - widen(Plane{u16(word)})) / PLANE_RATIO;
-      rest[i + 1] = (rest[i + 1] - widen(Plane{u16(word >> 16)})) / PLANE_RATIO;
+      rest[i] -= widen(Plane{u16(word)});
+      rest[i + 1] -= widen(Plane{u16(word >> 16)});
     }
     *(uint4*)(to + plane * plane_bytes) = v.bits;
   }
@@ -93,8 +93,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
       values[i] = read[i / 4 % READS].floats[i % 4];
       if constexpr (SCALED_PLANES) {
         const int* exponents = (const int*)(args.workspace + job.exponents_at);
-        const i64 line = job.k_along_cols ? (i64)batch * job.rows + row : (i64)batch * job.cols + min(col + i, job.cols - 1);
+        const i64 line = job.k_along_cols ? (i64)batch * job.rows + row
+                                          : (i64)batch * job.cols + min(col + i, job.cols - 1);
         values[i] = times_power_of_two(values[i], -exponents[line]);
+      } else {
+        values[i] *= BFLOAT16_GAIN;
       }
     }
     write_planes(values, to, plane_bytes);

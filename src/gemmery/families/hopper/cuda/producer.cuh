@@ -35,7 +35,8 @@ template <int FACTOR> struct Producer {
         visit(map, offset, int3{k, first, z});
       } else {
         UNROLL for (int line = 0; line < (FACTOR == A ? TILE_M : MAX_WIDTH); line += BLOCK_K)
-          if (line == 0 || line * ROW_BYTES < plane_bytes) visit(map, offset + line * ROW_BYTES, int3{first + line, k, z});
+          if (line == 0 || line * ROW_BYTES < plane_bytes)
+            visit(map, offset + line * ROW_BYTES, int3{first + line, k, z});
       }
     }
   }
@@ -59,7 +60,8 @@ template <int FACTOR> struct Producer {
     for (;; tile = locate(s, index)) {
       index += __clusterGridDimInClusters().x;
       // The next kernel starts a little before this one ends, so that its prefetches fill the gap.
-      const int end = depth.first + depth.count, admit_at = index < s.tiles ? -1 : max(depth.first, end - s.lead_blocks);
+      const int end = depth.first + depth.count;
+      const int admit_at = index < s.tiles ? -1 : max(depth.first, end - s.lead_blocks);
       ROLLED for (int k = depth.first; k < end; ++k, ring.advance()) {
         if (FACTOR == A && k == admit_at) admit_next_kernel();
         mbarrier::wait(ring.empty(), ring.lap ^ 1);

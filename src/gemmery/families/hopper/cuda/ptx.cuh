@@ -37,6 +37,8 @@ template <int THREADS> INLINE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
 
+INLINE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory"); }
+
 // Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,
 // and must neither read nor write global memory until it has waited.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -133,7 +135,6 @@ INLINE void multicast(u32 to, const TensorMap& map, int3 at, u32 barrier, u64 po
 INLINE void store(const TensorMap& map, int3 at, u32 from, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-      " cp.async.bulk.commit_group;"
       ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy) : "memory");
 }
 
@@ -143,7 +144,9 @@ INLINE void copy_to_block(u32 to, u32 from, u32 bytes, u32 barrier) {
                ::"r"(to), "r"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// Waits until all but this thread's latest PENDING stores have read their shared memory.
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's latest PENDING groups of stores have read their shared memory.
 template <int PENDING> INLINE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
@@ -194,7 +197,16 @@ INLINE void store_matrices(u32 row, const u32* words) {
                ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-INLINE void store_words(u32 address, const u32* words) {
+INLINE void store_transposed_matrices(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+INLINE void store_words(u32 address, const float* words) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(words[0]), "f"(words[1]) : "memory");
+}
+
+INLINE void store_words(u32 address, const int* words) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
 }
 

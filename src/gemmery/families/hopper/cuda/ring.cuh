@@ -18,7 +18,7 @@ INLINE u32 barrier_address(const Schedule& s, int index) { return shared_address
 // read it, since any of those blocks may be the next to write here.
 INLINE void init_barriers(const Schedule& s) {
   const int index = threadIdx.x;
-  const int readers = ELEMENT_BYTES == 8 ? CONSUMERS : WARPGROUPS * peer_count();  // see float64.cu
+  const int readers = ELEMENT_BYTES == 8 ? CONSUMERS : WARPGROUPS * peer_count();  // float64: each thread
   if (index <= 2 * s.stages) {  // one more, for the parts of a split K
     mbarrier::init(barrier_address(s, index), index == 2 * s.stages ? 1 : index % 2 ? readers : 2);
     mbarrier::publish_inits();

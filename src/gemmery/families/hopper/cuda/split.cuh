@@ -45,14 +45,15 @@ INLINE void add_parts(const Arguments& args, Spot tile, int rows, int splits, Pa
       ROLLED for (int first = 0; first < splits; first += BURST) {
         Quad parts[BURST] = {};
         UNROLL for (int i = 0; i < BURST; ++i)
-          if (first + i < splits) parts[i] = *(const Quad*)(part_of(first + i) + row * part_pitch(s) + side * tile_n + col);
+          if (first + i < splits)
+            parts[i] = *(const Quad*)(part_of(first + i) + row * part_pitch(s) + side * tile_n + col);
         UNROLL for (int i = 0; i < 4 * BURST; ++i) sums[4 * side + i % 4] += parts[i / 4].sums[i % 4];
       }
     }
 
     restore(args, sums, spot);
     union alignas(4 * sizeof(Out)) Result {
-      u32 words[2 * PAIR_WORDS];
+      Word words[2 * PAIR_WORDS];
       Out elements[4];
     } result;
     UNROLL for (int i = 0; i < 4; i += 2)

@@ -1,0 +1,84 @@
+"""The configurations of the Hopper kernel that are worth considering for a problem."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from gemmery.families.hopper.factors import packed_bytes
+from gemmery.families.hopper.kernels import Kind, kernel_widths
+from gemmery.families.hopper.tiling import Grid, Tiling
+from gemmery.values import formats
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Matrix, Problem
+from gemmery.values.space import Numbers, Space
+
+_TEAM = ("cluster_m", "cluster_n", "cluster_k", "sliced", "halved")
+_SHARING = ((1, 1), (2, 1), (1, 2))
+_WHOLE_TEAMS = [(m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)]
+_SPLIT_TEAMS = [
+    *((1, 1, k, 0, halved) for k in (2, 3, 4, 6, 8) for halved in (0, 1)),
+    *((1, 2, 2, 0, 0), (2, 1, 2, 0, 0), (1, 2, 4, 0, 1)),
+    *((m, n, 1, 1, 0) for m, n in _SHARING),
+]
+
+
+@functools.cache
+def _menu(
+    kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping: bool
+) -> tuple[Space, Numbers]:
+    """What fits in an SM whatever the shape, and for each configuration the next narrower width."""
+    rows, narrower = [], []
+    whole_teams = _WHOLE_TEAMS[:1] if kind.dtype == "float64" else _WHOLE_TEAMS
+    sorts = (
+        [(0, False, whole_teams)]
+        + [(1, False, whole_teams)] * swapping
+        + [(0, True, _SPLIT_TEAMS)] * splitting
+    )
+    for swapped, split, teams in sorts:
+        for warpgroups in range(1, 4 if swapped else most_warpgroups + 1):
+            widths = itertools.chain([0], *kernel_widths(kind, warpgroups, split))
+            for (previous, width), team in itertools.product(itertools.pairwise(widths), teams):
+                rows.append((warpgroups, width, swapped, *team))
+                narrower.append(previous)
+    menu = Space.of(("warpgroups", "width", "swapped", *_TEAM), rows)
+
+    # Full tiles take the most shared memory, the more so where both factors lie across K.
+    across = Matrix(kind.dtype, 0, 1, 1024), Matrix(kind.dtype, 0, 1024, 1)
+    precision = next((name for name, planes in formats.PLANES.items() if planes == kind.planes), None)
+    second = across[1] if kind.sides == 2 else None
+    t = Tiling(
+        Problem(1, 1024, 1024, 1024, *across, across[1], second, precision=precision), gpu, menu.columns
+    )
+    fits = (
+        (t.stages >= 2 + (kind.planes == 1))
+        & (t.exchange_bytes <= t.free_bytes)
+        & (t.light | (t.halved == 0))
+    )
+    return menu.where(fits), np.array(narrower, np.int64)[fits]
+
+
+def space(problem: Problem, gpu: Gpu) -> Space:
+    splitting = not problem.batch_invariant and problem.batch * problem.m * problem.n <= gpu.sms * 128 * 128
+    # The kernel can turn only a 16-bit output, and would read large addends across their rows.
+    turnable = problem.out.element_bytes == 2 and not (problem.b2 or problem.c or problem.residual)
+    most_warpgroups = min(3, (problem.m + 63) // 64)
+    menu, narrower = _menu(Kind.of(problem), gpu, most_warpgroups, splitting, turnable and problem.m > 128)
+    g = Grid(problem, gpu, menu.columns)
+
+    # A width must need fewer tiles than the next narrower one, or be a whole number of boxes.
+    tight = (narrower * g.cluster[1] * g.cols < g.n * problem.sides) | (
+        (g.width & 63 == 0) & (g.tile_n <= g.n)
+    )
+    # Each warpgroup and each block of a cluster must have something to do.
+    busy = (g.m > np.maximum(g.tile_m - 64, g.tile_m * (g.cluster[0] - 1))) & (
+        g.n > g.tile_n * (g.cluster[1] - 1)
+    )
+    # Narrow tiles and split K are for filling the GPU.
+    room = g.capacity << g.halved
+    needed = (g.width >= np.minimum(96, g.n)) | (g.tiles <= 2 * room)
+    filling = (g.splits == 1) | ((g.tiles <= room) & (2 * g.splits <= g.k_blocks))
+    # The workspace holds repacked factors or parts, never both. Parts are one wave's tiles: 18 MB at most.
+    repacked = problem.planes == 1 and packed_bytes(problem) > 0
+    sliceable = (g.sliced == 0) | ((g.slices > 2) & (not repacked))
+    return menu.where(tight & busy & needed & filling & sliceable)
