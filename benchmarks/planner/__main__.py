@@ -1,6 +1,6 @@
 """Calibrates the planner and checks it.
 
-python benchmarks/planner measure   # on the GPU: rewrites the measurements that ship
+python benchmarks/planner measure   # on the GPU: replaces this GPU's shipped measurements
 python benchmarks/planner fit       # anywhere: rewrites the calibration from them
 python benchmarks/planner check     # on the GPU: the planner's picks against whole spaces
 """
@@ -60,14 +60,16 @@ def main() -> None:
         shipped.cache_clear()
     else:
         found = run(arguments)
-        if path := arguments.file or (MEASUREMENTS if arguments.step == "measure" else None):
-            records.write(path, {"torch": torch.__version__, "cuda": torch.version.cuda}, found)
+        if arguments.file:
+            records.write(arguments.file, found)
+        elif arguments.step == "measure":
+            others = [record for record in records.read(MEASUREMENTS) if record.gpu != arguments.gpu]
+            records.write(MEASUREMENTS, others + found)
     regrets = [fit.regret(record, shipped().models) for record in found]
     worst = found[regrets.index(max(regrets))].case
     print(f"{len(found)} problems, {sum(len(record.timed) for record in found)} plans")
-    print(
-        f"The pick is slower than the best by {statistics.mean(regrets):.1%} on average, and {max(regrets):.1%} at worst ({worst})"
-    )
+    print(f"The pick is slower than the best by {statistics.mean(regrets):.1%} on average")
+    print(f"and by {max(regrets):.1%} at worst, for {worst}")
 
 
 if __name__ == "__main__":

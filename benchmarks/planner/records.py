@@ -19,8 +19,8 @@ class Record(NamedTuple):
     timed: list[tuple[Plan, float]]
 
 
-def write(path: Path, header: dict[str, Any], records: Iterable[Record]) -> None:
-    lines = [{"version": VERSION} | header]
+def write(path: Path, records: Iterable[Record]) -> None:
+    lines: list[dict[str, Any]] = [{"version": VERSION}]
     for record in records:
         timed = [[plan.family, plan.precision, dict(plan.config), round(us, 2)] for plan, us in record.timed]
         lines.append(

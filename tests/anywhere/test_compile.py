@@ -112,7 +112,7 @@ for line in sys.argv[3:]:
 
 @pytest.mark.parametrize(("arch", "shared_kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90", 227)])
 def test_the_triton_kernels(arch, shared_kib, tmp_path):
-    """In a process of its own, since this one may be interpreting. A kernel that would not fit is an error."""
+    """In a process of its own, since this one may be interpreting. One that would not fit raises."""
     lines = [f"matmul {name} nn 4096" for name in ("bf16", "fp32", "fp16x3", "tf32", "fp64", "int8")]
     lines += [
         "scaled e5m2 nt 4096",

@@ -75,7 +75,8 @@ def bench(
 
 
 def _title(report: racing.Report, case: Case) -> str:
-    return f"{report.device_name}: {case.op}, {case.precision or case.dtype}, layout {case.layout} ({report.rows[0].time.method})"
+    what = f"{case.op}, {case.precision or case.dtype}, layout {case.layout}"
+    return f"{report.device_name}: {what} ({report.rows[0].time.method})"
 
 
 def _cells(row: racing.Row, first: bool) -> tuple[str, ...]:

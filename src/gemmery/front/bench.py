@@ -163,7 +163,8 @@ def jobs(
         tokens = tokens or _DEFAULT_TOKENS
         if device.type == "cpu" and samples is None and tokens > _CPU_TOKENS:
             report.note(
-                f"These are {_CPU_TOKENS} tokens: a CPU takes many minutes over {tokens}. To time those, give --iters."
+                f"These are {_CPU_TOKENS} tokens: a CPU takes many minutes over {tokens}. "
+                "To time those, give --iters."
             )
             tokens = _CPU_TOKENS
         products = models.products(model, tokens)
@@ -196,7 +197,8 @@ def _check_room(case: Case, device: torch.device) -> None:
         memory_bytes = 2**40
     if case.needed_bytes > memory_bytes:
         raise ValueError(
-            f"{case.shape} needs about {case.needed_bytes / 2**30:,.0f} GiB, and {device} has {memory_bytes / 2**30:.0f}"
+            f"{case.shape} needs about {case.needed_bytes / 2**30:,.0f} GiB, "
+            f"and {device} has {memory_bytes / 2**30:.0f}"
         )
     try:
         case.problem  # noqa: B018

@@ -168,10 +168,8 @@ class Request:
                 raise self._error(
                     f"{self._name(role)} must be a dense tensor, not sparse or nested", TypeError
                 )
-            if x.device != self.inputs["a"].device:
-                raise self._error(
-                    f"{self._name('a')} is on {self.inputs['a'].device} but {self._name(role)} is on {x.device}"
-                )
+            if x.device != (device := self.inputs["a"].device):
+                raise self._error(f"{self._name('a')} is on {device} but {self._name(role)} is on {x.device}")
 
     def _check_formats(self) -> None:
         found = {role: format_of(x) for role, x in self.inputs.items()}

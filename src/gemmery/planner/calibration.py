@@ -14,6 +14,7 @@ from gemmery.values.problem import Problem
 VERSION = 1
 FOLDER = Path(__file__).with_name("data")
 _NEIGHBOURS = 3
+_TIE = 0.98  # measurements of large products scatter by this much
 
 
 def model_name(family: str, problem: Problem) -> str:
@@ -57,7 +58,9 @@ class Calibration:
         nearest = distances.argsort()[:_NEIGHBOURS]
         speedup = np.exp(np.average(np.log(races[nearest, 4]), weights=1 / (distances[nearest] + 0.1) ** 2))
         return (
-            f"on the nearest measured shapes gemmery ran at {speedup:.2f}× its speed" if speedup < 1 else None
+            f"on the nearest measured shapes gemmery ran at {speedup:.2f}× its speed"
+            if speedup < _TIE
+            else None
         )
 
 

@@ -1,6 +1,5 @@
 """Turns a configuration into launches: pack the factors that need it, multiply, add up the parts."""
 
-import itertools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -8,7 +7,7 @@ import torch
 
 from gemmery.families.hopper import source
 from gemmery.families.hopper.factors import Factor, element_bytes, factors
-from gemmery.families.hopper.schedule import grid, schedule, shared_bytes
+from gemmery.families.hopper.schedule import grid, schedule, shared_bytes, workspace_offsets
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.runtime import device, driver
 from gemmery.search.family import Launch
@@ -19,16 +18,6 @@ from gemmery.values.space import ceil_div, round_up
 _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _PACK_JOB = struct.Struct("5q6i")  # pack.cu's Job
 _PACK_THREADS, _EXPONENT_LINES = 256, 16
-
-
-def workspace_offsets(problem: Problem, tiling: Tiling) -> dict[str, int]:
-    """Where each piece of the workspace starts, in bytes, and under "end" its size."""
-    sizes = {factor.role: factor.packed_bytes for factor in factors(problem)}
-    for factor in factors(problem):
-        count = factor.batches * factor.lines if problem.precision == "fp16x3" else 0
-        sizes[f"{factor.role} exponents"] = round_up(4 * count, 128)
-    sizes |= {"parts": int(tiling.parts_bytes), "end": 0}
-    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
 
 
 def _packer(problem: Problem, offsets: dict[str, int]) -> Callable[[list[int], int], None]:

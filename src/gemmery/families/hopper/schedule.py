@@ -1,5 +1,6 @@
-"""The run-time values of a launch: `Schedule` in arguments.cuh, the grid and the shared memory."""
+"""The run-time values of a launch: `Schedule` in arguments.cuh, the grid, shared memory and workspace."""
 
+import itertools
 import struct
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from gemmery.families.hopper.factors import factors, packed_bytes
 from gemmery.families.hopper.tiling import BARRIER_BYTES, Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
-from gemmery.values.space import ceil_div
+from gemmery.values.space import ceil_div, round_up
 
 # The next kernel takes about as long to start as this many stages take to arrive from DRAM.
 _LEAD_BLOCKS = 8
@@ -62,6 +63,16 @@ class Schedule(NamedTuple):
     def pack(self) -> bytes:
         words = [word for field in self for word in (field if isinstance(field, tuple) else (field,))]
         return struct.pack(f"{len(words)}I", *(int(word) % 2**32 for word in words))
+
+
+def workspace_offsets(problem: Problem, tiling: Tiling) -> dict[str, int]:
+    """Where each piece of the workspace starts, in bytes, and under "end" its size."""
+    sizes = {factor.role: factor.packed_bytes for factor in factors(problem)}
+    for factor in factors(problem):
+        count = factor.batches * factor.lines if problem.precision == "fp16x3" else 0
+        sizes[f"{factor.role} exponents"] = round_up(4 * count, 128)
+    sizes |= {"parts": int(tiling.parts_bytes), "end": 0}
+    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
 
 
 def grid(tiling: Tiling) -> tuple[int, int, int]:

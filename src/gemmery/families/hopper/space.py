@@ -13,7 +13,8 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Matrix, Problem
 from gemmery.values.space import Numbers, Space
 
-_TEAM = ("cluster_m", "cluster_n", "cluster_k", "sliced", "halved")
+# A team is the last five of these.
+_NAMES = ("warpgroups", "width", "swapped", "cluster_m", "cluster_n", "cluster_k", "sliced", "halved")
 _SHARING = ((1, 1), (2, 1), (1, 2))
 _WHOLE_TEAMS = [(m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)]
 _SPLIT_TEAMS = [
@@ -29,10 +30,9 @@ def _menu(
 ) -> tuple[Space, Numbers]:
     """What fits in an SM whatever the shape, and for each configuration the next narrower width."""
     rows, narrower = [], []
-    whole_teams = _WHOLE_TEAMS[:1] if kind.dtype == "float64" else _WHOLE_TEAMS
     sorts = (
-        [(0, False, whole_teams)]
-        + [(1, False, whole_teams)] * swapping
+        [(0, False, _WHOLE_TEAMS)]
+        + [(1, False, _WHOLE_TEAMS)] * swapping
         + [(0, True, _SPLIT_TEAMS)] * splitting
     )
     for swapped, split, teams in sorts:
@@ -41,7 +41,7 @@ def _menu(
             for (previous, width), team in itertools.product(itertools.pairwise(widths), teams):
                 rows.append((warpgroups, width, swapped, *team))
                 narrower.append(previous)
-    menu = Space.of(("warpgroups", "width", "swapped", *_TEAM), rows)
+    menu = Space.of(_NAMES, rows)
 
     # Full tiles take the most shared memory, the more so where both factors lie across K.
     across = Matrix(kind.dtype, 0, 1, 1024), Matrix(kind.dtype, 0, 1024, 1)
@@ -59,6 +59,8 @@ def _menu(
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
+    if problem.a.dtype == "float64":  # its kernel has one tile, and no clusters
+        return Space.of(_NAMES, [(2, 128, 0, *_WHOLE_TEAMS[0])])
     splitting = not problem.batch_invariant and problem.batch * problem.m * problem.n <= gpu.sms * 128 * 128
     # The kernel can turn only a 16-bit output, and would read large addends across their rows.
     turnable = problem.out.element_bytes == 2 and not (problem.b2 or problem.c or problem.residual)

@@ -1,0 +1,77 @@
+"""What gemmery costs beside its kernels: first calls, planning, and batch invariance. Needs a GPU."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+import torch
+
+import gemmery
+from gemmery import planner
+from gemmery.front.cases import Case
+from gemmery.runtime import device
+
+FIRST_CALL = """
+import sys, time, torch
+a = torch.zeros(int(sys.argv[1]), int(sys.argv[1]), dtype=getattr(torch, sys.argv[2]), device="cuda")
+torch.cuda.synchronize()
+start_s = time.perf_counter()
+import gemmery
+gemmery.matmul(a, a.T)
+torch.cuda.synchronize()
+print(f"{time.perf_counter() - start_s:.2f} s")
+"""
+
+
+def first_calls() -> None:
+    print("`import gemmery` and a first call, with an empty cache and then in a later process")
+    for size, dtype in [(4096, "bfloat16"), (4095, "bfloat16"), (128, "float32")]:
+        with tempfile.TemporaryDirectory() as cache:
+            env = os.environ | {"XDG_CACHE_HOME": cache, "CUDA_CACHE_DISABLE": "1", "GEMMERY_BACKEND": "own"}
+            command = [sys.executable, "-c", FIRST_CALL, str(size), dtype]
+            print(
+                f"  {dtype} {size}:",
+                *(subprocess.check_output(command, env=env, text=True).strip() for _ in range(2)),
+            )
+
+
+def planning() -> None:
+    print("Planning a new problem: the median over 100 values of M")
+    gpu = device.gpu_of(device.default())
+    for line in ("bf16 nt 1x4096x4096", "bf16 nn 4000x4096x4096", "bf16 nt 1023", "fp32 nt 1024"):
+        first, times_ms = Case.parse(f"matmul {line}").problem, []
+        for problem in (replace(first, m=first.m + more) for more in range(100)):
+            start_s = time.perf_counter()
+            planner.plan(problem, gpu, "auto")
+            times_ms.append((time.perf_counter() - start_s) * 1e3)
+        print(f"  {line}: {statistics.median(times_ms):.2f} ms")
+
+
+def invariance() -> None:
+    def invariant(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        with gemmery.options(batch_invariant=True):
+            return gemmery.matmul(a, b)
+
+    print("Time with batch_invariant=True, over the time without")
+    for line in (
+        "bf16 nt 16x4096x4096",
+        "bf16 nt 128x4096x14336",
+        "bf16 nt 4096",
+        "bf16 nt 256x256x65536",
+        "fp32 nt 1x4096x4096",
+    ):
+        times = gemmery.benchmark(
+            {"free": gemmery.matmul, "invariant": invariant}, *Case.parse(f"matmul {line}").draw("cuda")
+        )
+        print(f"  {line}: {times['invariant'].median_us / times['free'].median_us:.2f}×")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    first_calls()
+    planning()
+    invariance()

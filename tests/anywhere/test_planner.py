@@ -1,0 +1,169 @@
+"""The planner, for GPUs that need not be present."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import DEVICE, H100
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gemmery
+from gemmery import planner
+from gemmery.families import hopper
+from gemmery.families.hopper import source
+from gemmery.families.hopper.schedule import grid, schedule, shared_bytes, workspace_offsets
+from gemmery.front.cases import LAYOUTS, Case
+from gemmery.planner.calibration import Calibration, shipped
+from gemmery.runtime import nvrtc
+from gemmery.search.bound import lower_bound
+from gemmery.values.gpu import identify, known_gpus
+
+pytestmark = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
+sizes = st.one_of(st.integers(1, 300), st.integers(1, 400).map(lambda x: 64 * x), st.integers(1, 70_000))
+
+
+def problem_of(line):
+    return Case.parse(line).problem
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(
+        [
+            "matmul bf16",
+            "matmul int8",
+            "scaled fp8",
+            "matmul bf16x6",
+            "matmul fp64",
+            "gated_linear fp16",
+            "gemm fp16x3",
+        ]
+    ),
+    st.sampled_from(LAYOUTS),
+    st.tuples(sizes, sizes, sizes),
+    st.randoms(),
+)
+def test_every_problem_has_hopper_plans_and_they_fit(kind, layout, shape, rng):
+    problem = problem_of(f"{kind} {layout} {'x'.join(map(str, shape))}")
+    plans = [plan for plan in planner.ranking(problem, H100) if plan.family == "hopper"]
+    assert plans and all(0 < plan.estimate_us < np.inf for plan in plans)
+    for plan in [plans[0], *rng.sample(plans, min(8, len(plans)))]:
+        launched, tiling = hopper.as_launched(problem, H100, plan.config)
+        offsets = workspace_offsets(launched, tiling)
+        values = schedule(launched, H100, tiling, offsets)
+        assert shared_bytes(values) <= H100.shared_bytes >> tiling.halved
+        assert values.stages >= min(2, tiling.steps) and tiling.splits <= values.k_blocks
+        assert values.a_bytes % 1024 == values.b_bytes % 1024 == 0  # the swizzle repeats every 1024 bytes
+        assert all(blocks % size == 0 for blocks, size in zip(grid(tiling), tiling.cluster, strict=True))
+        assert tiling.parts_bytes <= 32 << 20
+        if problem.planes == 1 and hopper.packed_bytes(problem):
+            assert offsets["end"] == hopper.packed_bytes(problem)
+
+
+@pytest.mark.parametrize("gpu", known_gpus().values(), ids=known_gpus())
+@pytest.mark.parametrize(
+    "weight",
+    [
+        "nt {}x4096x4096",
+        "nt {}x28672x4096",
+        "nt {}x4096x14336",
+        "nn {}x3072x768",
+        "nt {}x50257x768",
+        "nt {}x1000x4001",
+    ],
+)
+def test_every_number_of_rows_takes_at_most_a_dozen_kernels(weight, gpu):
+    first, kernels = problem_of("matmul bf16 " + weight.format(2)), set()
+    for m in [*range(2, 200, 3), *range(200, 4097, 16)]:
+        problem = replace(first, m=m)
+        plan = planner.own_plan(problem, gpu)
+        if plan.family == "hopper":
+            kernels.add(source.gemm(*hopper.as_launched(problem, gpu, plan.config)))
+            kernels |= {source.pack(problem)} if hopper.packed_bytes(problem) else set()
+        else:
+            kernels.add((*list(plan.config.values())[:3], plan.config["splits"] > 1))
+    assert len(kernels) <= 12
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp32", "fp64"])
+def test_batch_invariance_fixes_the_method_and_never_splits(name):
+    methods = set()
+    for m in (1, 7, 64, 3000):
+        problem = replace(problem_of(f"matmul {name} nt {m}x256x32768"), batch_invariant=True)
+        assert planner.plan(problem, H100, "auto").family != planner.VENDOR
+        for plan in planner.ranking(problem, H100):
+            methods.add((plan.family, plan.precision, plan.config["cluster_k"], plan.config["sliced"]))
+    assert len(methods) == 1
+
+
+def test_the_model_knows_the_regimes():
+    def pick(line):
+        return planner.own_plan(problem_of(f"matmul {line}"), H100)
+
+    assert pick("bf16 nt 8192").config["warpgroups"] >= 2 and pick("bf16 nt 8192").config["width"] >= 192
+    assert pick("bf16 nt 128x128x131072").config["sliced"]
+    assert pick("bf16 nt 4x4096x4096").config["warpgroups"] == 1
+    assert (pick("fp32 nn 4096").family, pick("fp32 nn 4096").precision) == ("hopper", "bf16x6")
+    assert pick("fp32 nn 32x32x16").precision == "ieee"
+
+
+def test_auto_trusts_only_measurements():
+    problem, stranger = (
+        problem_of("matmul bf16 nt 4095"),
+        identify("NVIDIA A100", "sm_80", 108, 163 << 10, 40 << 20),
+    )
+    assert planner.plan(problem, H100, "auto").family == "hopper"
+    assert "not been measured on NVIDIA A100" in planner.plan(problem, stranger, "auto").reason
+    assert planner.plan(problem, stranger, "own").family == "portable"
+    assert planner.plan(problem_of("matmul ieee nt 4096"), H100, "auto").family == planner.VENDOR
+
+
+def test_the_vendor_gets_the_problems_near_those_that_it_won():
+    races = np.array(
+        [
+            [1, size, size, size, speedup]
+            for size, speedup in [(64, 1.5), (96, 1.4), (128, 1.5), (3000, 0.8), (4000, 0.8), (5000, 0.8)]
+        ]
+    )
+    calibration = Calibration((H100.name,), {}, {"float16 aligned plain": races})
+    assert calibration.case_for_vendor(problem_of("matmul bf16 nt 80"), H100) is None
+    assert "0.80×" in calibration.case_for_vendor(problem_of("matmul bf16 nt 4096"), H100)
+    assert "such products" in calibration.case_for_vendor(problem_of("matmul int8 nt 80"), H100)
+
+
+def test_the_shipped_weights_are_those_of_the_present_terms():
+    for family, line in [
+        ("hopper", "matmul bf16 nt 512"),
+        ("portable", "matmul ieee nt 512"),
+        ("elementwise", "axpy fp32 nn 512"),
+    ]:
+        problem, module = problem_of(line), planner.FAMILIES[family]
+        work = module.work(problem, H100, module.space(problem, H100).columns)
+        names = [name for resource, terms in work.items() if resource != "traits" for name in terms]
+        assert names == list(shipped().model(family, problem, H100).weights)
+
+
+def test_bounds_name_their_bottleneck():
+    cube, row = (
+        lower_bound(problem_of(f"matmul bf16 nt {shape}"), H100) for shape in ("4096", "1x131072x4096")
+    )
+    assert cube == (pytest.approx(2 * 4096**3 / (132 * 4096 * 1980), rel=1e-3), "tensor cores")
+    assert row.bottleneck == "DRAM" and 280 < row.time_us < 2**30 / H100.dram_bytes_per_us
+
+
+def test_a_gpu_record_checks_itself():
+    with pytest.raises(ValueError, match=r"no source for .*l2_bytes"):
+        replace(H100, sources={"arch": "a manual"})
+    with pytest.raises(ValueError, match="clusters"):
+        replace(H100, sms=100)
+    assert not identify(H100.name, "sm_90", 60, H100.shared_bytes, 25 << 20).known  # a slice of one
+
+
+def test_explain_says_what_runs_and_why():
+    a = torch.ones(3, 40, 24, device=DEVICE)
+    text = repr(gemmery.explain(a, a[0].T))
+    assert "float32 nt 120x40x24" in text and "the model ranks it first" in text and "lower bound" in text
+    with gemmery.options(backend="vendor"):
+        assert "the backend is 'vendor'" in repr(gemmery.explain(a, a[0].T))
