@@ -1,5 +1,6 @@
 """Random operands, and a check of every element against float64."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -80,3 +81,12 @@ def python(*args, **env):
     return subprocess.run(
         [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, env=env
     )
+
+
+@contextlib.contextmanager
+def no_vendor_product():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        yield
+    assert not {"aten::mm", "aten::bmm", "aten::addmm", "aten::mv", "aten::dot"} & {
+        x.key for x in profile.key_averages()
+    }

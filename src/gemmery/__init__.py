@@ -1,11 +1,14 @@
 """Matrix products for PyTorch that are faster than cuBLAS, with no tuning pause."""
 
+from gemmery import nn
+from gemmery.front.accelerate import accelerate
 from gemmery.front.benchmark import benchmark
 from gemmery.front.explain import explain
 from gemmery.front.operations import axpy, gated_linear, gemm, gemv, gesummv, linear, matmul
 from gemmery.front.options import options
 
 __all__ = [
+    "accelerate",
     "axpy",
     "benchmark",
     "explain",
@@ -15,5 +18,6 @@ __all__ = [
     "gesummv",
     "linear",
     "matmul",
+    "nn",
     "options",
 ]

@@ -12,6 +12,7 @@ from gemmery.front import reference
 from gemmery.front.describe import Description, describe, tf32_allowed
 from gemmery.front.options import BACKENDS, Options, check_choice, thread
 from gemmery.front.request import FACTORS, INPUTS, Request, Settings
+from gemmery.planner.calibration import shipped
 from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter
 from gemmery.runtime.timer import span
@@ -22,32 +23,26 @@ Inputs = Sequence[Any]  # in the order of INPUTS, with None for those not given
 Call = Callable[[Inputs, Tensor | None, float, float], Tensor]
 
 _MOST_CALLS = 8192  # prepared calls that a thread keeps; each takes a few kilobytes
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_compiling = torch.compiler.is_dynamo_compiling
-_autocasting = torch._C._is_any_autocast_enabled
-_transformed = torch._C._are_functorch_transforms_active
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def run(
-    settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: float = 1, beta: float = 1
-) -> Tensor:
-    if _is_compiling() or _autocasting() or _transformed():
-        return _through_pytorch(settings, inputs, out, alpha, beta)
+def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
+    """The result, or None for tensors that are more than their memory, such as those that need a gradient."""
     options = thread.options
     key: tuple[Any, ...] = (settings, options)
     x: Any
     for x in inputs if out is None else (out, ..., *inputs):
-        if type(x) in _PLAIN_TYPES:
+        if type(x) in PLAIN_TYPES:
             if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
-                return _through_pytorch(settings, inputs, out, alpha, beta)
+                return None
             try:
                 key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
             except RuntimeError:  # it is not dense
-                return _through_pytorch(settings, inputs, out, alpha, beta)
+                return None
         elif x is None or x is ...:
             key += (x,)
         else:
-            return _through_pytorch(settings, inputs, out, alpha, beta)
+            return None
     if torch.float32 in key:
         key += (tf32_allowed(),)
 
@@ -59,13 +54,6 @@ def run(
             del calls[next(iter(calls))]
         calls[key] = call
     return call(inputs, out, alpha, beta)
-
-
-def _through_pytorch(
-    settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float
-) -> Tensor:
-    """For calls that PyTorch must see into, such as those that need a gradient."""
-    return _vendor_call(Request.of(settings, inputs, out), thread.options)(inputs, out, alpha, beta)
 
 
 def gpu_for(device: torch.device, backend: str) -> Gpu | None:
@@ -81,6 +69,14 @@ def gpu_for(device: torch.device, backend: str) -> Gpu | None:
             "set GEMMERY_BACKEND=own and import gemmery first"
         )
     return devices.INTERPRETER
+
+
+def may_run_own(device: torch.device, options: Options) -> bool:
+    """Whether any product on this device would run gemmery's own kernels."""
+    gpu = None if options.backend == "vendor" else gpu_for(device, options.backend)
+    return gpu is not None and (
+        options.backend == "own" or options.batch_invariant or gpu.name in shipped().gpus
+    )
 
 
 def described(request: Request, options: Options) -> Description:

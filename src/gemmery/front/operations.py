@@ -5,7 +5,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from gemmery.front.dispatch import run
+from gemmery.front.operator import run
 from gemmery.front.request import Settings
 
 _PLAIN_MATMUL = Settings("matmul")

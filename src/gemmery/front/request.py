@@ -38,6 +38,8 @@ SIGNATURES = {
     "gemv": Signature("product", {"b": "x", "c": "y"}, vector="b"),
     "gesummv": Signature("sum", {"a": "x", "b": "a", "b2": "b"}, transposes_b=True, vector="a"),
     "axpy": Signature("axpy", {"a": "x", "b": "y"}),
+    # Each op on operands that are already oriented.
+    **{op: Signature(op, {}) for op in ("product", "gated", "sum")},
 }
 
 
@@ -139,11 +141,16 @@ class Request:
         batch = self.shape[: len(self.shape) - (a.ndim > 1) - (b.ndim > 1)]
         return (*batch, a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1)
 
+    @staticmethod
+    def as_matrix(role: str, factor: Tensor) -> Tensor:
+        """An oriented factor, with a vector made a row of `a` or a column of `b`."""
+        return factor if factor.ndim > 1 else factor.unsqueeze(0 if role == "a" else 1)
+
     def as_matrices(self, role: str, tensor: Tensor) -> Tensor:
         """An oriented input or the output, as a view with all of the batch dimensions and two more."""
         *batch, m, n = self.matrix_shape
         if role in FACTORS:
-            matrix = tensor if tensor.ndim > 1 else tensor.unsqueeze(0 if role == "a" else 1)
+            matrix = self.as_matrix(role, tensor)
             return matrix.expand(*batch, *matrix.shape[-2:])
         if role in ("scale_a", "scale_b"):
             return (tensor.reshape(()) if tensor.numel() == 1 else tensor).expand(*batch, m, n)
@@ -211,7 +218,10 @@ class Request:
             if role in ("scale_a", "scale_b") and x.numel() != 1:
                 *batch, m, n = self.matrix_shape
                 wanted = (m, 1) if role == "scale_a" else (1, n)
-                if x.shape[-2:] != wanted or _broadcast(x.shape[:-2], tuple(batch)) != tuple(batch):
+                # Under vmap, one number is a batch of 1 x 1 matrices.
+                if x.shape[-2:] not in (wanted, (1, 1)) or _broadcast(x.shape[:-2], tuple(batch)) != tuple(
+                    batch
+                ):
                     raise self._error(f"{self._show(role)} must be one number or have the shape {wanted}")
 
     def _check_out(self) -> None:

@@ -12,7 +12,7 @@ from gemmery.values.gpu import Gpu, identify
 Result = TypeVar("Result")
 
 # One "SM", so that the model favours few, large tiles: the interpreter pays for each operation.
-INTERPRETER = identify("Triton's interpreter", "interpreter", sms=1, shared_bytes=1 << 20, l2_bytes=0)
+INTERPRETER = identify("Triton's interpreter", "interpreter", sms=1, shared_bytes=1 << 24, l2_bytes=0)
 
 
 def default() -> torch.device:

@@ -33,6 +33,8 @@ _VECTOR_ALONG_K = (
     (1, 64, 128, 4, 1),
 )
 _VECTOR_ALONG_N = ((1, 16, 2048, 8, 1), (1, 32, 1024, 8, 1), (1, 128, 256, 8, 1), (1, 256, 64, 4, 1))
+# The interpreter pays for each operation, whatever its size.
+_INTERPRETER = (16, 512, 1024, 4, 1)
 
 
 class Tiling:
@@ -61,6 +63,8 @@ def _spare_stages(problem: Problem) -> int:
 
 
 def _menu(problem: Problem, gpu: Gpu) -> list[tuple[int, ...]]:
+    if gpu.arch == "interpreter" and problem.n * problem.k >= 2**16 and not problem.batch_invariant:
+        return [_INTERPRETER]
     tiles = {"float32": _PLAIN_FMA, "float64": _FLOAT64}.get(problem.arithmetic, _MATRIX_UNITS)
     # Two products, or a part beside each sum, take twice the registers.
     most_sums = 128 * 256 // problem.sides // (1 + (problem.planes > 1 or problem.a.element_bytes == 8))

@@ -1,0 +1,166 @@
+"""Finds the modules whose `forward` is a chain with a fusable step, and runs such chains."""
+
+import dis
+import inspect
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from gemmery.front.modules import Projection, fusable, observed
+from gemmery.front.operations import gated_linear, linear
+from gemmery.front.reference import ACTIVATIONS
+
+_FUNCTIONS = {F.relu: "relu", torch.relu: "relu", torch.sigmoid: "sigmoid", F.silu: "silu", F.gelu: "gelu"}
+_ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
+
+
+class Step(NamedTuple):
+    """activation(child(x)) * up(x), where all but the child may be missing. Children go by name."""
+
+    child: str
+    activation: str | None = None
+    activator: str | None = None  # the child that applies the activation, unless a function does
+    up: str | None = None
+
+
+def _identify(module: nn.Module) -> str | None:
+    """Which activation a library's stateless module is, going by its values from -10^6 to 10^6."""
+    stateless = not (list(module.parameters()) or list(module.buffers()) or list(module.children()))
+    if type(module).__module__ not in _ACTIVATION_HOMES or not stateless:
+        return None
+    x = torch.linspace(-14.5, 14.5, 1001, dtype=torch.float64, device="cpu").sinh()
+    try:
+        with torch.random.fork_rng(devices=()):  # some activations are random
+            y = module.forward(x.clone())
+    except (RuntimeError, IndexError, TypeError):  # it is not elementwise
+        return None
+    matches = (
+        name
+        for name, f in ACTIVATIONS.items()
+        if name and y.shape == x.shape and torch.allclose(y, f(x), 1e-9, 1e-9)
+    )
+    return next(matches, None)
+
+
+class _ChildrenAreLeaves(fx.Tracer):
+    def is_leaf_module(self, *_: Any) -> bool:
+        return True
+
+
+def _is_straight(module: nn.Module) -> bool:
+    """Whether `forward` takes one argument, and always runs the same calls on it.
+
+    A trace shows one path. This reads the bytecode for other paths and for side effects.
+    """
+
+    forward = type(module).forward
+    if forward is nn.Sequential.forward:
+        return True
+    if "forward" in vars(module) or not inspect.isfunction(forward) or forward.__code__.co_argcount != 2:
+        return False
+    if forward.__code__.co_kwonlyargcount or forward.__code__.co_flags & (
+        inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    ):
+        return False
+    instructions = list(dis.get_instructions(forward))
+    unsafe = (
+        "JUMP",
+        "FOR_ITER",
+        "STORE_ATTR",
+        "STORE_SUBSCR",
+        "STORE_GLOBAL",
+        "STORE_DEREF",
+        "DELETE",
+        "POP_TOP",
+        "WITH",
+        "SPECIAL",
+    )
+    # Only children, and the functions that can be fused, may be named: any other call could hide a branch.
+    known = {*module._modules, "torch", "nn", "functional", "F", "relu", "sigmoid", "silu", "gelu"}
+    return set(forward.__code__.co_names) <= known and not any(
+        word in x.opname for x in instructions for word in unsafe
+    )
+
+
+def chain(module: nn.Module) -> tuple[Step, ...] | None:
+    """`module.forward` as steps, if it is a chain of children of which some can be fused."""
+    if not any(isinstance(child, Projection) for child in module.children()) or not _is_straight(module):
+        return None
+    try:
+        node, *rest, end = _ChildrenAreLeaves().trace(module).nodes
+    except Exception:  # whatever stops the trace, the module stays as it is
+        return None
+
+    def child_of(candidate: fx.Node, source: fx.Node) -> str | None:
+        called = candidate.op == "call_module" and candidate.args == (source,) and not candidate.kwargs
+        return str(candidate.target) if called and candidate.target in module._modules else None
+
+    def activation_of(candidate: fx.Node, source: fx.Node) -> tuple[str | None, str | None]:
+        if name := child_of(candidate, source):
+            return _identify(module.get_submodule(name)), name
+        plain = (
+            candidate.op == "call_function"
+            and candidate.args == (source,)
+            and not any(candidate.kwargs.values())
+        )
+        return _FUNCTIONS.get(candidate.target) if plain else None, None  # type: ignore[call-overload]
+
+    def step_from(source: fx.Node) -> tuple[Step, list[fx.Node]] | None:
+        """The step that consumes `source`, and its nodes."""
+        calls = {user: child_of(user, source) for user in source.users}
+        if not all(calls.values()):
+            return None
+        for first, name in calls.items():
+            others, after = [user for user in calls if user is not first], next(iter(first.users), first)
+            projecting = all(isinstance(module._modules[str(n)], Projection) for n in calls.values())
+            activation, activator = (
+                activation_of(after, first) if projecting and len(first.users) == 1 else (None, None)
+            )
+            if not others:
+                return (
+                    (Step(str(name), activation, activator), [first, after])
+                    if activation
+                    else (Step(str(name)), [first])
+                )
+            product = next(iter(after.users), after)
+            if (
+                activation
+                and len(others) == 1
+                and product.target is operator.mul
+                and {*product.args} == {after, *others}
+            ):
+                return Step(str(name), activation, activator, calls[others[0]]), [
+                    first,
+                    after,
+                    *others,
+                    product,
+                ]
+        return None
+
+    steps, covered = [], 0
+    while covered < len(rest) and (found := step_from(node)):
+        steps.append(found[0])
+        node, covered = found[1][-1], covered + len(found[1])
+    whole = covered == len(rest) and end.args == (node,)
+    return tuple(steps) if whole and any(step.activation for step in steps) else None
+
+
+def run(module: nn.Module, steps: tuple[Step, ...], x: Tensor) -> Tensor:
+    """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
+    for step in steps:
+        child = getattr(module, step.child)
+        up = step.up and getattr(module, step.up)
+        activator = getattr(module, step.activator) if step.activator else ACTIVATIONS[step.activation]
+        unobserved = step.activation is not None and not (step.activator and observed(activator))
+        if unobserved and up is None and fusable(x, child):
+            x = linear(x, child.rows(), child.bias, activation=step.activation)
+        elif (
+            unobserved and up is not None and fusable(x, child, up) and child.bias is None and up.bias is None
+        ):
+            x = gated_linear(x, child.rows(), up.rows(), activation=step.activation)
+        else:
+            x = activator(child(x)) if up is None else activator(child(x)) * up(x)
+    return x

@@ -1,0 +1,95 @@
+"""The derivative of every operation, in terms of the operations, so that it has one too.
+
+A fused activation's input is computed again and not kept: the forward pass stays one kernel.
+"""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from gemmery.front.reference import ACTIVATIONS
+from gemmery.front.request import FACTORS, Request, Settings
+
+Run = Callable[..., Tensor]  # takes settings, inputs, out, alpha and beta
+SCALES = ("scale_a", "scale_b")
+
+
+def _through_activation(name: str, grad: Tensor, x: Tensor) -> Tensor:
+    if name == "relu":
+        return torch.ops.aten.threshold_backward(grad, x, 0)
+    if name.startswith("gelu"):
+        return torch.ops.aten.gelu_backward(grad, x, approximate="tanh" if name == "gelu_tanh" else "none")
+    s = torch.sigmoid(x)
+    return grad * s * (1 - s) if name == "sigmoid" else grad * s * (1 + x * (1 - s))
+
+
+def needs_values(settings: Settings, roles: Collection[str]) -> set[str]:
+    """The inputs whose values `gradients` reads. Of the others it needs only the shapes."""
+    if settings.function == "axpy":
+        return set()
+    return {*FACTORS, *SCALES, *(("c", "bias") if settings.activation else ())} & set(roles)
+
+
+def gradients(
+    request: Request, alpha: float, beta: float, grad: Tensor, wanted: Collection[str], run: Run
+) -> dict[str, Tensor]:
+    """The gradient of each wanted input, given the result's."""
+    if request.signature.op == "axpy":
+        found = {role: grad * alpha if role == "a" else grad for role in wanted}
+    else:
+        found = _of_product(request, alpha, beta, grad, wanted, run)
+    inputs = request.inputs
+    return {role: found[role].sum_to_size(inputs[role].shape).to(inputs[role].dtype) for role in wanted}
+
+
+def _of_product(
+    request: Request, alpha: float, beta: float, grad: Tensor, wanted: Collection[str], run: Run
+) -> dict[str, Tensor]:
+    x, op, activation = request.oriented, request.signature.op, request.settings.activation
+    # From here on everything is a batch of matrices. float8 is too coarse for a gradient.
+    dtype = torch.bfloat16 if x["a"].itemsize == 1 else x["a"].dtype
+    a, *rights = (request.as_matrix(role, x[role]).to(dtype) for role in FACTORS if role in x)
+    rest = {role: request.as_matrices(role, x[role]) for role in (*SCALES, "c", "bias") if role in x}
+    wide = torch.promote_types(dtype, torch.float32)
+
+    def product(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        return run(Settings("matmul", out_dtype, request.settings.precision), (left, right))
+
+    found = {"residual": grad}
+    grad = grad.reshape(request.matrix_shape)
+    grads = [grad, grad * beta] if op == "sum" else [grad]  # of each product, before alpha and the scales
+    if activation or op == "gated":
+        settings = Settings("gemm", wide, request.settings.precision, None, request.settings.has_alpha)
+        extras = (*map(x.get, SCALES), rest.get("c"), rest.get("bias"))
+        before = run(settings, (a, rights[0], None, *extras), None, alpha, beta)
+        grads = [grad.to(wide)]
+        if op == "gated":
+            grads = [grads[0] * product(a, rights[1], wide), grads[0] * ACTIVATIONS[activation](before)]
+        if activation:
+            grads[0] = _through_activation(activation, grads[0], before)
+    found["bias"] = grads[0].reshape(request.shape)
+    if "c" in wanted:
+        found["c"] = found["bias"] * beta
+    if alpha != 1:
+        grads[0] = grads[0] * alpha
+
+    for role, other in (SCALES, SCALES[::-1]):
+        if role in wanted:
+            terms = grads[0] * product(a, rights[0], wide) * rest.get(other, 1)
+            found[role] = terms.sum().reshape(x[role].shape) if x[role].numel() == 1 else terms
+    for role in rest.keys() & SCALES:
+        grads[0] = grads[0] * rest[role]
+    grads = [part.to(dtype) for part in grads]
+
+    if "a" in wanted:
+        first, *others = (product(part, right.mT) for part, right in zip(grads, rights, strict=True))
+        found["a"] = sum(others, first) if x["a"].ndim > 1 else sum(others, first).squeeze(-2)
+    for role, part, right in zip(FACTORS[1:], grads, rights, strict=False):
+        if role in wanted:
+            # Batches that share this factor are summed inside the product.
+            left, part = (a.flatten(0, -2), part.flatten(0, -2)) if right.ndim == 2 else (a, part)
+            turned = request.signature.transposes_b or x[role].ndim == 1
+            result = product(part.mT, left) if turned else product(left.mT, part)
+            found[role] = result if x[role].ndim > 1 else result.squeeze(-2)
+    return found

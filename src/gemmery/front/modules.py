@@ -1,0 +1,98 @@
+"""Layers that call gemmery, and what one may assume about a layer before doing its work elsewhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from gemmery.front.dispatch import PLAIN_TYPES
+from gemmery.front.operations import gated_linear, linear
+from gemmery.front.options import check_choice
+from gemmery.front.reference import ACTIVATIONS
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Projection(nn.Module):
+    """x @ weight.T + bias through gemmery. What gemmery does not take goes to the next class's `forward`."""
+
+    weight: Any
+    bias: Any
+
+    def rows(self) -> Tensor:
+        """The weight, with a row for each output."""
+        return self.weight
+
+    def takes(self, x: Any) -> bool:
+        # The weight may have been quantised or sharded since this layer was made.
+        weight = self.weight
+        dense = isinstance(x, Tensor) and x.layout == weight.layout == torch.strided and not x.is_nested
+        return (
+            dense
+            and ordinary(weight)
+            and ordinary(x)
+            and (x.dtype == weight.dtype or torch._C._is_any_autocast_enabled())
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.rows(), self.bias) if self.takes(input) else super().forward(input)
+
+
+def ordinary(x: Tensor) -> bool:
+    """Whether this is a floating-point tensor and nothing more, or a compiler's stand-in for one."""
+    return (type(x) in PLAIN_TYPES or isinstance(x, torch._subclasses.FakeTensor)) and x.dtype in _DTYPES
+
+
+def observed(module: nn.Module) -> bool:
+    """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
+    for name in _HOOKS:
+        if getattr(module, name) or getattr(modules, "_global" + name):
+            return True
+    return "forward" in module.__dict__
+
+
+def fusable(x: Any, *layers: nn.Module) -> bool:
+    """Whether these layers' work on `x` may be done by one fused call in their place.
+
+    Training is left unfused: its backward pass would compute again what the forward pass never wrote.
+    """
+    for layer in layers:
+        if not isinstance(layer, Projection) or observed(layer) or not layer.takes(x):
+            return False
+        if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in layer.parameters())):
+            return False
+    return True
+
+
+class Linear(Projection, nn.Linear):
+    """`torch.nn.Linear`, through gemmery."""
+
+
+class GatedMLP(nn.Module):
+    """down_proj(activation(gate_proj(x)) * up_proj(x)), with the names of Llama's MLP and no biases."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: str = "silu",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("activation", activation, tuple(filter(None, ACTIVATIONS)))
+        self.activation = activation
+        self.gate_proj = Linear(hidden_size, intermediate_size, False, device, dtype)
+        self.up_proj = Linear(hidden_size, intermediate_size, False, device, dtype)
+        self.down_proj = Linear(intermediate_size, hidden_size, False, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_proj, self.up_proj
+        if fusable(x, gate, up):
+            return self.down_proj(gated_linear(x, gate.weight, up.weight, activation=self.activation))
+        return self.down_proj(ACTIVATIONS[self.activation](gate(x)) * up(x))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"

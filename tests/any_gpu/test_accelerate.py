@@ -1,0 +1,189 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, no_vendor_product, random
+from torch import nn
+
+import gemmery
+
+
+class Gated(nn.Module):
+    def __init__(self, activation=None, bias=False):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 24, bias), nn.Linear(16, 24, bias), nn.Linear(24, 16)
+        self.act = activation or nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+class Functional(Gated):
+    def forward(self, x):
+        return self.down(self.up(x) * F.gelu(self.gate(x)))
+
+
+class Branching(Gated):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) if self.training else self.up(x))
+
+
+class Reusing(Gated):
+    def forward(self, x):
+        y = self.gate(x)
+        return self.down(self.act(y) * y)
+
+
+class Remembering(Gated):
+    def forward(self, x):
+        self.last = x
+        return self.down(self.act(self.gate(x)))
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def accelerated(model):
+    original, changes = copy.deepcopy(model.to(DEVICE)), []
+    assert gemmery.accelerate(model, report=changes.append) is model
+    return original, "\n".join(map(str, changes))
+
+
+def assert_same(model, original):
+    x = random(5, 16) * 8
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
+
+
+def activations_run(model):
+    with (
+        torch.no_grad(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile,
+    ):
+        model(random(5, 16))
+    return bool({"aten::silu", "aten::gelu", "aten::relu"} & {event.key for event in profile.key_averages()})
+
+
+@pytest.mark.parametrize(
+    ("make", "fused"),
+    [
+        (Gated, "silu(gate) * up"),
+        (Functional, "gelu(gate) * up"),
+        (lambda: Gated(nn.GELU("tanh")), "gelu_tanh(gate) * up"),
+        (
+            lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU(inplace=True), nn.LayerNorm(8), nn.Linear(8, 4)),
+            "relu(0)",
+        ),
+        (lambda: Gated(nn.ReLU6()), None),
+        (lambda: Gated(nn.LeakyReLU(1e-4)), None),
+        (lambda: Gated(nn.Softmax(-1)), None),
+        (Branching, None),
+        (Reusing, None),
+        (Remembering, None),
+    ],
+)
+def test_only_the_same_function_is_fused(make, fused):
+    model = make()
+    original, report = accelerated(model)
+    assert f"it fuses {fused}" in report and not activations_run(model) if fused else "fuses" not in report
+    assert_same(model, original)
+    assert_same(model.eval(), original.eval())
+
+
+def test_a_gate_with_biases_runs_unfused():
+    model = Gated(bias=True)
+    assert_same(model, accelerated(model)[0])
+
+
+@pytest.mark.parametrize("child", ["gate", "act", "up"])
+def test_a_hook_added_later_sees_what_it_would_have_seen(child):
+    model, seen = Gated(), []
+    original, _ = accelerated(model)
+    hooks = [
+        getattr(m, child).register_forward_hook(lambda *args: seen.append(args[2])) for m in (model, original)
+    ]
+    assert_same(model, original)
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
+    hooks[0].remove()
+    assert not activations_run(model)
+
+
+def test_a_child_replaced_later_is_called():
+    model = nn.Sequential(nn.Linear(16, 8), nn.GELU())
+    original, _ = accelerated(model)
+    model[1] = original[1] = nn.Tanh()
+    assert_same(model, original)
+
+
+def test_training_gives_the_same_gradients_from_own_kernels():
+    model, x = Gated(), random(5, 16)
+    original, _ = accelerated(model)
+    with no_vendor_product():
+        model(x).sum().backward()
+    original(x).sum().backward()
+    torch.testing.assert_close(
+        *([p.grad for p in m.parameters()] for m in (model, original)), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_identity_copies_pickles_and_undoing():
+    model = nn.Sequential(Gated(), nn.Linear(16, 16), nn.Linear(16, 16)).to(DEVICE)
+    model[2].weight = model[1].weight
+    parameters, classes = list(model.parameters()), [type(module) for module in model.modules()]
+    original, _ = accelerated(model)
+    gemmery.accelerate(model)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert list(model.state_dict()) == list(original.state_dict()) and repr(model) == repr(original)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin[2].weight is twin[1].weight is not model[1].weight and not activations_run(twin)
+        assert_same(twin, original)
+    gemmery.accelerate(model, undo=True)
+    assert [type(module) for module in model.modules()] == classes and vars(model[0]).keys() == vars(
+        original[0]
+    ).keys()
+
+
+def test_unusual_layers_are_left_alone_with_a_reason():
+    class Sharded(torch.Tensor):
+        pass
+
+    model = nn.ModuleList([Doubling(4, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)])
+    model[1].weight = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
+    model[2].weight = nn.Parameter(torch.ones(4, 4).as_subclass(Sharded))
+    model[3].forward = torch.neg
+    changes = []
+    gemmery.accelerate(model, report=changes.append)
+    assert [change.changed for change in changes] == [False] * 4
+    assert all(
+        word in change.reason
+        for word, change in zip(["Doubling", "int8", "Sharded", "forward"], changes, strict=True)
+    )
+    with pytest.raises(TypeError, match="Module, not str"):
+        gemmery.accelerate("gpt2")
+
+
+def test_an_accelerated_model_compiles_as_one_graph():
+    model = nn.Sequential(Gated(), nn.Linear(16, 8), nn.GELU())
+    original, _ = accelerated(model)
+    torch.compiler.reset()
+    assert_same(torch.compile(model, fullgraph=True, backend="aot_eager"), original)
+
+
+def test_own_modules_load_the_state_of_those_they_replace():
+    original, x = Gated().to(DEVICE), random(5, 16)
+    layer = gemmery.nn.Linear(24, 16, device=DEVICE)
+    layer.load_state_dict(original.down.state_dict())
+    mlp = gemmery.nn.GatedMLP(16, 24, device=DEVICE)
+    mlp.load_state_dict(
+        {f"{name}_proj.weight": getattr(original, name).weight for name in ("gate", "up", "down")}
+    )
+    with no_vendor_product():
+        trained, hidden = mlp(x), layer(torch.ones(24, device=DEVICE))
+    torch.testing.assert_close(hidden, original.down.weight.sum(1) + original.down.bias)
+    torch.testing.assert_close(trained + original.down.bias, original(x))
+    assert not activations_run(mlp)
+    torch.testing.assert_close(mlp.requires_grad_(False)(x), trained)
