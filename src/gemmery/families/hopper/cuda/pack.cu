@@ -34,7 +34,7 @@ union Vector {
 };
 
 // READS vectors from `first` on, of which `count` elements exist. The rest become the copy's padding,
-// which TMA never reads. Only aligned blocks that hold an element of the row are loaded.
+// which TMA never reads. Only aligned blocks that hold one of the elements are loaded.
 INLINE void read_contiguous(const Element* first, int count, Vector (&vectors)[READS]) {
   const u32 skew = (u64)first % 16, end = skew + min(count, READS * VECTOR) * sizeof(Element);
   Vector blocks[READS + 1] = {};
@@ -78,12 +78,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
   const i64 plane_bytes = (i64)job.rows * job.pitch_bytes;
   const Element* from = args.factors[blockIdx.y] + batch * job.from.batch + row * job.from.row + col * job.from.col;
   char* to = args.workspace + job.to_at + batch * PLANES * plane_bytes + (i64)row * job.pitch_bytes + 16 * (i64)vector;
+  // At the two ends of a factor, an aligned block could reach outside its memory.
+  const i64 offset = from - args.factors[blockIdx.y];
+  const i64 span = (job.batches - 1) * job.from.batch + (job.rows - 1) * job.from.row + job.cols;
+  const bool at_an_end = offset < VECTOR || offset + (READS + 1) * VECTOR > span;
   admit_next_kernel();
   if (batch >= job.batches || row >= job.rows || col >= job.cols) return;
   wait_for_previous_kernel();
 
   Vector read[READS];
-  if (job.from.col == 1) read_contiguous(from, job.cols - col, read);
+  if (job.from.col == 1 && !at_an_end) read_contiguous(from, job.cols - col, read);
   else read_strided(from, job.from.col, job.cols - col, read);
   if constexpr (PLANES == 1) {
     *(uint4*)to = read[0].bits;

@@ -1,0 +1,111 @@
+"""Whole Transformers models with and without `gemmery.accelerate`, built from their configurations. Needs a GPU."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import nn
+
+import gemmery
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+CONTEXT = 128  # tokens in the cache while decoding
+Step = Callable[[], Any]
+
+
+def build(auto: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+    with torch.device("cuda"):
+        return auto.from_config(config, dtype=dtype).eval()
+
+
+def tokens(*shape: int) -> torch.Tensor:
+    return torch.randint(30_000, shape, device="cuda")
+
+
+def forward(model: nn.Module, ids: torch.Tensor, **settings: Any) -> Step:
+    return torch.no_grad()(lambda: model(ids, **settings))
+
+
+def training(model: nn.Module, ids: torch.Tensor) -> Step:
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
+
+    def step() -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def decoding(model: Any, batch: int) -> Step:
+    """One token after a fixed context, whose cache is put back after each step so that a graph can repeat it."""
+    with torch.no_grad():
+        cache = model(tokens(batch, CONTEXT), use_cache=True, logits_to_keep=1).past_key_values
+    kept, ids = [(layer.keys, layer.values) for layer in cache.layers], tokens(batch, 1)
+    mask = torch.zeros(batch, 1, 1, CONTEXT + 1, dtype=model.dtype, device="cuda")
+
+    @torch.no_grad()
+    def step() -> None:
+        model(ids, attention_mask=mask, past_key_values=cache)
+        for layer, pair in zip(cache.layers, kept, strict=True):
+            layer.keys, layer.values = pair
+
+    return step
+
+
+def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
+    """Each with its name, its model, and whether it runs in a CUDA graph."""
+    model, ids = build(hf.AutoModelForCausalLM, hf.GPT2Config(), torch.float32), tokens(16, 512)
+    yield "GPT-2, float32, forward", model, forward(model, ids, use_cache=False), False
+    yield "GPT-2, float32, training step", model, training(model, ids), False
+    model = build(hf.AutoModel, hf.BertConfig(), torch.float32)
+    yield "BERT-base, float32, forward", model, forward(model, ids), False
+    model = build(hf.AutoModelForCausalLM, hf.GPT2Config(), torch.bfloat16)
+    yield "GPT-2, bfloat16, forward", model, forward(model, ids, use_cache=False), False
+    model = build(hf.AutoModelForCausalLM, hf.LlamaConfig(**LLAMA_8B), torch.bfloat16)
+    yield "Llama-3.1-8B, prefill of 4096", model, forward(model, tokens(1, 4096), logits_to_keep=1), False
+    for batch in (1, 16):
+        yield f"Llama-3.1-8B, decode at batch {batch}", model, decoding(model, batch), True
+
+
+def measure(model: nn.Module, step: Step, graphs: bool) -> dict[str, float]:
+    times_ms: dict[bool, list[float]] = {False: [], True: []}
+    peaks_bytes = {}
+    for accelerated in (False, True, True, False):  # each gets one early and one late turn
+        gemmery.accelerate(model, undo=not accelerated)
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        peaks_bytes[accelerated] = torch.cuda.max_memory_allocated()
+        times_ms[accelerated] += [
+            us / 1e3
+            for us in gemmery.benchmark(step, cache="warm", warmup=1, samples=5, graphs=graphs).samples_us
+        ]
+    before_ms, after_ms = (torch.tensor(times_ms[key]).median().item() for key in (False, True))
+    found = {
+        "before_ms": before_ms,
+        "after_ms": after_ms,
+        "speedup": before_ms / after_ms,
+        "memory": peaks_bytes[True] / peaks_bytes[False],
+    }
+    return {name: round(value, 3) for name, value in found.items()}
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name(), "Transformers", hf.__version__)
+    for name, *workload in workloads():
+        if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
+            continue
+        print(name, json.dumps(measure(*workload)), flush=True)
+        del workload
