@@ -20,7 +20,9 @@ _STIFFNESS = 0.1
 # An error common to all of a problem's plans changes no pick within a family, so part of it is forgiven.
 _FORGIVEN = 0.6
 _HIDDEN = {"hopper": (64, 48), "portable": (32, 24)}
-_EPOCHS = 2500
+_EPOCHS = 1500
+_BLUR = 0.15  # noise on the network's inputs, in standard deviations, which keeps it smooth
+_CAUTION = 1.5  # calling a slow plan fast costs more than the reverse
 
 
 class Group(NamedTuple):
@@ -91,9 +93,9 @@ def _fit_weights(data: Sequence[Group], start: CostModel) -> CostModel:
 
 def _fit_correction(data: Sequence[Group], models: dict[str, CostModel], hidden: Sequence[int]) -> Layers:
     analysed = [models[group.model].analyse(group.table) for group in data]
-    seen = torch.tensor(np.concatenate([features for _, features in analysed], axis=1).T)
+    seen = torch.tensor(np.concatenate([features for *_, features in analysed], axis=1).T)
     missed = np.concatenate(
-        [np.log(group.times_us / us) for group, (us, _) in zip(data, analysed, strict=True)]
+        [np.log(group.times_us / us) for group, (us, *_) in zip(data, analysed, strict=True)]
     )
     target, relevance = (
         torch.tensor(x).float() for x in (missed, np.concatenate([group.relevance for group in data]))
@@ -102,21 +104,23 @@ def _fit_correction(data: Sequence[Group], models: dict[str, CostModel], hidden:
     totals = torch.zeros(len(data)).index_add(0, owner, relevance)
     centre, spread = seen.mean(0), seen.std(0) + 0.1
 
+    scaled = (seen - centre) / spread
+
     torch.manual_seed(0)
     layers = [torch.nn.Linear(*sizes) for sizes in itertools.pairwise((seen.shape[1], *hidden, 1))]
     network = torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.3)
     pace = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=_EPOCHS)
     for _ in range(_EPOCHS):
-        errors = network((seen - centre) / spread)[:, 0] * 0.2 - target
+        errors = network(scaled + _BLUR * torch.randn_like(scaled))[:, 0] * 0.2 - target
         errors = (
             errors
             - _FORGIVEN * (torch.zeros(len(data)).index_add(0, owner, relevance * errors) / totals)[owner]
         )
+        errors = torch.where(errors < 0, _CAUTION * errors, errors)
+        losses = torch.nn.functional.smooth_l1_loss(errors, 0 * errors, reduction="none", beta=0.2)
         optimizer.zero_grad()
-        (
-            relevance * torch.nn.functional.smooth_l1_loss(errors, 0 * errors, reduction="none", beta=0.05)
-        ).mean().backward()
+        (relevance * losses).mean().backward()
         optimizer.step()
         pace.step()
 

@@ -1,11 +1,12 @@
 """From a problem to a plan, with no trial runs: the calibrated model ranks every configuration."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gemmery.families import FAMILIES
 from gemmery.planner.calibration import shipped
+from gemmery.search.bound import lower_bound
 from gemmery.search.cost import Table
 from gemmery.values import formats
 from gemmery.values.gpu import Gpu
@@ -33,43 +34,52 @@ def variants(problem: Problem) -> list[Problem]:
     return [replace(problem, precision=p) for p in formats.FULL_RANGE_PRECISIONS] if free else [problem]
 
 
-def _estimates(
-    problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool = False
-) -> Iterator[tuple[str, str | None, Space, Numbers]]:
-    """Each family and precision that can solve the problem here, with its space and the times in it."""
+class _Ranked(NamedTuple):
+    family: str
+    precision: str | None
+    space: Space
+    times_us: Numbers
+
+    def plan(self, index: int, reason: str) -> Plan:
+        return Plan(self.family, reason, self.space[index], self.precision, float(self.times_us[index]))
+
+
+def _rank(problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool = False) -> list[_Ranked]:
+    """The estimated times of each family and precision that can solve the problem here, and might win."""
+    found: list[_Ranked] = []
     for variant, family in itertools.product(variants(problem), FAMILIES.values()):
-        usable = only in (None, family.NAME) and family.accepts(variant, gpu) and not family.missing(gpu)
-        if usable and len(space := family.space(variant, gpu)):
+        if only not in (None, family.NAME) or not family.accepts(variant, gpu) or family.missing(gpu):
+            continue
+        if (
+            found
+            and not exhaustive
+            and lower_bound(variant, gpu).time_us > min(x.times_us.min() for x in found)
+        ):
+            continue
+        if len(space := family.space(variant, gpu)):
             table = Table.of(family.work(variant, gpu, space.columns), len(space))
-            yield (
-                family.NAME,
-                variant.precision,
-                space,
-                shipped().model(family.NAME, variant, gpu).time_us(table),
-            )
+            times_us = shipped().model(family.NAME, variant, gpu).time_us(table)
+            found.append(_Ranked(family.NAME, variant.precision, space, times_us))
             # Under batch invariance, another family or precision would give other bits.
             if problem.batch_invariant or (family.unrivalled(variant) and not exhaustive):
-                return
+                break
+    return found
 
 
 def ranking(problem: Problem, gpu: Gpu, exhaustive: bool = True) -> list[Plan]:
     """Every plan of gemmery's own, the most promising first; or only those that the planner weighs."""
-    plans = [
-        (float(time_us), Plan(family, "it was asked for", config, precision, float(time_us)))
-        for family, precision, space, times_us in _estimates(problem, gpu, exhaustive=exhaustive)
-        for config, time_us in zip(space, times_us, strict=True)
-    ]
-    return [plan for _, plan in sorted(plans, key=lambda pair: pair[0])]
+    found = _rank(problem, gpu, exhaustive=exhaustive)
+    plans = (x.plan(index, "it was asked for") for x in found for index in range(len(x.space)))
+    return sorted(plans, key=lambda plan: plan.estimate_us or 0)
 
 
 def own_plan(problem: Problem, gpu: Gpu, only: str | None = None) -> Plan | None:
-    """The first of `ranking`, or of one family's part of it, if any kernel can run."""
-    found = list(_estimates(problem, gpu, only))
+    """The best of gemmery's plans, or of one family's, if any kernel can run."""
+    found = _rank(problem, gpu, only)
     if not found:
         return None
-    family, precision, space, times_us = min(found, key=lambda entry: entry[3].min())
-    reason = f"the model ranks it first of {sum(len(entry[2]) for entry in found)} configurations"
-    return Plan(family, reason, space[times_us.argmin()], precision, float(times_us.min()))
+    best, count = min(found, key=lambda x: x.times_us.min()), sum(len(x.space) for x in found)
+    return best.plan(best.times_us.argmin(), f"the model ranks it first of {count} configurations")
 
 
 def plan(problem: Problem, gpu: Gpu | None, backend: str, only: str | None = None) -> Plan:

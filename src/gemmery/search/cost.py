@@ -9,6 +9,7 @@ network corrects them. It sees only proportions, namely each term's share of the
 `TRAITS`, so it stays within what it has learnt however large the problem is.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,8 +18,14 @@ import numpy as np
 from gemmery.values.space import Numbers
 
 SERIAL, TRAITS = "serial", "traits"
+_SHORTLIST = 64  # the network has seen only promising configurations, and corrects only those
 Work = Mapping[str, Mapping[str, Numbers]]  # SERIAL comes first, and TRAITS last
 Layers = Sequence[tuple[np.ndarray, np.ndarray]]  # weights and biases, with ReLU between them
+
+
+@functools.cache
+def _membership(sizes: tuple[int, ...]) -> np.ndarray:
+    return np.eye(len(sizes), dtype=np.float32).repeat(sizes, axis=1)
 
 
 class Table(NamedTuple):
@@ -31,13 +38,14 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, work: Work, count: int) -> "Table":
-        rows = np.empty((sum(map(len, work.values())), count), np.float32)
-        for i, values in enumerate(values for named in work.values() for values in named.values()):
+        *resources, traits = work.values()
+        terms = {name: values for named in resources for name, values in named.items()}
+        rows = np.empty((len(terms) + len(traits), count), np.float32)
+        for i, values in enumerate((*terms.values(), *traits.values())):
             rows[i] = values
-        sizes = [len(named) for resource, named in work.items() if resource != TRAITS]
-        names = [name for resource, named in work.items() if resource != TRAITS for name in named]
-        resources = np.eye(len(sizes), dtype=np.float32).repeat(sizes, axis=1)
-        return cls(names, resources, rows[: len(names)], rows[len(names) :])
+        return cls(
+            list(terms), _membership(tuple(map(len, resources))), rows[: len(terms)], rows[len(terms) :]
+        )
 
 
 class CostModel(NamedTuple):
@@ -46,21 +54,27 @@ class CostModel(NamedTuple):
     overlap: float = 4.0
     correction: Layers = ()  # gives the logarithm of a factor
 
-    def analyse(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """The time before its correction, and what the correction sees."""
+    def analyse(self, table: Table, most: int | None = None) -> tuple[np.ndarray, Numbers, np.ndarray]:
+        """The times before their correction, the `most` best of them, and what the correction sees of those."""
         weights = np.array([self.weights.get(name, 1.0) for name in table.names], np.float32)
-        terms_us = table.terms_us * weights[:, None]
-        busy_us = table.resources @ terms_us
+        busy_us = (table.resources * weights) @ table.terms_us
         most_us = busy_us[1:].max(axis=0) + np.float32(1e-9)
         time_us = busy_us[0] + most_us * ((busy_us[1:] / most_us) ** self.overlap).sum(axis=0) ** (
             1 / self.overlap
         )
-        return time_us, np.concatenate((terms_us / time_us, busy_us / time_us, table.traits))
+        best = time_us.argpartition(most)[:most] if most and len(time_us) > most else slice(None)
+        shares = (
+            np.concatenate((table.terms_us[:, best] * weights[:, None], busy_us[:, best])) / time_us[best]
+        )
+        return time_us, best, np.concatenate((shares, table.traits[:, best]))
 
     def time_us(self, table: Table) -> np.ndarray:
-        time_us, x = self.analyse(table)
+        time_us, best, x = self.analyse(table, _SHORTLIST)
         if not self.correction:
             return time_us
         for i, (weights, biases) in enumerate(self.correction):
             x = weights @ (np.maximum(x, 0) if i else x) + biases[:, None]
-        return time_us * np.exp(x[0])
+        corrected_us = time_us[best] * np.exp(x[0])
+        time_us = np.maximum(time_us, 1.1 * corrected_us.min())  # the others stay behind
+        time_us[best] = corrected_us
+        return time_us

@@ -1,5 +1,6 @@
 """A problem: everything about a call that decides which kernel is right for it."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -36,8 +37,8 @@ class Matrix(NamedTuple):
 
     def rows_aligned_to(self, size_bytes: int) -> bool:
         """Whether every row starts on a multiple of `size_bytes`."""
-        steps_bytes = (self.batch_stride * self.element_bytes, self.row_stride * self.element_bytes)
-        return not any(step % size_bytes for step in (self.alignment_bytes, *steps_bytes))
+        step_bytes = math.gcd(self.batch_stride, self.row_stride) * self.element_bytes
+        return math.gcd(self.alignment_bytes, step_bytes) % size_bytes == 0
 
 
 @dataclass(frozen=True)

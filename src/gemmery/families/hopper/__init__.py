@@ -14,6 +14,7 @@ from gemmery.values.space import Config, ceil_div
 __all__ = ["NAME", "accepts", "build", "compile", "missing", "space", "unrivalled", "work"]
 
 NAME = "hopper"
+_AMORTISING_SIZE = 640  # each packed element is then used this many times
 _INDEX_LIMIT = 2**30  # the kernels count rows, tiles and a factor's vectors in 32 bits
 
 
@@ -37,8 +38,10 @@ def missing(gpu: Gpu) -> str | None:
 
 
 def unrivalled(problem: Problem) -> bool:
-    """Only a pass over the factors beforehand, or float64's single tile, can make another family faster."""
-    return not packed_bytes(problem) and problem.a.dtype != "float64"
+    """Another family can win only against float64's single tile, or where packing is much of the work."""
+    if problem.a.dtype == "float64":
+        return False
+    return not packed_bytes(problem) or min(problem.m, problem.n, 4 * problem.k) >= _AMORTISING_SIZE
 
 
 def as_launched(problem: Problem, gpu: Gpu, config: Config) -> tuple[Problem, Tiling]:

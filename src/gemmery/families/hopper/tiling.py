@@ -45,6 +45,7 @@ class Grid:
         self.splits = self.cluster[2] * self.slices
 
     def either(self, usual: Numbers, swapped: Numbers) -> Numbers:
+        """One of two numbers, by whether the factors have changed places."""
         return usual if usual == swapped else usual + (swapped - usual) * self.swapped
 
 
