@@ -1,4 +1,7 @@
-"""Whole Transformers models with and without `gemmery.accelerate`, built from their configurations. Needs a GPU."""
+"""Whole Transformers models with and without `gemmery.accelerate`.
+
+They are built from their configurations, with random weights. Needs a GPU. Arguments pick rows by name.
+"""
 
 import json
 import sys
@@ -49,7 +52,7 @@ def training(model: nn.Module, ids: torch.Tensor) -> Step:
 
 
 def decoding(model: Any, batch: int) -> Step:
-    """One token after a fixed context, whose cache is put back after each step so that a graph can repeat it."""
+    """One token after a fixed context. The cache is put back each time, so that a graph can repeat it."""
     with torch.no_grad():
         cache = model(tokens(batch, CONTEXT), use_cache=True, logits_to_keep=1).past_key_values
     kept, ids = [(layer.keys, layer.values) for layer in cache.layers], tokens(batch, 1)

@@ -119,7 +119,7 @@ def accelerate(
             tell(Change(name, not obstacle, obstacle or "its product runs through gemmery"))
     for name, module in named if fuse else ():
         if steps := fusion.chain(module):
-            module.__class__ = _subclass(_Chain, type(module))
+            module.__class__ = _subclass(_Chain, module.__class__)
             vars(module)[_CHAIN] = steps, _children(module)
             fused = (
                 f"{step.activation}({step.child})" + (f" * {step.up}" if step.up else "")

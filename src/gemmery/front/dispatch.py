@@ -1,5 +1,6 @@
 """The call path. A call seen before costs one dictionary lookup, one allocation and its launches."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ def gpu_for(device: torch.device, backend: str) -> Gpu | None:
     return devices.INTERPRETER
 
 
+@functools.lru_cache(64)
 def may_run_own(device: torch.device, options: Options) -> bool:
     """Whether any product on this device would run gemmery's own kernels."""
     gpu = None if options.backend == "vendor" else gpu_for(device, options.backend)

@@ -13,7 +13,13 @@ from gemmery.front.modules import Projection, fusable, observed
 from gemmery.front.operations import gated_linear, linear
 from gemmery.front.reference import ACTIVATIONS
 
-_FUNCTIONS = {F.relu: "relu", torch.relu: "relu", torch.sigmoid: "sigmoid", F.silu: "silu", F.gelu: "gelu"}
+_FUNCTIONS: dict[Any, str] = {
+    F.relu: "relu",
+    torch.relu: "relu",
+    torch.sigmoid: "sigmoid",
+    F.silu: "silu",
+    F.gelu: "gelu",
+}
 _ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
 
 
@@ -28,7 +34,7 @@ class Step(NamedTuple):
 
 def _identify(module: nn.Module) -> str | None:
     """Which activation a library's stateless module is, going by its values from -10^6 to 10^6."""
-    stateless = not (list(module.parameters()) or list(module.buffers()) or list(module.children()))
+    stateless = not [*module.parameters(), *module.buffers(), *module.children()]
     if type(module).__module__ not in _ACTIVATION_HOMES or not stateless:
         return None
     x = torch.linspace(-14.5, 14.5, 1001, dtype=torch.float64, device="cpu").sinh()
@@ -106,7 +112,7 @@ def chain(module: nn.Module) -> tuple[Step, ...] | None:
             and candidate.args == (source,)
             and not any(candidate.kwargs.values())
         )
-        return _FUNCTIONS.get(candidate.target) if plain else None, None  # type: ignore[call-overload]
+        return _FUNCTIONS.get(candidate.target) if plain else None, None
 
     def step_from(source: fx.Node) -> tuple[Step, list[fx.Node]] | None:
         """The step that consumes `source`, and its nodes."""
@@ -152,8 +158,8 @@ def run(module: nn.Module, steps: tuple[Step, ...], x: Tensor) -> Tensor:
     """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
     for step in steps:
         child = getattr(module, step.child)
-        up = step.up and getattr(module, step.up)
-        activator = getattr(module, step.activator) if step.activator else ACTIVATIONS[step.activation]
+        up = getattr(module, step.up) if step.up else None
+        activator: Any = getattr(module, step.activator) if step.activator else ACTIVATIONS[step.activation]
         unobserved = step.activation is not None and not (step.activator and observed(activator))
         if unobserved and up is None and fusable(x, child):
             x = linear(x, child.rows(), child.bias, activation=step.activation)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from gemmery.front.dispatch import PLAIN_TYPES
+from gemmery.front.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.front.operations import gated_linear, linear
-from gemmery.front.options import check_choice
+from gemmery.front.options import check_choice, thread
 from gemmery.front.reference import ACTIVATIONS
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,21 +28,21 @@ class Projection(nn.Module):
     def takes(self, x: Any) -> bool:
         # The weight may have been quantised or sharded since this layer was made.
         weight = self.weight
-        dense = isinstance(x, Tensor) and x.layout == weight.layout == torch.strided and not x.is_nested
-        return (
-            dense
-            and ordinary(weight)
-            and ordinary(x)
-            and (x.dtype == weight.dtype or torch._C._is_any_autocast_enabled())
-        )
+        if not (isinstance(x, Tensor) and ordinary(x) and ordinary(weight)):
+            return False
+        if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+            return False
+        # Where PyTorch's kernels would run anyway, the layer's own forward is the fastest way to them.
+        return torch.compiler.is_dynamo_compiling() or may_run_own(x.device, thread.options)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.rows(), self.bias) if self.takes(input) else super().forward(input)
 
 
 def ordinary(x: Tensor) -> bool:
-    """Whether this is a floating-point tensor and nothing more, or a compiler's stand-in for one."""
-    return (type(x) in PLAIN_TYPES or isinstance(x, torch._subclasses.FakeTensor)) and x.dtype in _DTYPES
+    """Whether this is a dense floating-point tensor and nothing more, or a compiler's stand-in for one."""
+    plain = type(x) in PLAIN_TYPES or isinstance(x, torch._subclasses.FakeTensor)
+    return plain and x.dtype in _DTYPES and x.layout == torch.strided and not x.is_nested
 
 
 def observed(module: nn.Module) -> bool:

@@ -55,7 +55,7 @@ class CostModel(NamedTuple):
     correction: Layers = ()  # gives the logarithm of a factor
 
     def analyse(self, table: Table, most: int | None = None) -> tuple[np.ndarray, Numbers, np.ndarray]:
-        """The times before their correction, the `most` best of them, and what the correction sees of those."""
+        """The uncorrected times, which are the `most` best, and what the correction sees of those."""
         weights = np.array([self.weights.get(name, 1.0) for name in table.names], np.float32)
         busy_us = (table.resources * weights) @ table.terms_us
         most_us = busy_us[1:].max(axis=0) + np.float32(1e-9)
