@@ -20,7 +20,7 @@ def main() -> None:
     axes = figure.subplots()
     for i, (rival, (label, marker)) in enumerate(RIVALS.items()):
         points = [
-            (case[rival], row + 0.22 * (i - 1))
+            (case[rival], row + 0.22 * i)
             for row, cases in enumerate(found["suites"].values())
             for case in cases.values()
             if rival in case

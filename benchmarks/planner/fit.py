@@ -125,7 +125,7 @@ def _fit_correction(data: Sequence[Group], models: dict[str, CostModel], hidden:
         pace.step()
 
     with torch.no_grad():  # fold the scaling of inputs and output into the layers
-        layers[0].weight /= spread
+        layers[0].weight *= (seen.std(0) > 0) / spread  # an input that never varied has taught nothing
         layers[0].bias -= layers[0].weight @ centre
         layers[-1].weight *= 0.2
         layers[-1].bias *= 0.2

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -23,10 +24,12 @@ def sample(case: Case, gpu: Gpu, count: int = 32) -> list[Plan]:
     plausible = [plan for plan in plans if plan.estimate_us < 1.6 * best_us]
     chosen = plausible[: count * 5 // 8]
     chosen += rng.sample(plausible[len(chosen) :], min(count, len(plausible)) - len(chosen))
-    # Each method needs figures of its own, even where it is far behind.
-    for method in sorted({(plan.family, plan.precision or "") for plan in plans}):
-        own = [plan for plan in plans if (plan.family, plan.precision or "") == method]
-        chosen += [plan for plan in own[:3] if plan not in chosen and plan.estimate_us < 4 * best_us]
+    # Each method needs figures of its own, even where the present model puts it far behind.
+    methods = defaultdict(list)
+    for plan in plans:
+        if plan.estimate_us < 4 * best_us:
+            methods[plan.family, plan.precision, plan.config.get("swapped")].append(plan)
+    chosen += [plan for own in methods.values() for plan in own[:6] if plan not in chosen]
     return chosen
 
 

@@ -31,7 +31,11 @@ def test_the_same_logits_and_greedy_tokens(name, fused):
     expected, changes = model.generate(**prompt, **settings), []
 
     gemmery.accelerate(model, report=changes.append)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+    # Splitting float32 takes the interpreter several times as long.
+    with (
+        gemmery.options(precision="ieee" if DEVICE == "cpu" else None),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile,
+    ):
         found = model.generate(**prompt, **settings)
 
     assert all(change.changed for change in changes) and fused in changes[-1].reason

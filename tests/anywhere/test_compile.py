@@ -38,7 +38,7 @@ def kernels_of(line):
 
 @pytest.mark.parametrize("index", range(10))
 def test_each_kernel_of_a_layout(index):
-    kernels = kernels_of("matmul bf16 nt 384x4000x8192")
+    kernels = kernels_of("matmul bf16 nt 256x4000x8192")
     assert len(kernels) == 10
     assert_compiles_cleanly(kernels[index])
 

@@ -98,6 +98,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "workspace parts": t.parts_bytes * dram_us,
             "pack launch": (packed > 0) * launch_us,
             "pack": 2 * packed * dram_us,
+            # A handicap, which keeps swapped plans from being picked until measurements remove it.
+            "swap": t.swapped * (launch_us + steps * (wgmma_us + write_us) + factor_us + out_us),
             "transposing pack": transposing * dram_us,
         },
         "tensor cores": {
