@@ -1,4 +1,4 @@
-"""Each way through the Hopper kernels. `compute-sanitizer` runs this file too."""
+"""Each way through the Hopper kernels."""
 
 import random as randomness
 
