@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmery.runtime import triton_kernel
+from gemmery.runtime import triton_compiler, triton_kernel, triton_launcher
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, TRAITS, Work
 from gemmery.search.family import Launch
@@ -67,8 +67,8 @@ def kernel(problem: Problem, gpu: Gpu, config: Config) -> triton_kernel.Call:
 
 
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_kernel.binary(kernel(problem, gpu, config), gpu)]
+    return [triton_compiler.binary(kernel(problem, gpu, config), gpu)]
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    return triton_kernel.bind(kernel(problem, gpu, config), gpu)
+    return triton_launcher.bind(kernel(problem, gpu, config), gpu)

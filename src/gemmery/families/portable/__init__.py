@@ -8,7 +8,7 @@ from gemmery.families.portable.bound import floors
 from gemmery.families.portable.calls import calls
 from gemmery.families.portable.model import work
 from gemmery.families.portable.tiling import Tiling, accepts, space
-from gemmery.runtime import triton_kernel
+from gemmery.runtime import triton_compiler, triton_kernel, triton_launcher
 from gemmery.search.family import Launch
 from gemmery.values import formats
 from gemmery.values.binary import Binary
@@ -46,12 +46,12 @@ def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
 
 
 def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_kernel.binary(call, gpu) for call in calls(problem, gpu, Tiling(problem, gpu, config))]
+    return [triton_compiler.binary(call, gpu) for call in calls(problem, gpu, Tiling(problem, gpu, config))]
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     tiling = Tiling(problem, gpu, config)
-    steps = [triton_kernel.bind(call, gpu) for call in calls(problem, gpu, tiling)]
+    steps = [triton_launcher.bind(call, gpu) for call in calls(problem, gpu, tiling)]
     if len(steps) == 1:
         return steps[0]
     count, dtype = (

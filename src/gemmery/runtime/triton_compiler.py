@@ -1,0 +1,123 @@
+"""Compiles a Triton kernel ahead of its launch, so that what `gemmery inspect` shows is what runs.
+
+Code for NVIDIA GPUs goes into gemmery's cache, which lets a later process run without importing Triton.
+"""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import json
+import re
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from gemmery.runtime import cache
+from gemmery.runtime.triton_kernel import Call, function_of, size_types
+from gemmery.values.binary import Binary
+from gemmery.values.gpu import Gpu
+
+_TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int8": "i8",
+    "int32": "i32",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+    "float8_e4m3fnuz": "fp8e4b8",
+    "float8_e5m2fnuz": "fp8e5b16",
+}
+_TENSOR_MEMORY_COLUMNS = 512  # Blackwell's
+_compiling = threading.RLock()  # Triton's settings are global
+
+
+@functools.cache
+def _fingerprint(module: str) -> str:
+    """Of Triton's build and of the kernels beside `module` and one folder up, without importing any."""
+    triton, kernels = (Path(importlib.util.find_spec(name).origin) for name in ("triton", module))  # type: ignore
+    builds = sorted(path.name for path in triton.parents[1].glob("*triton*.dist-info"))
+    texts = [path.read_bytes() for folder in kernels.parents[:2] for path in sorted(folder.glob("*.py"))]
+    sources = [triton.read_bytes(), *(text for text in texts if b"@triton.jit" in text)]
+    return hashlib.sha256(repr((builds, sources)).encode()).hexdigest()
+
+
+def compiled(call: Call, gpu: Gpu) -> Any:
+    """Triton's compiled kernel, by way of Triton's cache."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    function, types = function_of(call), size_types(call)
+    signature = {
+        "tensors": tuple("*" + _TRITON_TYPES[matrix.dtype] for matrix in call.tensors),
+        "alpha": "fp64",
+        "beta": "fp64",
+        "sizes": tuple(name for name, _ in types),
+        "form": "constexpr",
+    }
+    for name, (index, *_, box) in zip(function.arg_names[5:], call.descriptors, strict=True):
+        signature[name] = f"tensordesc<{_TRITON_TYPES[call.tensors[index].dtype]}{list(box)}>"
+    constants = {(3, i): 1 for i, (name, _) in enumerate(types) if name == "constexpr"} | {(4,): call.form}
+    attributes = {
+        (0, i): [["tt.divisibility", matrix.alignment_bytes]] + [["tt.pointer_range", 32]] * call.near
+        for i, matrix in enumerate(call.tensors)
+    }
+    attributes |= {
+        (3, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1
+    }
+    target = None  # the current device
+    if gpu.arch.startswith("sm_"):
+        target = GPUTarget("cuda", int(gpu.arch[3:]), gpu.lanes)
+    elif gpu.arch.startswith("gfx"):
+        target = GPUTarget("hip", gpu.arch, gpu.lanes)
+    with _compiling:
+        source = triton.compiler.ASTSource(function, signature, constants, attributes)
+        return triton.compile(source, target=target, options=call.options)
+
+
+def cubin(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
+    """How to launch the call's kernel on an NVIDIA GPU, and its machine code."""
+
+    def make() -> bytes:
+        import triton
+
+        # Triton's own cache would be a second thing that can be damaged or read-only.
+        with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            kernel = compiled(call, gpu)
+        if (kernel.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:  # ptxas has made the kernel a trap
+            raise RuntimeError(f"{call.form} needs more tensor memory than {gpu.name} has")
+        parameters = re.search(r"\.entry[^(]*\(([^)]*)\)", kernel.asm["ptx"])[1].count(".param")  # type: ignore[index]
+        facts = {"shared_bytes": kernel.metadata.shared, "parameters": parameters}
+        facts["descriptors"] = kernel.metadata.tensordesc_meta
+        return json.dumps(facts).encode() + b"\n" + kernel.kernel
+
+    pointers = [(matrix.dtype, matrix.alignment_bytes) for matrix in call.tensors]
+    boxes = [(x.tensor, x.box) for x in call.descriptors]
+    inputs = (_fingerprint(call.module), gpu.arch, call.module, call.name, pointers, boxes, size_types(call))
+    line, code = cache.fetch((*inputs, call.form, call.options), make).split(b"\n", 1)
+    facts = json.loads(line)
+    _check_room(call, gpu, facts["shared_bytes"])
+    return facts, code
+
+
+def _check_room(call: Call, gpu: Gpu, shared_bytes: int) -> None:
+    if shared_bytes > gpu.shared_bytes:
+        raise RuntimeError(
+            f"{call.form} needs {shared_bytes} bytes of shared memory, more than {gpu.name} has"
+        )
+
+
+def binary(call: Call, gpu: Gpu) -> Binary:
+    """The call's kernel, which stays in a cache for its launch. This needs no GPU, unless Intel's."""
+    if gpu.arch.startswith("sm_"):
+        facts, code = cubin(call, gpu)
+        shared_bytes, assembly = facts["shared_bytes"], ""
+    else:
+        kernel = compiled(call, gpu)
+        code, shared_bytes, assembly = kernel.kernel, kernel.metadata.shared, kernel.asm.get("amdgcn", "")
+        _check_room(call, gpu, shared_bytes)
+    return Binary(call.name, code, gpu.lanes * call.warps, shared_bytes, assembly)

@@ -1,0 +1,105 @@
+"""Launches a Triton kernel.
+
+On NVIDIA GPUs that goes through the driver, which takes a third of the host time of Triton's launcher and
+needs no C compiler. Elsewhere Triton launches it, or interprets it.
+"""
+
+import importlib
+import importlib.util
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gemmery.runtime import interpreter
+from gemmery.runtime.triton_compiler import compiled, cubin
+from gemmery.runtime.triton_kernel import Call, Descriptor, function_of, overlaps, size_types
+from gemmery.search.family import Launch
+from gemmery.values.gpu import Gpu
+
+_SWIZZLE_128_BYTES = 3  # of CUtensorMapSwizzle
+
+
+def _tensor_map(x: Descriptor, layout: dict[str, Any], maps: Any, index: int) -> Callable[[int], None]:
+    """As `driver.tensor_map`, with boxes as the compiler has laid them out."""
+    from gemmery.runtime import driver
+
+    size, (_, rows, cols) = layout["elem_size"], layout["block_size"]
+    if layout["swizzle"] != _SWIZZLE_128_BYTES:
+        raise RuntimeError(f"Triton has laid out a box in an unknown way: {layout}")
+    strides_bytes = x.strides[1] * size, x.strides[0] * size
+    return driver.tensor_map(maps, index, f"UINT{8 * size}", x.shape[::-1], strides_bytes, (cols, rows))
+
+
+def _through_driver(call: Call, gpu: Gpu) -> Launch:
+    from gemmery.runtime import driver
+
+    facts, code = cubin(call, gpu)
+    sizes = [
+        size for size, (name, _) in zip(call.sizes, size_types(call), strict=True) if name != "constexpr"
+    ]
+    changing = "P" * len(call.tensors) + "dd"
+    codes = changing + "".join("i" if size < 2**31 else "q" for size in sizes)
+    # A descriptor is a tensor map, which is pointed to below, with its shape and strides.
+    places = range(len(codes), len(codes) + 7 * len(call.descriptors), 7)
+    codes += "Piiiqqq" * len(call.descriptors)
+    sizes += [number for x in call.descriptors for number in (0, *x.shape, *x.strides)]
+    # Triton appends pointers to scratch memory, which these kernels do not use.
+    parameters = driver.Parameters([struct.calcsize(code) for code in codes.ljust(facts["parameters"], "P")])
+    struct.pack_into(codes, parameters.memory, 0, *[0] * len(changing), *sizes)
+    maps, pointers = driver.Parameters([driver.TENSOR_MAP_BYTES] * len(places)), []
+    for i, (x, layout) in enumerate(zip(call.descriptors, facts["descriptors"], strict=True)):
+        pointers.append((_tensor_map(x, layout, maps, i), x.tensor))
+        parameters.table[places[i]] = maps.table[i]
+    function, write = driver.load(code, call.name), struct.Struct(changing).pack_into
+    start = driver.launcher(
+        function, parameters, call.grid, gpu.lanes * call.warps, facts["shared_bytes"], overlap=overlaps(gpu)
+    )
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        for point_at, index in pointers:
+            point_at(tensors[index].data_ptr())
+        write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], alpha, beta)
+        start()
+
+    return launch
+
+
+def _through_triton(call: Call, kernel: Any) -> Launch:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    start, sizes = kernel[call.grid], tuple(map(int, call.sizes))
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        described = (TensorDescriptor(tensors[i], *map(list, layout)) for i, *layout in call.descriptors)
+        start(tuple(tensors), alpha, beta, sizes, call.form, *described)
+
+    return launch
+
+
+def _interpreted(call: Call) -> Launch:
+    start = _through_triton(call, function_of(call))
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        with interpreter.lock, np.errstate(all="ignore"):  # its NumPy would warn of each NaN
+            start(tensors, alpha, beta)
+
+    return launch
+
+
+def bind(call: Call, gpu: Gpu) -> Launch:
+    """A function of the call's tensors, alpha and beta that launches it."""
+    if interpreter.active():
+        return _interpreted(call)
+    if gpu.arch.startswith("sm_") and _has_bindings():
+        return _through_driver(call, gpu)
+    return _through_triton(call, compiled(call, gpu))
+
+
+def _has_bindings() -> bool:
+    try:
+        return importlib.util.find_spec("cuda.bindings") is not None
+    except ModuleNotFoundError:
+        return False
