@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pynvml
@@ -162,6 +163,31 @@ def test_calls_kept_apart_do_not_overlap_and_the_spacer_is_not_counted(simulate,
     watches = (timer.Stopwatch((), device, "warm", apart=apart) for apart in (False, True))
     close, apart = (x.race({"": overlapping}, samples=3)[""] for x in watches)
     assert (close.mean_us, apart.mean_us) == pytest.approx((8, 10), rel=0.01) and "apart" in apart.method
+
+
+def test_the_first_race_meets_the_driver_in_the_same_state_as_later_ones(simulate, monkeypatch):
+    device, queue = simulate("cuda")
+    launches, current, launch = Counter(), [None], queue.launch
+
+    @contextlib.contextmanager
+    def stream(chosen):
+        current[0] = chosen
+        yield
+        current[0] = None
+
+    def counting(work_s):
+        launches[current[0]] += queue.capturing is None
+        launch(work_s + 0.3e-6 * (len(launches) > 1 and min(launches.values()) >= 8))
+
+    def pool():  # stands for the launches of a race's captures
+        with stream(adapters.adapter_of(device)._capture_stream):
+            for _ in range(6):
+                counting(0)
+
+    for name, value in {"stream": stream, "launch": counting, "graph_pool_handle": pool}.items():
+        monkeypatch.setattr(queue, name, value)
+    times_us = [timed(device, lambda: queue.launch(5e-6), "graphs").mean_us for _ in range(3)]
+    assert times_us == pytest.approx([5.3] * 3, rel=0.01)
 
 
 def test_only_graphs_leave_the_host_out(simulate):

@@ -20,6 +20,8 @@ from gemmery.runtime.sensors import sensors_of
 Clock = Literal["host", "events", "graphs"]
 Work = Callable[[], object]
 
+_SETTLING_LAUNCHES = 128
+
 
 def _from_linux(path: str, pattern: str) -> str | None:
     try:
@@ -143,7 +145,14 @@ class _Cuda(_Gpu):
     @functools.cached_property
     def _capture_stream(self) -> Any:
         """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
-        return self.module.Stream(self.device)
+        stream = self.module.Stream(self.device)
+        # Once two streams have each had a few launches, every kernel in every graph takes 0.2 to 0.4 µs
+        # longer, for good. Each capture launches two kernels, which would set that off between two races.
+        for each in (None, stream):  # None is the current one
+            with self.module.stream(each):
+                for _ in range(_SETTLING_LAUNCHES):
+                    self.module._sleep(1)
+        return stream
 
     def _captured(self, work: Work, pool: Any) -> Work:
         graph = self.module.CUDAGraph()
