@@ -51,6 +51,7 @@ class Schedule(NamedTuple):
     row_quads: Divisor
     owned_rows: int
     prefetch_blocks: int
+    prefetch_gap: int
     prefetchers: tuple[int, ...]
     lead_blocks: int
     stream_a: bool
@@ -101,6 +102,8 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
     # How many blocks in flight read the same lines of A, and of B.
     band_cols = min(t.cols, ceil_div(t.capacity << t.halved, band_rows))
     readers = int(band_cols * t.cluster[1]), int(band_rows * t.cluster[0])
+    # A block that starts beside its predecessor has time to fetch a ring's worth for the others too.
+    prefetch_blocks = 0 if packed_bytes(problem) else stages * (min(readers) if t.halved else 1)
     # Where the next kernel fits beside this one, it must be placed before any block here has left. Else it
     # crowds the GPCs that finished first, which then finish last, and so on with a growing swing.
     alternates = 2 * grid(t)[0] // t.cluster[0] * t.slices <= t.capacity << t.halved
@@ -130,8 +133,8 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         last_band_rows=Divisor.of(t.rows - last_band * band_rows),
         row_quads=Divisor.of(t.tile_n // 4),
         owned_rows=int(t.owned_rows),
-        # A block that starts beside its predecessor has time to fetch a ring's worth for the others too.
-        prefetch_blocks=0 if packed_bytes(problem) else stages * (min(readers) if t.halved else 1),
+        prefetch_blocks=prefetch_blocks,
+        prefetch_gap=4 if t.steps >= 2 * prefetch_blocks else 0,
         prefetchers=tuple(1 << count.bit_length() - 1 for count in readers),
         lead_blocks=max(_LEAD_BLOCKS, stages, alternates * int(t.steps) // 2 - stages),
         stream_a=t.cols == 1,

@@ -43,10 +43,11 @@ template <int FACTOR> struct Producer {
 
   // L2 is coherent, so it may be warmed while the previous kernel still writes this very factor.
   // The blocks that need the same lines take turns. Their number is a power of two.
+  // Runs of four stages may alternate with gaps, which keep DRAM busy while the runs move on from L2.
   INLINE void prefetch(Spot cell) const {
     const int turns = s.prefetchers[FACTOR], mine = (FACTOR == A ? cell.col : cell.row) & turns - 1;
     ROLLED for (int i = mine; i < min(depth.count, s.prefetch_blocks); i += turns)
-      for_each_box(corner(s, cell), depth.first + i,
+      for_each_box(corner(s, cell), depth.first + i + i / 4 * s.prefetch_gap,
                    [&](const TensorMap& map, int, int3 at) { tma::prefetch(map, at, policy); });
   }
 
