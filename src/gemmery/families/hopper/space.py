@@ -18,10 +18,10 @@ _NAMES = ("warpgroups", "width", "swapped", "cluster_m", "cluster_n", "cluster_k
 HOT_US = 100  # of arithmetic, from which on a product runs at the power limit
 _SHARING = ((1, 1), (2, 1), (1, 2))
 _WHOLE_TEAMS = [(m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)]
-# Clusters of three are left out: they seldom win, and on some shapes lose a third with no warning.
+# Clusters of three, and of two by four, are left out: they seldom win, and can lose a third with no warning.
 _SPLIT_TEAMS = [
     *((1, 1, k, 0, halved) for k in (2, 4, 8) for halved in (0, 1)),
-    *((1, 2, 2, 0, 0), (1, 2, 4, 0, 1)),
+    (1, 2, 2, 0, 0),
     *((m, n, 1, 1, 0) for m, n in _SHARING),
 ]
 
