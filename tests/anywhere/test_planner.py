@@ -59,6 +59,9 @@ def test_every_problem_has_hopper_plans_and_they_fit(kind, layout, shape, rng):
         assert values.a_bytes % 1024 == values.b_bytes % 1024 == 0  # the swizzle repeats every 1024 bytes
         assert all(blocks % size == 0 for blocks, size in zip(grid(tiling), tiling.cluster, strict=True))
         assert tiling.parts_bytes <= 32 << 20
+        if values.prefetch_gap:  # the last run must still lie within the block's own part of K
+            last = values.prefetch_blocks - 1
+            assert last + last // 4 * values.prefetch_gap < tiling.k_blocks // tiling.splits
         if problem.planes == 1 and hopper.packed_bytes(problem):
             assert offsets["end"] == hopper.packed_bytes(problem)
 
@@ -110,6 +113,16 @@ def test_batch_invariance_fixes_the_method_and_never_splits(name):
         for plan in planner.ranking(problem, H100):
             methods.add((plan.family, plan.precision, plan.config["cluster_k"], plan.config["sliced"]))
     assert len(methods) == 1
+
+
+@pytest.mark.parametrize(("n", "halved", "lead"), [(6144, 1, 64), (4096, 1, 19), (6144, 0, 27)])
+def test_a_long_read_with_room_beside_it_admits_the_next_kernel_at_once(n, halved, lead):
+    problem = problem_of(f"matmul bf16 nt 16x{n}x4096")
+    config = dict.fromkeys(hopper.space(problem, H100).names, 0)
+    config |= {"warpgroups": 1, "width": 48, "cluster_m": 1, "cluster_n": 1, "cluster_k": 1, "halved": halved}
+    gpu = known_gpus()["NVIDIA H200"]
+    launched, tiling = hopper.as_launched(problem, gpu, config)
+    assert schedule(launched, gpu, tiling, workspace_offsets(launched, tiling)).lead_blocks == lead
 
 
 def test_the_model_knows_the_regimes():

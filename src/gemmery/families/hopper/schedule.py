@@ -12,6 +12,8 @@ from gemmery.values.space import ceil_div, round_up
 
 # The next kernel takes about as long to start as this many stages take to arrive from DRAM.
 _LEAD_BLOCKS = 8
+# From this much reading on, a kernel loses nothing by having the next one beside it from the start.
+_LONG_READ_US = 10
 
 
 class Divisor(NamedTuple):
@@ -87,6 +89,18 @@ def shared_bytes(plan: Schedule) -> int:
     return plan.barriers_at + BARRIER_BYTES
 
 
+def _lead_blocks(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> int:
+    """How many stages before its last load a block admits the next kernel."""
+    usual = max(_LEAD_BLOCKS, stages)
+    if 2 * grid(t)[0] // t.cluster[0] * t.slices > t.capacity << t.halved:
+        return usual
+    # The next kernel fits beside this one, and must be placed before any block here has left. Else it
+    # crowds the GPCs that finished first, which then finish last, and so on with a growing swing.
+    if problem.total_bytes >= _LONG_READ_US * gpu.dram_bytes_per_us:
+        return int(t.steps)
+    return max(usual, int(t.steps) // 2 - stages)
+
+
 def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]) -> Schedule:
     t, (a, b, *_) = tiling, factors(problem)
     tiles_each = ceil_div(t.tiles * t.cluster[0], grid(t)[0])
@@ -104,9 +118,6 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
     readers = int(band_cols * t.cluster[1]), int(band_rows * t.cluster[0])
     # A block that starts beside its predecessor has time to fetch a ring's worth for the others too.
     prefetch_blocks = 0 if packed_bytes(problem) else stages * (min(readers) if t.halved else 1)
-    # Where the next kernel fits beside this one, it must be placed before any block here has left. Else it
-    # crowds the GPCs that finished first, which then finish last, and so on with a growing swing.
-    alternates = 2 * grid(t)[0] // t.cluster[0] * t.slices <= t.capacity << t.halved
     out = problem.out
     turned = t.splits == 1 and can_turn(problem) and out.row_stride == 1 and out.col_stride != 1
     lines = out.transposed() if turned else out
@@ -136,7 +147,7 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         prefetch_blocks=prefetch_blocks,
         prefetch_gap=4 if t.steps >= 2 * prefetch_blocks else 0,
         prefetchers=tuple(1 << count.bit_length() - 1 for count in readers),
-        lead_blocks=max(_LEAD_BLOCKS, stages, alternates * int(t.steps) // 2 - stages),
+        lead_blocks=_lead_blocks(problem, gpu, t, stages),
         stream_a=t.cols == 1,
         stream_b=t.rows == 1,
         stream_out=problem.size_bytes("out") > gpu.l2_bytes,
