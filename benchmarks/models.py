@@ -86,7 +86,8 @@ def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
 def measure(model: nn.Module, step: Step, graphs: bool) -> dict[str, float]:
     times_ms: dict[bool, list[float]] = {False: [], True: []}
     peaks_bytes = {}
-    for accelerated in (False, True, True, False):  # each gets one early and one late turn
+    # Each gets early and late turns. Graphs get more, since two captures can differ by half a percent.
+    for accelerated in (False, True, True, False) * (3 if graphs else 1):
         gemmery.accelerate(model, undo=not accelerated)
         step()
         torch.cuda.reset_peak_memory_stats()
