@@ -6,6 +6,7 @@ They are built from their configurations, with random weights. Needs a GPU. Argu
 import json
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,18 +85,25 @@ def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
 
 
 def measure(model: nn.Module, step: Step, graphs: bool) -> dict[str, float]:
-    times_ms: dict[bool, list[float]] = {False: [], True: []}
-    peaks_bytes = {}
-    # Each gets early and late turns. Graphs get more, since two captures can differ by half a percent.
-    for accelerated in (False, True, True, False) * (3 if graphs else 1):
+    def switched(accelerated: bool) -> None:
         gemmery.accelerate(model, undo=not accelerated)
         step()
+
+    def race(contenders: dict[bool, Step]) -> None:
+        # Not `gemmery.benchmark`, whose rests would spare the model its power limit.
+        stopwatch = Stopwatch((), torch.device("cuda", 0), "warm", graphs)
+        for accelerated, result in stopwatch.race(contenders, warmup=1, samples=5).items():
+            times_ms[accelerated] += [us / 1e3 for us in result.samples_us]
+
+    times_ms: dict[bool, list[float]] = {False: [], True: []}
+    peaks_bytes = {}
+    for accelerated in (False, True, True, False):  # each gets one early and one late turn
+        switched(accelerated)
         torch.cuda.reset_peak_memory_stats()
         step()
         peaks_bytes[accelerated] = torch.cuda.max_memory_allocated()
-        # Not `gemmery.benchmark`, whose rests would spare the model its power limit.
-        race = Stopwatch((), torch.device("cuda", 0), "warm", graphs).race({"": step}, warmup=1, samples=5)
-        times_ms[accelerated] += [us / 1e3 for us in race[""].samples_us]
+        # Graphs share a race, since the driver's gap between two kernels can change from race to race.
+        race({key: partial(switched, key) for key in times_ms} if graphs else {accelerated: step})
     before_ms, after_ms = (torch.tensor(times_ms[key]).median().item() for key in (False, True))
     found = {
         "before_ms": before_ms,
