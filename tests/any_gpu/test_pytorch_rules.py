@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
+from gemmery.front import operator
+from gemmery.front.options import overridden
+from gemmery.planner import VENDOR, Plan
 
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
 CALLS = {
@@ -27,6 +32,7 @@ CALLS = {
         )
         for name in ("relu", "sigmoid", "silu", "gelu", "gelu_tanh")
     },
+    "layer": (lambda x, w, b, r: gemmery.linear(x, w, b, residual=r), [(2, 3, 4), (2, 4), (2,), (3, 1)]),
     "gated": (gemmery.gated_linear, [(3, 4), (2, 4), (2, 4)]),
     "axpy": (lambda x, y: gemmery.axpy(0.3, x, y), [(3, 1), (2,)]),
     "gemv": (lambda a, x, y: gemmery.gemv(a, x, y, alpha=2, beta=3), [(3, 4), (4,), (3,)]),
@@ -61,6 +67,44 @@ def test_the_backward_pass_runs_own_kernels_under_the_forward_pass_options():
             loss.backward()
     assert_product(x.grad, torch.ones(40, 40, device=DEVICE), weight.detach())
     assert weight.grad.is_contiguous()
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_result_that_pytorch_computed_can_be_changed_in_place(name, watched):
+    function, shapes = CALLS[name]
+    operands = [random(*shape).requires_grad_() for shape in shapes]
+    expected = torch.autograd.grad(2 * function(*operands).sum(), operands)
+    watcher = gemmery.record() if watched else contextlib.nullcontext()
+    with overridden(planner=lambda *_: Plan(VENDOR, "it is faster here")), watcher:
+        result = function(*operands).mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), operands), expected)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_eager_training_bypasses_the_operator_but_keeps_its_name_in_a_trace(autocast, monkeypatch):
+    monkeypatch.delattr(operator, "_operator")
+    operands = [random(*shape).requires_grad_() for shape in ((2, 5, 8), (6, 8), (6,))]
+    with torch.autocast(DEVICE, torch.float16, enabled=autocast):
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+        ) as seen:
+            ours = gemmery.linear(*operands)
+        plain = F.linear(*operands)
+    found, expected = (torch.autograd.grad(y.float().square().sum(), operands) for y in (ours, plain))
+    torch.testing.assert_close(found, expected, **({"rtol": 0.01, "atol": 0.1} if autocast else {}))
+    assert "gemmery::run" in {event.key for event in seen.key_averages()}
+
+
+def test_derivatives_of_tensors_that_are_more_than_their_memory():
+    x, weight, grads = random(3, 4).requires_grad_(), random(2, 4), random(5, 3, 2)
+    result = gemmery.linear(torch._neg_view(x), weight)
+    torch.testing.assert_close(result, -x @ weight.T)
+    torch.testing.assert_close(
+        torch.autograd.grad(result, x, grads, is_grads_batched=True)[0], -grads @ weight
+    )
+    with pytest.raises(TypeError, match="weight must be a dense tensor"):
+        gemmery.linear(x, weight.to_sparse())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -100,6 +144,8 @@ def test_autocast(backend):
     with torch.autocast(DEVICE, torch.bfloat16), gemmery.options(backend=backend):
         plain, summed = gemmery.linear(x, weight), gemmery.linear(x, weight, bias, residual=residual)
         assert gemmery.matmul(x.double(), x.T.double()).dtype == torch.float64
+        with pytest.raises(TypeError, match="a must be a tensor"):
+            gemmery.matmul(None, x)
     exact, magnitude = exact_product(x.bfloat16(), weight.T.bfloat16())
     assert (plain.dtype, summed.dtype) == (torch.bfloat16, torch.float32)
     assert_rounded_once(plain, exact, magnitude)

@@ -24,23 +24,41 @@ def _through_activation(name: str, grad: Tensor, x: Tensor) -> Tensor:
     return grad * s * (1 - s) if name == "sigmoid" else grad * s * (1 + x * (1 - s))
 
 
-def needs_values(settings: Settings, roles: Collection[str]) -> set[str]:
-    """The inputs whose values `gradients` reads. Of the others it needs only the shapes."""
-    if settings.function == "axpy":
-        return set()
-    return {*FACTORS, *SCALES, *(("c", "bias") if settings.activation else ())} & set(roles)
+def needs_values(settings: Settings, roles: Collection[str]) -> list[str]:
+    """The inputs that `gradients` must be given."""
+    needed = (*FACTORS, *SCALES, *(("c", "bias") if settings.activation else ()))
+    return [] if settings.function == "axpy" else [role for role in needed if role in roles]
 
 
 def gradients(
-    request: Request, alpha: float, beta: float, grad: Tensor, wanted: Collection[str], run: Run
+    settings: Settings,
+    inputs: dict[str, Tensor],
+    alpha: float,
+    beta: float,
+    grad: Tensor,
+    wanted: Collection[str],
+    run: Run,
 ) -> dict[str, Tensor]:
-    """The gradient of each wanted input, given the result's."""
-    if request.signature.op == "axpy":
-        found = {role: grad * alpha if role == "a" else grad for role in wanted}
-    else:
-        found = _of_product(request, alpha, beta, grad, wanted, run)
-    inputs = request.inputs
-    return {role: found[role].sum_to_size(inputs[role].shape).to(inputs[role].dtype) for role in wanted}
+    """The gradient of at least each wanted input. Autograd sums it to the input's shape, and casts it."""
+    if settings.function == "axpy":
+        return {"a": grad * alpha if "a" in wanted else grad, "b": grad}
+    a, b = inputs["a"], inputs["b"]
+    plain = not settings.activation and a.ndim >= b.ndim == 2 and a.dtype == grad.dtype
+    if settings.function == "linear" and plain:
+        return _of_layer(Settings("matmul", precision=settings.precision), a, b, grad, wanted, run)
+    return _of_product(Request(settings, inputs), alpha, beta, grad, wanted, run)
+
+
+def _of_layer(
+    matmul: Settings, x: Tensor, weight: Tensor, grad: Tensor, wanted: Collection[str], run: Run
+) -> dict[str, Tensor]:
+    """What `_of_product` gives for a model's plain layers, without its host time, which starves the GPU."""
+    found = {"bias": grad, "residual": grad}
+    if "a" in wanted:
+        found["a"] = run(matmul, (grad, weight))
+    if "b" in wanted:
+        found["b"] = run(matmul, (grad.flatten(0, -2).mT, x.flatten(0, -2)))
+    return found
 
 
 def _of_product(

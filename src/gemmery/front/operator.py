@@ -1,9 +1,10 @@
 """`torch.ops.gemmery.run`: every operation as one PyTorch operator, for calls that PyTorch must see.
 
-Those are calls that need a gradient, and calls under autocast, `torch.compile`, `vmap` or a tracer.
-All others go straight to `dispatch`, at a fraction of the host time.
+Those are calls under `torch.compile`, `vmap` or a tracer. The operator's wrappers cost several times the host
+time of the call itself, so the others go straight to `dispatch`, or by way of autograd alone.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.autograd import forward_ad
 from gemmery.front import dispatch
 from gemmery.front.dispatch import Inputs
 from gemmery.front.gradients import gradients, needs_values
-from gemmery.front.options import overridden, thread
+from gemmery.front.options import thread
 from gemmery.front.request import ADDENDS, FACTORS, INPUTS, Request, Settings
 
 _library = torch.library.Library("gemmery", "DEF")
@@ -36,25 +37,36 @@ def run(
     settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: float = 1, beta: float = 1
 ) -> Tensor:
     """Where every call of the API starts."""
-    watched = _is_compiling() or _autocasting() or _transforming() or _dispatch_modes() or _tracing()
-    if not (watched or forward_ad._current_level >= 0):
+    watched = _is_compiling() or _transforming() or _dispatch_modes() or _tracing()
+    eager = not (watched or forward_ad._current_level >= 0)
+    if eager and not _autocasting():
         result = dispatch.run(settings, inputs, out, alpha, beta)
         if result is not None:
             return result
 
-    if not _is_compiling() and not all(x is None or isinstance(x, Tensor) for x in (*inputs, out)):
+    if not _is_compiling() and not _are_tensors(*inputs, out):
         Request.of(settings, inputs, out)  # says what is wrong
     if out is None and _autocasting() and settings.function != "axpy":
         settings, inputs = _autocast(settings, inputs)
+    args = *inputs, *[None] * (len(INPUTS) - len(inputs)), alpha, beta, *settings
+    if eager and out is None and dispatch.may_run_own(inputs[0].device, thread.options):
+        result = GemmeryRun.apply(*args)
+        if result is not None:
+            return result
+
     if not _is_compiling():
         request = Request.of(settings, inputs, out)
         if _better_left_to_pytorch(request):
             with torch._C._DisableAutocast():
                 return dispatch.vendor_call(request, thread.options)(inputs, out, alpha, beta)
-    result = _operator(*inputs, *[None] * (len(INPUTS) - len(inputs)), alpha, beta, *settings)
+    result = _operator(*args)
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise ValueError(f"gemmery.{settings.function}: out does not have the result's shape and format")
     return result if out is None else out.copy_(result)
+
+
+def _are_tensors(first: Any, *optional: Any) -> bool:
+    return isinstance(first, Tensor) and all(x is None or isinstance(x, Tensor) for x in optional)
 
 
 def _better_left_to_pytorch(request: Request) -> bool:
@@ -99,9 +111,11 @@ def _unpack(args: tuple[Any, ...]) -> tuple[Settings, dict[str, Tensor], float, 
 
 
 def _compute(*args: Any) -> Tensor | None:
-    settings, _, alpha, beta = _unpack(args)
-    with torch._C._DisableAutocast(), torch.no_grad():
-        return dispatch.run(settings, args[: len(INPUTS)], None, alpha, beta)
+    inputs, (alpha, beta, *settings) = args[: len(INPUTS)], args[len(INPUTS) :]
+    with torch._C._DisableAutocast(), torch.set_grad_enabled(False):
+        result = dispatch.run(Settings(*settings), inputs, None, alpha, beta)
+    # PyTorch's kernels may return a view, which autograd would not let the caller change in place.
+    return result.detach() if result is not None and result._is_view() else result
 
 
 def _describe(*args: Any) -> Tensor:
@@ -111,21 +125,38 @@ def _describe(*args: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings, given, ctx.alpha, ctx.beta = _unpack(inputs)
-    kept = needs_values(ctx.settings, given)
-    ctx.save_for_backward(*(x if role in kept else None for role, x in given.items()))
+    ctx.kept = needs_values(ctx.settings, given)
+    ctx.save_for_backward(*map(given.get, ctx.kept))
     # The backward pass runs on another thread, and perhaps after an `options` block has ended.
-    ctx.layouts, ctx.options = {role: (x.shape, x.dtype) for role, x in given.items()}, thread.options
+    ctx.options = thread.options
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    inputs = {
-        role: grad.new_empty((), dtype=dtype).expand(shape) if x is None else x
-        for (role, (shape, dtype)), x in zip(ctx.layouts.items(), ctx.saved_tensors, strict=True)
-    }
-    wanted = [role for role, needed in zip(INPUTS, ctx.needs_input_grad, strict=False) if needed]
-    with overridden(**ctx.options._asdict()), torch._C._DisableAutocast():
-        found = gradients(Request(ctx.settings, inputs), ctx.alpha, ctx.beta, grad, wanted, run)
-    return *(found.get(role) for role in INPUTS), *[None] * (2 + len(ctx.settings))
+    inputs = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+    wanted = list(itertools.compress(INPUTS, ctx.needs_input_grad))
+    before, thread.options = thread.options, ctx.options  # cheaper than `overridden`
+    try:
+        with torch._C._DisableAutocast():
+            found = gradients(ctx.settings, inputs, ctx.alpha, ctx.beta, grad, wanted, run)
+    finally:
+        thread.options = before
+    return *(found[role] if role in wanted else None for role in INPUTS), *[None] * (2 + len(ctx.settings))
+
+
+class GemmeryRun(torch.autograd.Function):
+    """The operator and its derivative without the dispatcher. Gives None wherever `dispatch.run` does."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor | None:
+        result = _compute(*args)
+        if result is not None:
+            _remember(ctx, args, result)
+        return result
+
+    backward = staticmethod(_backward)
+
+
+GemmeryRun.__name__ = _operator.name()  # what a profiler's trace calls it
 
 
 def _mapped(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:

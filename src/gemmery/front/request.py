@@ -114,24 +114,24 @@ class Request:
     def shape(self) -> tuple[int, ...]:
         """The result's."""
         a, b = self.oriented["a"], self.oriented["b"]
-        both = f"{self._show('a')} and {self._show('b')}"
         if self.signature.op == "axpy":
             shape = _broadcast(a.shape, b.shape)
             if shape is None:
-                raise self._error(f"{both} do not broadcast")
+                raise self._error(f"{self._show('a', 'b')} do not broadcast")
             return shape
         if not (a.ndim and b.ndim):
-            raise self._error(f"{both} must each have at least one dimension")
+            raise self._error(f"{self._show('a', 'b')} must each have at least one dimension")
         if self.signature.vector and self.inputs[self.signature.vector].ndim != 1:
             raise self._error(f"{self._show(self.signature.vector)} must be a vector")
         if "b2" in self.inputs and self.oriented["b2"].shape != b.shape:
-            raise self._error(f"{self._show('b')} and {self._show('b2')} must have the same shape")
+            raise self._error(f"{self._show('b', 'b2')} must have the same shape")
         depth = b.shape[-2:][0]
         if a.shape[-1] != depth:
-            raise self._error(f"{both} cannot be multiplied: their inner sizes are {a.shape[-1]} and {depth}")
+            sizes = f"their inner sizes are {a.shape[-1]} and {depth}"
+            raise self._error(f"{self._show('a', 'b')} cannot be multiplied: {sizes}")
         batch = _broadcast(a.shape[:-2], b.shape[:-2])
         if batch is None:
-            raise self._error(f"the batch dimensions of {both} do not broadcast")
+            raise self._error(f"the batch dimensions of {self._show('a', 'b')} do not broadcast")
         return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
 
     @property
@@ -161,8 +161,8 @@ class Request:
     def _name(self, role: str) -> str:
         return self.signature.names.get(role, role)
 
-    def _show(self, role: str) -> str:
-        return f"{self._name(role)} {tuple(self.inputs[role].shape)}"
+    def _show(self, *roles: str) -> str:
+        return " and ".join(f"{self._name(role)} {tuple(self.inputs[role].shape)}" for role in roles)
 
     def _error(self, message: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"gemmery.{self.settings.function}: {message}")
