@@ -1,6 +1,7 @@
 """Every kind of device goes through the same tests. The GPUs here are simulated."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
@@ -188,6 +189,13 @@ def test_the_first_race_meets_the_driver_in_the_same_state_as_later_ones(simulat
         monkeypatch.setattr(queue, name, value)
     times_us = [timed(device, lambda: queue.launch(5e-6), "graphs").mean_us for _ in range(3)]
     assert times_us == pytest.approx([5.3] * 3, rel=0.01)
+
+
+def test_a_slow_host_does_not_lengthen_a_graphs_time(simulate, monkeypatch):
+    device, queue = simulate("cuda")
+    monkeypatch.setattr(queue, "launch", functools.partial(queue.launch, launch_s=300e-6))
+    result = timed(device, lambda: queue.launch(5e-6), "graphs")
+    assert result.samples_us == pytest.approx([5] * 4, rel=0.001)
 
 
 def test_only_graphs_leave_the_host_out(simulate):

@@ -21,6 +21,8 @@ Clock = Literal["host", "events", "graphs"]
 Work = Callable[[], object]
 
 _SETTLING_LAUNCHES = 128
+_CYCLES_PER_S = 2e9  # at most
+_SHORTEST_LEAD_S, _LONGEST_LEAD_S = 50e-6, 1e-3
 
 
 def _from_linux(path: str, pattern: str) -> str | None:
@@ -147,7 +149,7 @@ class _Cuda(_Gpu):
         """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
         stream = self.module.Stream(self.device)
         # Once two streams have each had a few launches, every kernel in every graph takes 0.2 to 0.4 µs
-        # longer, for good. Each capture launches two kernels, which would set that off between two races.
+        # longer. Each capture launches two kernels, which would set that off between two races.
         for each in (None, stream):  # None is the current one
             with self.module.stream(each):
                 for _ in range(_SETTLING_LAUNCHES):
@@ -174,11 +176,20 @@ class _Cuda(_Gpu):
     def timed(self, work: Work, clock: Clock, pool: Any = None) -> Callable[[], float]:
         if clock != "graphs":
             return super().timed(work, clock)
-        replay = super().timed(self._captured(work, pool), "events")
+        replay, lead_s = self._captured(work, pool), _SHORTEST_LEAD_S
+        start, end = (self.module.Event(enable_timing=True) for _ in range(2))
 
         def run() -> float:
-            self.module._sleep(100_000)  # cycles, during which the host submits the graph
-            return replay()
+            nonlocal lead_s
+            # The GPU spins while the host submits the graph, for twice as long as that took last time.
+            self.module._sleep(int(lead_s * _CYCLES_PER_S))
+            begun_s = time.perf_counter()
+            start.record()
+            replay()
+            lead_s = min(max(2 * (time.perf_counter() - begun_s), _SHORTEST_LEAD_S), _LONGEST_LEAD_S)
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) * 1e3
 
         return run
 
