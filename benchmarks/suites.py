@@ -19,24 +19,24 @@ def main() -> None:
     figure = Figure(figsize=(9, 0.5 * len(found["suites"]) + 1.2), layout="constrained")
     axes = figure.subplots()
     for i, (rival, (label, marker)) in enumerate(RIVALS.items()):
-        points = [
-            (case[rival], row + 0.22 * i)
-            for row, cases in enumerate(found["suites"].values())
-            for case in cases.values()
-            if rival in case
-        ]
-        if points:
-            axes.scatter(*zip(*points, strict=True), s=18, marker=marker, alpha=0.7, label=f"over {label}")
+        colour, suites = f"C{i}", enumerate(found["suites"].values())
+        duels = {row + 0.26 * (i - 1) * (len(x) > 1): x[rival] for row, x in suites if rival in x}
+        means = [duel["mean"] for duel in duels.values()]
+        axes.hlines(list(duels), [duel["worst"] for duel in duels.values()], means, colour, linewidth=1.5)
+        axes.scatter(means, list(duels), 40, colour, marker=marker, label=f"over {label}", zorder=3)
+        for y, duel in duels.items():
+            ratios = list(duel.get("cases", {}).values())
+            axes.scatter(ratios, [y] * len(ratios), 30, colour, marker="|", linewidths=0.8)
     ticks = [0.8, 1, 1.25, 1.5, 2, 3, 4, 6]
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.set_yticks(range(len(found["suites"])), list(found["suites"]))
-    axes.set(title=f"gemmery's speed-up on each case, {found['device']}")
+    axes.set(title=f"gemmery's speed-up, from the worst case to the geometric mean, {found['device']}")
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
     axes.grid(alpha=0.25)
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower right")
     figure.savefig(PICTURE, dpi=110)
 
 
