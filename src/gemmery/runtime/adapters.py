@@ -176,20 +176,21 @@ class _Cuda(_Gpu):
     def timed(self, work: Work, clock: Clock, pool: Any = None) -> Callable[[], float]:
         if clock != "graphs":
             return super().timed(work, clock)
-        replay, lead_s = self._captured(work, pool), _SHORTEST_LEAD_S
-        start, end = (self.module.Event(enable_timing=True) for _ in range(2))
+        replay, lead_s, begun_s = self._captured(work, pool), _SHORTEST_LEAD_S, 0.0
+
+        def submit() -> None:
+            nonlocal lead_s
+            replay()
+            lead_s = min(max(2 * (time.perf_counter() - begun_s), _SHORTEST_LEAD_S), _LONGEST_LEAD_S)
+
+        by_events = super().timed(submit, "events")
 
         def run() -> float:
-            nonlocal lead_s
+            nonlocal begun_s
             # The GPU spins while the host submits the graph, for twice as long as that took last time.
             self.module._sleep(int(lead_s * _CYCLES_PER_S))
             begun_s = time.perf_counter()
-            start.record()
-            replay()
-            lead_s = min(max(2 * (time.perf_counter() - begun_s), _SHORTEST_LEAD_S), _LONGEST_LEAD_S)
-            end.record()
-            end.synchronize()
-            return start.elapsed_time(end) * 1e3
+            return by_events()
 
         return run
 
