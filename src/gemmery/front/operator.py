@@ -104,27 +104,31 @@ def _autocast(settings: Settings, inputs: Inputs) -> tuple[Settings, Inputs]:
     return settings._replace(precision=None), cast
 
 
-def _unpack(args: tuple[Any, ...]) -> tuple[Settings, dict[str, Tensor], float, float]:
-    """The operator's arguments, with the inputs that were given by role."""
-    count, inputs = len(INPUTS), {role: x for role, x in zip(INPUTS, args, strict=False) if x is not None}
-    return Settings(*args[count + 2 :]), inputs, args[count], args[count + 1]
+def _unpack(args: tuple[Any, ...]) -> tuple[Settings, Inputs, float, float]:
+    count = len(INPUTS)
+    return Settings(*args[count + 2 :]), args[:count], args[count], args[count + 1]
+
+
+def _by_role(inputs: Inputs) -> dict[str, Tensor]:
+    return {role: x for role, x in zip(INPUTS, inputs, strict=True) if x is not None}
 
 
 def _compute(*args: Any) -> Tensor | None:
-    inputs, (alpha, beta, *settings) = args[: len(INPUTS)], args[len(INPUTS) :]
+    settings, inputs, alpha, beta = _unpack(args)
     with torch._C._DisableAutocast(), torch.set_grad_enabled(False):
-        result = dispatch.run(Settings(*settings), inputs, None, alpha, beta)
+        result = dispatch.run(settings, inputs, None, alpha, beta)
     # PyTorch's kernels may return a view, which autograd would not let the caller change in place.
     return result.detach() if result is not None and result._is_view() else result
 
 
 def _describe(*args: Any) -> Tensor:
-    request = Request.of(_unpack(args)[0], args[: len(INPUTS)])
+    request = Request.of(*_unpack(args)[:2])
     return args[0].new_empty(request.shape, dtype=request.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.settings, given, ctx.alpha, ctx.beta = _unpack(inputs)
+    ctx.settings, tensors, ctx.alpha, ctx.beta = _unpack(inputs)
+    given = _by_role(tensors)
     ctx.kept = needs_values(ctx.settings, given)
     ctx.save_for_backward(*map(given.get, ctx.kept))
     # The backward pass runs on another thread, and perhaps after an `options` block has ended.
@@ -161,10 +165,10 @@ GemmeryRun.__name__ = _operator.name()  # what a profiler's trace calls it
 
 def _mapped(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
     """The rule for `vmap`: every input becomes a batch of matrices, with the mapped dimension in front."""
-    settings, given, alpha, beta = _unpack(args)
+    settings, inputs, alpha, beta = _unpack(args)
     stacks = {
         role: x[None] if (dim := dims[INPUTS.index(role)]) is None else x.movedim(dim, 0)
-        for role, x in given.items()
+        for role, x in _by_role(inputs).items()
     }
     request = Request(settings, {role: x.new_empty(()).expand(x.shape[1:]) for role, x in stacks.items()})
 
