@@ -66,7 +66,18 @@ def test_the_backward_pass_runs_own_kernels_under_the_forward_pass_options():
         with gemmery.options(backend="vendor"):
             loss.backward()
     assert_product(x.grad, torch.ones(40, 40, device=DEVICE), weight.detach())
-    assert weight.grad.is_contiguous()
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("name", ["shared b", "layer", "gelu", "gated"])
+def test_the_gradient_of_a_weight_has_its_layout(name, by_columns):
+    function, shapes = CALLS[name]
+    x, weight, *rest = (random(*shape) for shape in shapes)
+    (expected,) = torch.autograd.grad(function(x, weight.requires_grad_(), *rest).square().sum(), weight)
+    weight = weight.mT.contiguous().mT if by_columns else weight
+    (found,) = torch.autograd.grad(function(x, weight, *rest).square().sum(), weight)
+    assert found.stride() == weight.stride()
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("name", CALLS)

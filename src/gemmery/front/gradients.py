@@ -24,6 +24,11 @@ def _through_activation(name: str, grad: Tensor, x: Tensor) -> Tensor:
     return grad * s * (1 - s) if name == "sigmoid" else grad * s * (1 + x * (1 - s))
 
 
+def _like(factor: Tensor, x: Tensor, y: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """x.mT @ y, laid out by rows or by columns as `factor` is, which spares autograd a transposing copy."""
+    return product(x.mT, y) if factor.stride(-1) == 1 else product(y.mT, x).mT
+
+
 def needs_values(settings: Settings, roles: Collection[str]) -> list[str]:
     """The inputs that `gradients` must be given."""
     needed = (*FACTORS, *SCALES, *(("c", "bias") if settings.activation else ()))
@@ -57,7 +62,7 @@ def _of_layer(
     if "a" in wanted:
         found["a"] = run(matmul, (grad, weight))
     if "b" in wanted:
-        found["b"] = run(matmul, (grad.flatten(0, -2).mT, x.flatten(0, -2)))
+        found["b"] = _like(weight, grad.flatten(0, -2), x.flatten(0, -2), lambda *pair: run(matmul, pair))
     return found
 
 
@@ -107,7 +112,9 @@ def _of_product(
         if role in wanted:
             # Batches that share this factor are summed inside the product.
             left, part = (a.flatten(0, -2), part.flatten(0, -2)) if right.ndim == 2 else (a, part)
-            turned = request.signature.transposes_b or x[role].ndim == 1
-            result = product(part.mT, left) if turned else product(left.mT, part)
-            found[role] = result if x[role].ndim > 1 else result.squeeze(-2)
+            if x[role].ndim == 1:
+                found[role] = product(part.mT, left).squeeze(-2)
+            else:
+                pair = (part, left) if request.signature.transposes_b else (left, part)
+                found[role] = _like(request.inputs[role], *pair, product)
     return found
