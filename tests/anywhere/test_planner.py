@@ -59,9 +59,9 @@ def test_every_problem_has_hopper_plans_and_they_fit(kind, layout, shape, rng):
         assert values.a_bytes % 1024 == values.b_bytes % 1024 == 0  # the swizzle repeats every 1024 bytes
         assert all(blocks % size == 0 for blocks, size in zip(grid(tiling), tiling.cluster, strict=True))
         assert tiling.parts_bytes <= 32 << 20
-        if values.prefetch_gap:  # the last run must still lie within the block's own part of K
+        if values.prefetch_gaps:  # the last run must still lie within the block's own part of K
             last = values.prefetch_blocks - 1
-            assert last + last // 4 * values.prefetch_gap < tiling.k_blocks // tiling.splits
+            assert 2 * last < tiling.k_blocks // tiling.splits
         if problem.planes == 1 and hopper.packed_bytes(problem):
             assert offsets["end"] == hopper.packed_bytes(problem)
 

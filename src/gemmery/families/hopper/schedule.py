@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
     row_quads: Divisor
     owned_rows: int
     prefetch_blocks: int
-    prefetch_gap: int
+    prefetch_gaps: bool
     prefetchers: tuple[int, ...]
     lead_blocks: int
     stream_a: bool
@@ -145,7 +145,7 @@ def schedule(problem: Problem, gpu: Gpu, tiling: Tiling, offsets: dict[str, int]
         row_quads=Divisor.of(t.tile_n // 4),
         owned_rows=int(t.owned_rows),
         prefetch_blocks=prefetch_blocks,
-        prefetch_gap=4 if t.steps >= 2 * prefetch_blocks else 0,
+        prefetch_gaps=bool(t.steps >= 2 * prefetch_blocks),
         prefetchers=tuple(1 << count.bit_length() - 1 for count in readers),
         lead_blocks=_lead_blocks(problem, gpu, t, stages),
         stream_a=t.cols == 1,

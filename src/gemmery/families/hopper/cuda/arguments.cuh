@@ -43,7 +43,7 @@ struct Schedule {
   Divisor batch_tiles, band_tiles, band_rows, last_band_rows;
   Divisor row_quads;  // a tile's columns, in fours
   int owned_rows;     // of a tile whose K is split across a cluster
-  int prefetch_blocks, prefetch_gap, prefetchers[2], lead_blocks;  // see producer.cuh
+  int prefetch_blocks, prefetch_gaps, prefetchers[2], lead_blocks;  // see producer.cuh
   int stream_a, stream_b, stream_out;  // used once, so first to leave L2
   int turned, vector_stores;  // see outbox.cuh
   int exponents_at[3], partials_at;  // in the workspace, in units of 128 bytes

@@ -43,11 +43,12 @@ template <int FACTOR> struct Producer {
 
   // L2 is coherent, so it may be warmed while the previous kernel still writes this very factor.
   // The blocks that need the same lines take turns. Their number is a power of two.
-  // Runs of four stages may alternate with gaps, which keep DRAM busy while the runs move on from L2.
+  // Runs of stages may alternate with gaps as long, which keep DRAM busy while the runs move on from L2.
   INLINE void prefetch(Spot cell) const {
+    constexpr int RUN = 4;
     const int turns = s.prefetchers[FACTOR], mine = (FACTOR == A ? cell.col : cell.row) & turns - 1;
     ROLLED for (int i = mine; i < min(depth.count, s.prefetch_blocks); i += turns)
-      for_each_box(corner(s, cell), depth.first + i + i / 4 * s.prefetch_gap,
+      for_each_box(corner(s, cell), depth.first + i + i / RUN * RUN * s.prefetch_gaps,
                    [&](const TensorMap& map, int, int3 at) { tma::prefetch(map, at, policy); });
   }
 
