@@ -3,7 +3,9 @@
 They are built from their configurations, with random weights. Needs a GPU. Arguments pick rows by name.
 """
 
+import copy
 import json
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,7 +28,8 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
 }
 CONTEXT = 128  # tokens in the cache while decoding
-Step = Callable[[], Any]
+RACES, SAMPLES = 4, 5
+Step = Callable[[nn.Module], Any]
 
 
 def build(auto: Any, config: Any, dtype: torch.dtype) -> nn.Module:
@@ -38,14 +41,14 @@ def tokens(*shape: int) -> torch.Tensor:
     return torch.randint(30_000, shape, device="cuda")
 
 
-def forward(model: nn.Module, ids: torch.Tensor, **settings: Any) -> Step:
-    return torch.no_grad()(lambda: model(ids, **settings))
+def forward(ids: torch.Tensor, **settings: Any) -> Step:
+    return torch.no_grad()(lambda model: model(ids, **settings))
 
 
 def training(model: nn.Module, ids: torch.Tensor) -> Step:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
-    def step() -> None:
+    def step(model: nn.Module) -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -61,7 +64,7 @@ def decoding(model: Any, batch: int) -> Step:
     mask = torch.zeros(batch, 1, 1, CONTEXT + 1, dtype=model.dtype, device="cuda")
 
     @torch.no_grad()
-    def step() -> None:
+    def step(model: nn.Module) -> None:
         model(ids, attention_mask=mask, past_key_values=cache)
         for layer, pair in zip(cache.layers, kept, strict=True):
             layer.keys, layer.values = pair
@@ -72,44 +75,43 @@ def decoding(model: Any, batch: int) -> Step:
 def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
     """Each with its name, its model, and whether it runs in a CUDA graph."""
     model, ids = build(hf.AutoModelForCausalLM, hf.GPT2Config(), torch.float32), tokens(16, 512)
-    yield "GPT-2, float32, forward", model, forward(model, ids, use_cache=False), False
+    yield "GPT-2, float32, forward", model, forward(ids, use_cache=False), False
     yield "GPT-2, float32, training step", model, training(model, ids), False
+    yield "GPT-2, float32, training step of 2x64 tokens", model, training(model, tokens(2, 64)), False
     model = build(hf.AutoModel, hf.BertConfig(), torch.float32)
-    yield "BERT-base, float32, forward", model, forward(model, ids), False
+    yield "BERT-base, float32, forward", model, forward(ids), False
     model = build(hf.AutoModelForCausalLM, hf.GPT2Config(), torch.bfloat16)
-    yield "GPT-2, bfloat16, forward", model, forward(model, ids, use_cache=False), False
+    yield "GPT-2, bfloat16, forward", model, forward(ids, use_cache=False), False
     model = build(hf.AutoModelForCausalLM, hf.LlamaConfig(**LLAMA_8B), torch.bfloat16)
-    yield "Llama-3.1-8B, prefill of 4096", model, forward(model, tokens(1, 4096), logits_to_keep=1), False
+    yield "Llama-3.1-8B, prefill of 4096", model, forward(tokens(1, 4096), logits_to_keep=1), False
     for batch in (1, 16):
         yield f"Llama-3.1-8B, decode at batch {batch}", model, decoding(model, batch), True
 
 
+def peak_bytes(call: Callable[[], Any]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
+
+
 def measure(model: nn.Module, step: Step, graphs: bool) -> dict[str, float]:
-    def switched(accelerated: bool) -> None:
-        gemmery.accelerate(model, undo=not accelerated)
-        step()
+    """Races the model against an accelerated twin with the same parameters.
 
-    def race(contenders: dict[bool, Step]) -> None:
-        # Not `gemmery.benchmark`, whose rests would spare the model its power limit.
-        stopwatch = Stopwatch((), torch.device("cuda", 0), "warm", graphs)
-        for accelerated, result in stopwatch.race(contenders, warmup=1, samples=5).items():
-            times_ms[accelerated] += [us / 1e3 for us in result.samples_us]
-
-    times_ms: dict[bool, list[float]] = {False: [], True: []}
-    peaks_bytes = {}
-    for accelerated in (False, True, True, False):  # each gets one early and one late turn
-        switched(accelerated)
-        torch.cuda.reset_peak_memory_stats()
-        step()
-        peaks_bytes[accelerated] = torch.cuda.max_memory_allocated()
-        # Graphs share a race, since the driver's gap between two kernels can change from race to race.
-        race({key: partial(switched, key) for key in times_ms} if graphs else {accelerated: step})
-    before_ms, after_ms = (torch.tensor(times_ms[key]).median().item() for key in (False, True))
+    They take turns, since the host's speed and the driver's gap between two kernels both wander.
+    """
+    twin = gemmery.accelerate(copy.deepcopy(model, {id(x): x for x in model.parameters()}))
+    calls = {"before": partial(step, model), "after": partial(step, twin)}
+    # Not `gemmery.benchmark`, whose rests would spare the model its power limit.
+    stopwatch = Stopwatch((), torch.device("cuda", 0), "warm", graphs)
+    races = [stopwatch.race(calls, warmup=1, samples=SAMPLES) for _ in range(RACES)]
+    before_ms, after_ms = (
+        statistics.median(us / 1e3 for race in races for us in race[name].samples_us) for name in calls
+    )
     found = {
         "before_ms": before_ms,
         "after_ms": after_ms,
         "speedup": before_ms / after_ms,
-        "memory": peaks_bytes[True] / peaks_bytes[False],
+        "memory": peak_bytes(calls["after"]) / peak_bytes(calls["before"]),
     }
     return {name: round(value, 3) for name, value in found.items()}
 
