@@ -45,11 +45,13 @@ def forward(ids: torch.Tensor, **settings: Any) -> Step:
     return torch.no_grad()(lambda model: model(ids, **settings))
 
 
-def training(model: nn.Module, ids: torch.Tensor) -> Step:
+def training(model: nn.Module, ids: torch.Tensor, autocast: bool = False) -> Step:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
     def step(model: nn.Module) -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -78,6 +80,7 @@ def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
     yield "GPT-2, float32, forward", model, forward(ids, use_cache=False), False
     yield "GPT-2, float32, training step", model, training(model, ids), False
     yield "GPT-2, float32, training step of 2x64 tokens", model, training(model, tokens(2, 64)), False
+    yield "GPT-2, autocast, training step", model, training(model, ids, autocast=True), False
     model = build(hf.AutoModel, hf.BertConfig(), torch.float32)
     yield "BERT-base, float32, forward", model, forward(ids), False
     model = build(hf.AutoModelForCausalLM, hf.GPT2Config(), torch.bfloat16)
@@ -86,6 +89,7 @@ def workloads() -> Iterator[tuple[str, nn.Module, Step, bool]]:
     yield "Llama-3.1-8B, prefill of 4096", model, forward(tokens(1, 4096), logits_to_keep=1), False
     for batch in (1, 16):
         yield f"Llama-3.1-8B, decode at batch {batch}", model, decoding(model, batch), True
+    yield "Llama-3.1-8B, decode at batch 1 without a graph", model, decoding(model, 1), False
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

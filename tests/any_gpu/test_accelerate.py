@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 
@@ -8,6 +9,7 @@ from helpers import DEVICE, no_vendor_product, random
 from torch import nn
 
 import gemmery
+from gemmery.front import modules
 
 
 class Gated(nn.Module):
@@ -128,6 +130,38 @@ def test_training_gives_the_same_gradients_from_own_kernels():
     torch.testing.assert_close(
         *([p.grad for p in m.parameters()] for m in (model, original)), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "setting", "taken"),
+    [
+        (4095, torch.float32, None, False),
+        (4096, torch.float32, None, True),
+        (4096, torch.float32, "autocast", False),
+        (4096, torch.float32, "tf32", False),
+        (65535, torch.bfloat16, None, False),
+        (65536, torch.bfloat16, None, True),
+        *((1, torch.float32, x, True) for x in ("no_grad", "own", "precision", "invariant", "lock", "graph")),
+    ],
+)
+def test_auto_lets_pytorch_train_a_short_layer(tokens, dtype, setting, taken, monkeypatch):
+    calls = []
+    monkeypatch.setattr(modules, "linear", lambda *args: calls.append(args))
+    monkeypatch.setattr(modules, "may_run_own", lambda *_: True)
+    monkeypatch.setattr(modules, "capturing", lambda: setting == "graph")
+    monkeypatch.setattr(modules, "tf32_allowed", lambda: setting == "tf32")
+    monkeypatch.setenv("GEMMERY_LOCK", "gemmery.lock" if setting == "lock" else "")
+    contexts = {
+        "autocast": torch.autocast(DEVICE),
+        "no_grad": torch.no_grad(),
+        "own": gemmery.options(backend="own"),
+        "precision": gemmery.options(precision="fp16x3"),
+        "invariant": gemmery.options(batch_invariant=True),
+    }
+    layer = gemmery.nn.Linear(512, 2048, device="meta", dtype=dtype)
+    with gemmery.options(backend="auto"), contexts.get(setting, contextlib.nullcontext()):
+        layer(torch.empty(1, tokens, 512, device="meta", dtype=dtype))
+    assert len(calls) == taken
 
 
 def test_identity_copies_pickles_and_undoing():

@@ -51,7 +51,7 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, be
     calls = thread.calls
     call = calls.get(key)
     if call is None:
-        if options.searches and _capturing():  # a later call will still be the first sight
+        if options.searches and devices.capturing():  # a later call will still be the first sight
             with overridden(searches=False):
                 return run(settings, inputs, out, alpha, beta)
         call = _prepare(Request.of(settings, inputs, out), options)
@@ -59,10 +59,6 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, be
             del calls[next(iter(calls))]
         calls[key] = call
     return call(inputs, out, alpha, beta)
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def gpu_for(device: torch.device, backend: str) -> Gpu | None:

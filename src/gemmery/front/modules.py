@@ -1,19 +1,26 @@
 """Layers that call gemmery, and what one may assume about a layer before doing its work elsewhere."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from gemmery.front.describe import tf32_allowed
 from gemmery.front.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.front.operations import gated_linear, linear
-from gemmery.front.options import check_choice, thread
+from gemmery.front.options import Options, check_choice, thread
 from gemmery.front.reference import ACTIVATIONS
+from gemmery.planner import stored
+from gemmery.runtime.device import capturing
 from gemmery.values import formats
 
 _DTYPES = tuple(getattr(torch, name) for name in formats.FLOATS)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_AUTO = Options("auto")
+# Multiply-adds of a layer that PyTorch trains in about 0.6 ms on an H100: with tensor cores, and without.
+_LONG_LAYER, _LONG_FLOAT32_LAYER = 2**36, 2**32
 
 
 class Projection(nn.Module):
@@ -33,11 +40,25 @@ class Projection(nn.Module):
             return False
         if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
             return False
+        if torch.compiler.is_dynamo_compiling():
+            return True
+        if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and _starves_gpu(x, weight):
+            return False
         # Where PyTorch's kernels would run anyway, the layer's own forward is the fastest way to them.
-        return torch.compiler.is_dynamo_compiling() or may_run_own(x.device, thread.options)
+        return may_run_own(x.device, thread.options)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.rows(), self.bias) if self.takes(input) else super().forward(input)
+
+
+def _starves_gpu(x: Tensor, weight: Tensor) -> bool:
+    """Whether `auto` should let PyTorch train this layer, whose kernels are too short to hide the host.
+
+    Autograd in Python costs up to 0.4 ms a layer more than PyTorch's. A graph pays that only once.
+    """
+    float32 = x.dtype == torch.float32 and not (torch._C._is_any_autocast_enabled() or tf32_allowed())
+    short = math.prod(x.shape[:-1]) * weight.numel() < (_LONG_FLOAT32_LAYER if float32 else _LONG_LAYER)
+    return short and thread.options == _AUTO and not (stored.locked() or capturing())
 
 
 def ordinary(x: Tensor) -> bool:
@@ -60,9 +81,11 @@ def fusable(x: Any, *layers: nn.Module) -> bool:
     Training is left unfused: its backward pass would compute again what the forward pass never wrote.
     """
     for layer in layers:
-        if not isinstance(layer, Projection) or observed(layer) or not layer.takes(x):
+        if not (isinstance(layer, Projection) and isinstance(x, Tensor)):
             return False
         if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in layer.parameters())):
+            return False
+        if observed(layer) or not layer.takes(x):
             return False
     return True
 

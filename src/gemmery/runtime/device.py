@@ -41,6 +41,11 @@ def gpu_of(device: torch.device) -> Gpu | None:
     return identify(facts.name, arch, facts.multi_processor_count, shared_bytes, facts.L2_cache_size)
 
 
+def capturing() -> bool:
+    """Whether launches are going into a graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` the current one."""
     return (
