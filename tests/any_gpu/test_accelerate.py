@@ -207,6 +207,12 @@ def test_an_accelerated_model_compiles_as_one_graph():
     assert_same(torch.compile(model, fullgraph=True, backend="aot_eager"), original)
 
 
+def test_a_gated_mlp_honours_a_bias_that_was_added_later():
+    mlp, x = gemmery.nn.GatedMLP(16, 24, device=DEVICE).requires_grad_(False), random(5, 16)
+    mlp.up_proj.bias = nn.Parameter(random(24), requires_grad=False)
+    torch.testing.assert_close(mlp(x), mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x)))
+
+
 def test_own_modules_load_the_state_of_those_they_replace():
     original, x = Gated().to(DEVICE), random(5, 16)
     layer = gemmery.nn.Linear(24, 16, device=DEVICE)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from gemmery.front import fusion
 from gemmery.front.modules import Projection, ordinary
@@ -21,8 +21,7 @@ _CHAIN = "_gemmery_chain"
 class _Conv1D(Projection):
     """Transformers' linear layer whose weight has a column for each output."""
 
-    def rows(self) -> Tensor:
-        return self.weight.mT
+    by_columns = True
 
 
 class _Chain(nn.Module):
@@ -34,8 +33,8 @@ class _Chain(nn.Module):
         return super().forward(*args, **kwargs)
 
 
-def _children(module: nn.Module) -> tuple[tuple[str, str], ...]:
-    return tuple((name, type(child).__name__) for name, child in module._modules.items())
+def _children(module: nn.Module) -> list[tuple[str, str]]:
+    return [(name, type(child).__name__) for name, child in module._modules.items()]
 
 
 def _blank(mixin: type, original: type) -> nn.Module:

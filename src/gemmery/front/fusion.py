@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from gemmery.front.modules import Projection, fusable, observed
-from gemmery.front.operations import gated_linear, linear
+from gemmery.front.modules import Projection, fused, observed
 from gemmery.front.reference import ACTIVATIONS
 
 _FUNCTIONS: dict[Any, str] = {
@@ -156,17 +155,13 @@ def chain(module: nn.Module) -> tuple[Step, ...] | None:
 
 def run(module: nn.Module, steps: tuple[Step, ...], x: Tensor) -> Tensor:
     """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
+    children: dict[Any, Any] = module._modules
     for step in steps:
-        child = getattr(module, step.child)
-        up = getattr(module, step.up) if step.up else None
-        activator: Any = getattr(module, step.activator) if step.activator else ACTIVATIONS[step.activation]
-        unobserved = step.activation is not None and not (step.activator and observed(activator))
-        if unobserved and up is None and fusable(x, child):
-            x = linear(x, child.rows(), child.bias, activation=step.activation)
-        elif (
-            unobserved and up is not None and fusable(x, child, up) and child.bias is None and up.bias is None
-        ):
-            x = gated_linear(x, child.rows(), up.rows(), activation=step.activation)
-        else:
-            x = activator(child(x)) if up is None else activator(child(x)) * up(x)
+        child, up = children[step.child], children[step.up] if step.up else None
+        activator: Any = children[step.activator] if step.activator else ACTIVATIONS[step.activation]
+        hooked = step.activator and observed(activator)
+        y = fused(x, child, step.activation, up) if step.activation and not hooked else None
+        if y is None:
+            y = activator(child(x)) if up is None else activator(child(x)) * up(x)
+        x = y
     return x

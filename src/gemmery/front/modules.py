@@ -17,7 +17,6 @@ from gemmery.runtime.device import capturing
 from gemmery.values import formats
 
 _DTYPES = tuple(getattr(torch, name) for name in formats.FLOATS)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _AUTO = Options("auto")
 # Multiply-adds of a layer that PyTorch trains in about 0.6 ms on an H100: with tensor cores, and without.
 _LONG_LAYER, _LONG_FLOAT32_LAYER = 2**36, 2**32
@@ -28,27 +27,31 @@ class Projection(nn.Module):
 
     weight: Any
     bias: Any
+    by_columns = False  # whether the weight has a column for each output, and not a row
 
-    def rows(self) -> Tensor:
-        """The weight, with a row for each output."""
-        return self.weight
-
-    def takes(self, x: Any) -> bool:
-        # The weight may have been quantised or sharded since this layer was made.
-        weight = self.weight
-        if not (isinstance(x, Tensor) and ordinary(x) and ordinary(weight)):
-            return False
-        if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
-            return False
-        if torch.compiler.is_dynamo_compiling():
-            return True
-        if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and _starves_gpu(x, weight):
-            return False
-        # Where PyTorch's kernels would run anyway, the layer's own forward is the fastest way to them.
-        return may_run_own(x.device, thread.options)
+    def rows_for(self, x: Any) -> Tensor | None:
+        """The weight with a row for each output, if gemmery takes its product with `x`."""
+        weight = self.weight  # which may have been quantised or sharded since this layer was made
+        if not _takes(x, weight):
+            return None
+        return weight.mT if self.by_columns else weight
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.rows(), self.bias) if self.takes(input) else super().forward(input)
+        rows = self.rows_for(input)
+        return super().forward(input) if rows is None else linear(input, rows, self.bias)
+
+
+def _takes(x: Any, weight: Tensor) -> bool:
+    if not (isinstance(x, Tensor) and ordinary(x) and ordinary(weight)):
+        return False
+    if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and _starves_gpu(x, weight):
+        return False
+    # Where PyTorch's kernels would run anyway, the layer's own forward is the fastest way to them.
+    return may_run_own(x.device, thread.options)
 
 
 def _starves_gpu(x: Tensor, weight: Tensor) -> bool:
@@ -69,25 +72,37 @@ def ordinary(x: Tensor) -> bool:
 
 def observed(module: nn.Module) -> bool:
     """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
-    for name in _HOOKS:
-        if getattr(module, name) or getattr(modules, "_global" + name):
-            return True
-    return "forward" in module.__dict__
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
 
 
-def fusable(x: Any, *layers: nn.Module) -> bool:
-    """Whether these layers' work on `x` may be done by one fused call in their place.
+def _fusable_rows(x: Any, layer: Any) -> Tensor | None:
+    """Training is left unfused: its backward pass would compute again what the forward pass never wrote."""
+    if not (isinstance(layer, Projection) and isinstance(x, Tensor)):
+        return None
+    if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in layer.parameters())):
+        return None
+    return None if observed(layer) else layer.rows_for(x)
 
-    Training is left unfused: its backward pass would compute again what the forward pass never wrote.
-    """
-    for layer in layers:
-        if not (isinstance(layer, Projection) and isinstance(x, Tensor)):
-            return False
-        if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in layer.parameters())):
-            return False
-        if observed(layer) or not layer.takes(x):
-            return False
-    return True
+
+def fused(x: Any, layer: Any, activation: str, up: Any = None) -> Tensor | None:
+    """activation(layer(x)), times up(x) if given, in one call. None where the layers must be called."""
+    if (rows := _fusable_rows(x, layer)) is None:
+        return None
+    if up is None:
+        return linear(x, rows, layer.bias, activation=activation)
+    if (up_rows := _fusable_rows(x, up)) is None or layer.bias is not None or up.bias is not None:
+        return None
+    return gated_linear(x, rows, up_rows, activation=activation)
 
 
 class Linear(Projection, nn.Linear):
@@ -114,9 +129,9 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        if fusable(x, gate, up):
-            return self.down_proj(gated_linear(x, gate.weight, up.weight, activation=self.activation))
-        return self.down_proj(ACTIVATIONS[self.activation](gate(x)) * up(x))
+        if (hidden := fused(x, gate, self.activation, up)) is None:
+            hidden = ACTIVATIONS[self.activation](gate(x)) * up(x)
+        return self.down_proj(hidden)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
