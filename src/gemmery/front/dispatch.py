@@ -12,7 +12,7 @@ from gemmery.families import FAMILIES
 from gemmery.front import reference
 from gemmery.front.describe import Description, describe, tf32_allowed
 from gemmery.front.options import BACKENDS, Options, check_choice, overridden, thread
-from gemmery.front.request import FACTORS, INPUTS, Request, Settings
+from gemmery.front.request import FACTORS, INPUTS, Request, Settings, by_role
 from gemmery.planner import stored
 from gemmery.planner.calibration import shipped
 from gemmery.runtime import device as devices
@@ -117,9 +117,7 @@ def vendor_call(request: Request, options: Options) -> Call:
     compute, orient = reference.prepare(request, options), request.signature.orient
 
     def call(inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Tensor:
-        result = compute(
-            orient({role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None}), alpha, beta
-        )
+        result = compute(orient(by_role(inputs)), alpha, beta)
         return result.contiguous() if out is None else out.copy_(result)
 
     return call

@@ -16,7 +16,7 @@ from gemmery.front import dispatch
 from gemmery.front.dispatch import Inputs
 from gemmery.front.gradients import gradients, needs_values
 from gemmery.front.options import thread
-from gemmery.front.request import ADDENDS, FACTORS, INPUTS, Request, Settings
+from gemmery.front.request import ADDENDS, FACTORS, INPUTS, Request, Settings, by_role
 
 _library = torch.library.Library("gemmery", "DEF")
 _library.define(
@@ -109,10 +109,6 @@ def _unpack(args: tuple[Any, ...]) -> tuple[Settings, Inputs, float, float]:
     return Settings(*args[count + 2 :]), args[:count], args[count], args[count + 1]
 
 
-def _by_role(inputs: Inputs) -> dict[str, Tensor]:
-    return {role: x for role, x in zip(INPUTS, inputs, strict=True) if x is not None}
-
-
 def _compute(*args: Any) -> Tensor | None:
     settings, inputs, alpha, beta = _unpack(args)
     with torch._C._DisableAutocast(), torch.set_grad_enabled(False):
@@ -128,7 +124,7 @@ def _describe(*args: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings, tensors, ctx.alpha, ctx.beta = _unpack(inputs)
-    given = _by_role(tensors)
+    given = by_role(tensors)
     ctx.kept = needs_values(ctx.settings, given)
     ctx.save_for_backward(*map(given.get, ctx.kept))
     # The backward pass runs on another thread, and perhaps after an `options` block has ended.
@@ -168,7 +164,7 @@ def _mapped(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor
     settings, inputs, alpha, beta = _unpack(args)
     stacks = {
         role: x[None] if (dim := dims[INPUTS.index(role)]) is None else x.movedim(dim, 0)
-        for role, x in _by_role(inputs).items()
+        for role, x in by_role(inputs).items()
     }
     request = Request(settings, {role: x.new_empty(()).expand(x.shape[1:]) for role, x in stacks.items()})
 

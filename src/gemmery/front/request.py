@@ -53,6 +53,11 @@ class Settings(NamedTuple):
     has_alpha: bool = False
 
 
+def by_role(inputs: Sequence[Any]) -> dict[str, Tensor]:
+    """From inputs in the order of INPUTS, those that were given."""
+    return {role: x for role, x in zip(INPUTS, inputs, strict=False) if x is not None}
+
+
 def format_of(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
