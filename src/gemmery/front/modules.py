@@ -48,10 +48,11 @@ def _takes(x: Any, weight: Tensor) -> bool:
         return False
     if torch.compiler.is_dynamo_compiling():
         return True
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and _starves_gpu(x, weight):
-        return False
     # Where PyTorch's kernels would run anyway, the layer's own forward is the fastest way to them.
-    return may_run_own(x.device, thread.options)
+    if not may_run_own(x.device, thread.options):
+        return False
+    training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return not (training and _starves_gpu(x, weight))
 
 
 def _starves_gpu(x: Tensor, weight: Tensor) -> bool:
