@@ -1,6 +1,7 @@
 """Draws `results/suites.json` as `docs/performance.png`."""
 
 import json
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -20,12 +21,11 @@ def main() -> None:
     axes = figure.subplots()
     for i, (rival, (label, marker)) in enumerate(RIVALS.items()):
         colour, suites = f"C{i}", enumerate(found["suites"].values())
-        duels = {row + 0.26 * (i - 1) * (len(x) > 1): x[rival] for row, x in suites if rival in x}
-        means = [duel["mean"] for duel in duels.values()]
-        axes.hlines(list(duels), [duel["worst"] for duel in duels.values()], means, colour, linewidth=1.5)
+        duels = {row + 0.26 * (i - 1) * (len(x) > 1): [*x[rival].values()] for row, x in suites if rival in x}
+        means = [statistics.geometric_mean(ratios) for ratios in duels.values()]
+        axes.hlines(list(duels), [min(ratios) for ratios in duels.values()], means, colour, linewidth=1.5)
         axes.scatter(means, list(duels), 40, colour, marker=marker, label=f"over {label}", zorder=3)
-        for y, duel in duels.items():
-            ratios = list(duel.get("cases", {}).values())
+        for y, ratios in duels.items():
             axes.scatter(ratios, [y] * len(ratios), 30, colour, marker="|", linewidths=0.8)
     ticks = [0.8, 1, 1.25, 1.5, 2, 3, 4, 6]
     axes.set_xscale("log")
