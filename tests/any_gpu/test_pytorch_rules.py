@@ -3,7 +3,15 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_product, assert_rounded_once, exact_product, no_vendor_product, random
+from helpers import (
+    DEVICE,
+    assert_product,
+    assert_rounded_once,
+    exact_product,
+    following,
+    no_vendor_product,
+    random,
+)
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -11,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gemmery
 from gemmery.front import operator
-from gemmery.front.options import overridden
 from gemmery.planner import VENDOR, Plan
 
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
@@ -66,6 +73,7 @@ def test_the_backward_pass_runs_own_kernels_under_the_forward_pass_options():
         with gemmery.options(backend="vendor"):
             loss.backward()
     assert_product(x.grad, torch.ones(40, 40, device=DEVICE), weight.detach())
+    assert weight.grad.is_contiguous()
 
 
 @pytest.mark.parametrize("by_columns", [False, True])
@@ -87,7 +95,7 @@ def test_a_result_that_pytorch_computed_can_be_changed_in_place(name, watched):
     operands = [random(*shape).requires_grad_() for shape in shapes]
     expected = torch.autograd.grad(2 * function(*operands).sum(), operands)
     watcher = gemmery.record() if watched else contextlib.nullcontext()
-    with overridden(planner=lambda *_: Plan(VENDOR, "it is faster here")), watcher:
+    with following(Plan(VENDOR, "it is faster here")), watcher:
         result = function(*operands).mul_(2)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), operands), expected)
 
