@@ -2,7 +2,7 @@
 #pragma once
 #include "producer.cuh"
 
-// Runs `consume(warp)` in each of the first CONSUMERS threads. It must wait for the previous kernel.
+// Runs `consume(warp)` in each of the first CONSUMERS threads. It must call `wait_for_turn`.
 //
 // A block that has an SM to itself starts only when its predecessor has left, so all of this is on
 // the critical path: the producers get ready while the consumers set up the barriers.

@@ -16,7 +16,7 @@ INLINE void consume_tiles(const Arguments& args, int warp) {
   // A sum over K may take its terms in any order. This one is free of bank conflicts in both layouts.
   const u32 first_k = 0xDA70 >> 4 * member & 15;
   Ring ring(s, 0);
-  wait_for_previous_kernel();
+  wait_for_turn(s);
 
   ROLLED for (int index = blockIdx.x; index < s.tiles; index += gridDim.x) {
     double sums[4][4][4] = {};

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 gemm(const __grid_constant__ Arguments args) {
   run_block(args, [&](int warp) {
     Consumer consumer(args.schedule, warp / 4);
-    wait_for_previous_kernel();
+    wait_for_turn(args.schedule);
     if constexpr (SPLIT_K) consume_part(args, consumer);
     else consume_tiles(args, consumer, warp);
   });

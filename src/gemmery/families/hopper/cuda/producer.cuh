@@ -44,10 +44,11 @@ template <int FACTOR> struct Producer {
   // L2 is coherent, so it may be warmed while the previous kernel still writes this very factor.
   // The blocks that need the same lines take turns. Their number is a power of two.
   // Runs of stages may alternate with gaps as long, which keep DRAM busy while the runs move on from L2.
-  INLINE void prefetch(Spot cell) const {
+  template <class While> INLINE void prefetch(Spot cell, int from, While wanted) const {
     constexpr int RUN = 4;
-    const int turns = s.prefetchers[FACTOR], mine = (FACTOR == A ? cell.col : cell.row) & turns - 1;
-    ROLLED for (int i = mine; i < min(depth.count, s.prefetch_blocks); i += turns)
+    const int turns = s.prefetchers[FACTOR], mine = FACTOR == A ? cell.col : cell.row;
+    const int first = from + (mine - from & turns - 1), end = min(depth.count, s.prefetch_blocks);
+    ROLLED for (int i = first; i < end && wanted(i); i += turns)
       for_each_box(corner(s, cell), depth.first + i + i / RUN * RUN * s.prefetch_gaps,
                    [&](const TensorMap& map, int, int3 at) { tma::prefetch(map, at, policy); });
   }
@@ -85,14 +86,17 @@ template <int FACTOR> struct Producer {
 
   // For a whole warp.
   INLINE void run() const {
+    constexpr int EARLY = 2;  // stages that can be asked for in the time that the barriers take
     if (elect_one()) {
       UNROLL for (int i = 0; i < MAPS; ++i) tma::prefetch_map(FACTOR == A ? args.a : args.b[i]);
       if (FACTOR == A && !SPLIT_K && s.vector_stores) tma::prefetch_map(args.out);
     }
     const Spot cell = cell_of(s, __clusterIdx().x);
+    if (elect_one()) prefetch(cell, 0, [](int i) { return i < EARLY; });
     wait_for_barriers();
     if (!elect_one()) return;
-    prefetch(cell);
+    // Once loads may start, a prefetch would only hold them up.
+    prefetch(cell, EARLY, [&](int) { return !mbarrier::has_passed(previous_ended(s), 0); });
     if (sharers > 1) load_tiles<true>(corner(s, cell));
     else load_tiles<false>(corner(s, cell));
   }

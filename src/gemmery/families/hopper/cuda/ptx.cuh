@@ -76,6 +76,13 @@ INLINE void wait(u32 barrier, u32 parity) {
       " @!done bra retry;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
+INLINE bool has_passed(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  return done;
+}
+
 INLINE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -117,6 +124,10 @@ INLINE void prefetch_map(const TensorMap& map) {
 INLINE void prefetch(const TensorMap& map, int3 at, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
                ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy));
+}
+
+INLINE void prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 INLINE void load(u32 to, const TensorMap& map, int3 at, u32 barrier, u64 policy) {

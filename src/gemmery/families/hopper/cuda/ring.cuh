@@ -14,16 +14,19 @@ INLINE u32 first_peer() { return __clusterRelativeBlockIdx().z * peer_count(); }
 
 INLINE u32 barrier_address(const Schedule& s, int index) { return shared_address(shared) + s.barriers_at + 8 * index; }
 
+// After the stages' barriers come two more: for the parts of a split K, and for the previous kernel's end.
+INLINE u32 parts_landed(const Schedule& s) { return barrier_address(s, 2 * s.stages); }
+INLINE u32 previous_ended(const Schedule& s) { return barrier_address(s, 2 * s.stages + 1); }
+
 // A stage is full once both factors have landed. It is empty once every warpgroup of every peer has
 // read it, since any of those blocks may be the next to write here.
 // A warp sets up its barriers one after another, however many lanes ask, so the warps share the job.
 INLINE void init_barriers(const Schedule& s, int warp) {
   const int readers = ELEMENT_BYTES == 8 ? CONSUMERS : WARPGROUPS * peer_count();  // float64: each thread
   if (!elect_one()) return;
-  ROLLED for (int stage = warp; stage < s.stages + SPLIT_K; stage += CONSUMERS / 32) {
-    // A split K has one more, for its parts.
-    mbarrier::init(barrier_address(s, 2 * stage), SPLIT_K && stage == s.stages ? 1 : 2);
-    mbarrier::init(barrier_address(s, 2 * stage + 1), readers);
+  ROLLED for (int stage = warp; stage <= s.stages; stage += CONSUMERS / 32) {
+    mbarrier::init(barrier_address(s, 2 * stage), stage < s.stages ? 2 : 1);
+    mbarrier::init(barrier_address(s, 2 * stage + 1), stage < s.stages ? readers : 1);
   }
   mbarrier::publish_inits();
 }
@@ -33,6 +36,12 @@ INLINE void wait_for_barriers() {
   __syncwarp();
   sync_threads<Meeting::BLOCK, THREADS>();
   if (peer_count() > 1) cluster::meet();
+}
+
+// For all consumers. A producer cannot ask whether the previous kernel has ended, so they tell it.
+INLINE void wait_for_turn(const Schedule& s) {
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) mbarrier::arrive(previous_ended(s));
 }
 
 // A position in the ring. It only ever adds to its addresses, which keeps the loops around it short.

@@ -78,7 +78,7 @@ INLINE void add_in_cluster(const Arguments& args, const Acc (&sums)[SUMS], Spot 
     const int place = sender == owner ? owner : splits + sender - (sender > owner);
     return (Acc*)shared + place * s.owned_rows * part_pitch(s);
   };
-  const u32 landed = barrier_address(s, 2 * s.stages), row_bytes = part_pitch(s) * sizeof(Acc);
+  const u32 landed = parts_landed(s), row_bytes = part_pitch(s) * sizeof(Acc);
 
   cluster::meet();  // every warpgroup of every block is done with its stages
   write_part(s, sums, tile, (Acc*)shared);
