@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,8 @@ Result = TypeVar("Result")
 
 # One "SM", so that the model favours few, large tiles: the interpreter pays for each operation.
 INTERPRETER = identify("Triton's interpreter", "interpreter", sms=1, shared_bytes=1 << 24, l2_bytes=0)
+# Whether a product in a graph may start beside other libraries' kernels.
+head_starts = ContextVar("head_starts", default=os.environ.get("GEMMERY_HEAD_START", "").strip() != "0")
 
 
 def default() -> torch.device:

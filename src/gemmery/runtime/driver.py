@@ -13,6 +13,8 @@ from gemmery.values.space import round_up
 TENSOR_MAP_BYTES = 128
 Dim3 = tuple[int, int, int]
 
+overlapping: set[int] = set()  # the functions that have a launcher with `overlap`
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
@@ -89,6 +91,7 @@ def launcher(
     config.sharedMemBytes = shared_bytes
     attributes = []
     if overlap:
+        overlapping.add(int(function))
         attributes.append(early := cuda.CUlaunchAttribute())
         early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1

@@ -7,6 +7,7 @@ from gemmery.families.hopper.model import work
 from gemmery.families.hopper.schedule import schedule, shared_bytes, workspace_offsets
 from gemmery.families.hopper.space import space
 from gemmery.families.hopper.tiling import Tiling
+from gemmery.families.hopper.warming import streamed
 from gemmery.runtime import nvrtc
 from gemmery.search.family import Launch, with_factors_swapped
 from gemmery.values import formats
@@ -77,6 +78,8 @@ def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
     found = [Binary("gemm", source.gemm(problem, tiling).cubin(), source.threads(tiling), shared_bytes(plan))]
     if packed_bytes(problem):
         found.append(Binary("pack", source.pack(problem).cubin(), 256, 0))  # pack.cu's THREADS
+    if streamed(problem, tiling):
+        found.append(Binary("warm", source.warm().cubin(), 1, 0))
     return found
 
 

@@ -1,15 +1,17 @@
 """Turns a configuration into launches: pack the factors that need it, multiply, add up the parts."""
 
+import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 
 import torch
 
-from gemmery.families.hopper import source
+from gemmery.families.hopper import head_start, source
 from gemmery.families.hopper.factors import Factor, element_bytes, factors
 from gemmery.families.hopper.schedule import grid, schedule, shared_bytes, workspace_offsets
 from gemmery.families.hopper.slabs import slabs
-from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
+from gemmery.families.hopper.tiling import ROW_BYTES, Tiling, half_sm_bytes
 from gemmery.runtime import device, driver
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
@@ -111,6 +113,16 @@ def _launcher(
 
     blocks, threads = grid(tiling), source.threads(tiling)
     multiply = driver.launcher(gemm, parameters, blocks, threads, shared_bytes(plan), tiling.cluster)
+
+    def multiply_in_graph(pointers: list[int]) -> None:
+        alone = None
+        if math.prod(blocks) <= tiling.capacity * tiling.cluster_size:
+            sole_bytes = max(shared_bytes(plan), half_sm_bytes(gpu) + 128)
+            alone = driver.launcher(
+                gemm, parameters, blocks, threads, sole_bytes, tiling.cluster, overlap=False
+            )
+        head_start.launch(problem, tiling, gpu, pointers, multiply, alone)
+
     add_parts = None
     if tiling.sliced:
         struct.pack_into("4i", memory, arguments_bytes, *tiling.cluster, tiling.slices)
@@ -119,6 +131,7 @@ def _launcher(
         add_parts = driver.launcher(driver.load(cubin, "add_workspace_parts"), parameters, adders, 128)
     workspace_bytes, write = offsets["end"], changing.pack_into
     allocate = device.allocator((workspace_bytes,), torch.uint8, device.default())
+    current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, torch.cuda.current_device())
 
     def launch(pointers: list[int], alpha: float, beta: float) -> None:
         base = 0
@@ -133,7 +146,11 @@ def _launcher(
         for point_at, index in maps:
             point_at(pointers[index])
         write(memory, changing_at, alpha, beta, *pointers, base)
-        multiply()
+        # The default stream cannot be captured, and asking for the stream is the quicker question.
+        if current_stream() and device.capturing() and device.head_starts.get():
+            multiply_in_graph(pointers)
+        else:
+            multiply()
         if add_parts:
             add_parts()
 

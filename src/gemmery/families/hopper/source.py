@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gemmery.families.hopper.factors import element_bytes, factors
 from gemmery.families.hopper.kernels import Kind, kernel_widths
 from gemmery.families.hopper.tiling import Tiling
+from gemmery.families.hopper.warming import PIECE_BYTES
 from gemmery.runtime import nvrtc
 from gemmery.values import formats
 from gemmery.values.problem import Problem
@@ -152,6 +153,10 @@ def gemm(problem: Problem, tiling: Tiling) -> Source:
         "gemm.cu",
         config + _epilogue(problem) + _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), widths),
     )
+
+
+def warm() -> Source:
+    return Source("warm.cu", _constants(PIECE_BYTES=PIECE_BYTES))
 
 
 def pack(problem: Problem) -> Source:

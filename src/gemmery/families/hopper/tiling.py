@@ -21,6 +21,11 @@ def can_turn(problem: Problem) -> bool:
     return problem.out.element_bytes == 2 and problem.sides == 1
 
 
+def half_sm_bytes(gpu: Gpu) -> int:
+    """The most shared memory with which two blocks fit in an SM."""
+    return (gpu.shared_bytes - RESERVED_BYTES) // 2
+
+
 class Grid:
     """How tiles cover the output, for one configuration or for a whole space at once.
 
