@@ -46,7 +46,7 @@ class Stopwatch:
     flushed before each run, and a run uses no copy twice.
 
     In a graph, a call may start while the one before it ends. To keep them `apart`, a tiny kernel runs
-    after each, and its own time is taken off.
+    after each, and its own time is taken off. Products get no head start on that kernel.
     """
 
     def __init__(

@@ -60,10 +60,11 @@ def launch(
     ends = capture.ends() if capture.supported() else []
     last = capture.kernel(ends[0]) if len(ends) == 1 else None
     if last is None or last.overlaps:
-        return usual()
+        usual()
+        return
     branch = _warm_beside(ends[0], problem, tiling, gpu, pointers)
     # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
     capture.follow(ends, early=alone is not None)
     (alone or usual)()
     # The branch changes no memory, so the product need not wait for it.
-    return capture.follow(capture.ends() + branch)
+    capture.follow(capture.ends() + branch)

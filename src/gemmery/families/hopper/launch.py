@@ -11,7 +11,7 @@ from gemmery.families.hopper import head_start, source
 from gemmery.families.hopper.factors import Factor, element_bytes, factors
 from gemmery.families.hopper.schedule import grid, schedule, shared_bytes, workspace_offsets
 from gemmery.families.hopper.slabs import slabs
-from gemmery.families.hopper.tiling import ROW_BYTES, Tiling, half_sm_bytes
+from gemmery.families.hopper.tiling import ROW_BYTES, Tiling, block_bytes
 from gemmery.runtime import device, driver
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
@@ -117,7 +117,7 @@ def _launcher(
     def multiply_in_graph(pointers: list[int]) -> None:
         alone = None
         if math.prod(blocks) <= tiling.capacity * tiling.cluster_size:
-            sole_bytes = max(shared_bytes(plan), half_sm_bytes(gpu) + 128)
+            sole_bytes = max(shared_bytes(plan), block_bytes(gpu, halved=True) + 128)
             alone = driver.launcher(
                 gemm, parameters, blocks, threads, sole_bytes, tiling.cluster, overlap=False
             )

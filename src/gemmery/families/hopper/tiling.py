@@ -21,9 +21,9 @@ def can_turn(problem: Problem) -> bool:
     return problem.out.element_bytes == 2 and problem.sides == 1
 
 
-def half_sm_bytes(gpu: Gpu) -> int:
-    """The most shared memory with which two blocks fit in an SM."""
-    return (gpu.shared_bytes - RESERVED_BYTES) // 2
+def block_bytes(gpu: Gpu, halved: Numbers) -> Numbers:
+    """The most shared memory of a block that takes an SM, or half of one."""
+    return (gpu.shared_bytes + RESERVED_BYTES >> halved) - RESERVED_BYTES
 
 
 class Grid:
@@ -85,9 +85,7 @@ class Tiling(Grid):
         self.exchange_bytes = (self.cluster[2] > 1) * (2 * self.part_bytes - slab_bytes)
         self.parts_bytes = self.sliced * self.tiles * self.cluster_size * self.slices * self.part_bytes
 
-        self.free_bytes = (gpu.shared_bytes + RESERVED_BYTES >> self.halved) - (
-            RESERVED_BYTES + BARRIER_BYTES
-        )
+        self.free_bytes = block_bytes(gpu, self.halved) - BARRIER_BYTES
         # After the stages comes the output's staging, or with a split just room for wgmma to read on.
         self.tail_bytes = self.warpgroups * STAGING_BYTES - (self.splits > 1) * self.a_bytes
         self.stages = np.minimum((self.free_bytes - self.tail_bytes) // self.stage_bytes, MAX_STAGES)

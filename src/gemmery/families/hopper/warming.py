@@ -31,25 +31,24 @@ def _dense_bytes(x: Factor) -> int:
     return dense * x.batches * x.batch_pitch_bytes
 
 
+def _side_bytes(side: list[Factor]) -> int:
+    return len(side) * min(map(_dense_bytes, side), default=0)
+
+
 def streamed(problem: Problem, tiling: Tiling) -> list[Factor]:
     """The factors worth warming: large, and read once, so that DRAM sets the product's time."""
     a, *rights = factors(problem)
-    sides = [[a]] * (tiling.cols == 1) + [rights] * (tiling.rows == 1)
-    largest = max(sides, key=lambda side: min(map(_dense_bytes, side)) * len(side), default=[])
-    sizes_bytes = [_dense_bytes(x) for x in largest]
-    return (
-        largest if all(sizes_bytes) and sum(sizes_bytes) >= _LEAST_BYTES and not packed_bytes(problem) else []
-    )
+    sides = [side for side, readings in (([a], tiling.cols), (rights, tiling.rows)) if readings == 1]
+    largest = max(sides, key=_side_bytes, default=[])
+    return largest if _side_bytes(largest) >= _LEAST_BYTES and not packed_bytes(problem) else []
 
 
 def warming(side: list[Factor], gpu: Gpu, short_kernels: int) -> Warming | None:
     """Pieces lie evenly over each factor, so that the product keeps both L2 and DRAM busy throughout."""
-    bytes_per_us, factor_bytes = _DRAM_SHARE * gpu.dram_bytes_per_us, sum(map(_dense_bytes, side[:1]))
-    total_bytes = min(
-        short_kernels * _KERNEL_US * bytes_per_us, _L2_SHARE * gpu.l2_bytes, len(side) * factor_bytes
-    )
+    bytes_per_us = _DRAM_SHARE * gpu.dram_bytes_per_us
+    total_bytes = min(short_kernels * _KERNEL_US * bytes_per_us, _L2_SHARE * gpu.l2_bytes, _side_bytes(side))
     if total_bytes < _LEAST_BYTES:
         return None
     pieces = int(total_bytes / len(side) / PIECE_BYTES)
     blocks = round(bytes_per_us / (_SM_BYTES_PER_CYCLE * gpu.rated_mhz) / len(side))
-    return Warming(max(1, blocks), factor_bytes // pieces // 128 * 128, pieces)
+    return Warming(max(1, blocks), _side_bytes(side) // len(side) // pieces // 128 * 128, pieces)
