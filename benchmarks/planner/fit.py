@@ -23,6 +23,7 @@ _HIDDEN = {"hopper": (96, 64), "portable": (32, 24)}
 _STEPS_PER_GROUP, _BATCH_GROUPS = 5, 64
 _BLUR = 0.1  # noise on the network's inputs, in standard deviations, which keeps it smooth
 _CAUTION = 1.5  # calling a slow plan fast costs more than the reverse
+_OWN_VOTES = 2  # of a GPU's own measurement, against one that it borrows
 
 
 class Group(NamedTuple):
@@ -142,6 +143,21 @@ def regret(record: Record, models: dict[str, CostModel]) -> float:
     return picked_us(record, models) / min(us for _, us in record.timed) - 1
 
 
+def _stored(layers: Layers) -> list[Any]:
+    return [[part.astype(float).round(4).tolist() for part in layer] for layer in layers]
+
+
+def adapt(own: Sequence[Record], borrowed: Sequence[Record]) -> dict[str, Any]:
+    """A second GPU's corrections, for the models that it has measured. The shipped weights stay."""
+    mine, theirs = ([group for record in records for group in groups(record)] for records in (own, borrowed))
+    found = {}
+    for name in sorted({group.model for group in mine}):
+        if hidden := _HIDDEN.get(name.split()[0]):
+            data = [group for group in mine * _OWN_VOTES + theirs if group.model == name]
+            found[name] = _stored(_fit_correction(data, shipped().models, hidden))
+    return found
+
+
 def fit(records: Sequence[Record], gpus: Sequence[str], only: str | None = None) -> dict[str, Any]:
     """The content of `calibration.json`. With `only`, the other families keep their shipped models."""
     data: dict[str, list[Group]] = defaultdict(list)
@@ -174,9 +190,7 @@ def fit(records: Sequence[Record], gpus: Sequence[str], only: str | None = None)
             name: {"overlap": model.overlap, "weights": model.weights}
             for name, model in sorted(models.items())
         },
-        "corrections": {
-            family: [[part.astype(float).round(4).tolist() for part in layer] for layer in layers]
-            for family, layers in corrections.items()
-        },
+        "corrections": {family: _stored(layers) for family, layers in corrections.items()},
         "races": dict(sorted(races.items())),
+        "adapted": {},
     }

@@ -3,12 +3,13 @@
 import functools
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gemmery.search.cost import CostModel
+from gemmery.search.cost import CostModel, Layers
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.target import is_cdna
@@ -40,12 +41,17 @@ class Calibration:
     models: dict[str, CostModel]
     # For each kind, a column for each race: logarithms of batch, m, n, k and the speed-up over the vendor.
     races: dict[str, np.ndarray]
+    # For a GPU with measurements of its own, the models whose correction has learnt from those too.
+    adapted: dict[str, dict[str, CostModel]] = field(default_factory=dict)
+
+    def models_of(self, gpu_name: str) -> dict[str, CostModel]:
+        return self.models | self.adapted.get(gpu_name, {})
 
     def model(self, family: str, problem: Problem, gpu: Gpu) -> CostModel:
         """The weights serve any GPU roughly. The correction holds only where it was learnt."""
         if is_cdna(gpu):  # the weights carry Hopper's quirks, such as its slow transposes of int8
             return CostModel()
-        model = self.models.get(model_name(family, problem)) or CostModel()
+        model = self.models_of(gpu.name).get(model_name(family, problem)) or CostModel()
         return model if gpu.name in self.gpus else model._replace(correction=())
 
     def case_for_vendor(self, problem: Problem, gpu: Gpu) -> str | None:
@@ -67,16 +73,21 @@ class Calibration:
         )
 
 
+def _layers(stored: list[list[Any]]) -> Layers:
+    return [(np.array(weights, np.float32), np.array(biases, np.float32)) for weights, biases in stored]
+
+
 @functools.cache
 def shipped() -> Calibration:
     data = json.loads((FOLDER / "calibration.json").read_text(encoding="utf-8"))
-    corrections = {
-        family: [(np.array(weights, np.float32), np.array(biases, np.float32)) for weights, biases in layers]
-        for family, layers in data["corrections"].items()
-    }
+    corrections = {family: _layers(stored) for family, stored in data["corrections"].items()}
     models = {
         name: CostModel(**model, correction=corrections.get(name.split()[0], ()))
         for name, model in data["models"].items()
     }
     races = {name: np.log(rows).T.copy() for name, rows in data["races"].items()}
-    return Calibration(tuple(data["gpus"]), models, races)
+    adapted = {
+        gpu: {name: models[name]._replace(correction=_layers(stored)) for name, stored in own.items()}
+        for gpu, own in data["adapted"].items()
+    }
+    return Calibration(tuple(data["gpus"]), models, races, adapted)
