@@ -194,3 +194,15 @@ def test_explain_says_what_runs_and_why():
     assert "float32 nt 120x40x24" in text and "the model ranks it first" in text and "lower bound" in text
     with gemmery.options(backend="vendor"):
         assert "the backend is 'vendor'" in repr(gemmery.explain(a, a[0].T))
+
+
+def test_only_the_h100_has_a_correction_of_its_own_and_only_where_it_was_measured():
+    def shared(line):
+        h100, h200 = (
+            shipped().model("hopper", problem_of(line), gpu) for gpu in (H100, known_gpus()["NVIDIA H200"])
+        )
+        assert h100.weights == h200.weights and h100.correction and h200.correction
+        return h100.correction is h200.correction
+
+    assert shared("matmul int8 nt 512") and not shared("matmul bf16 nt 512")
+    assert list(shipped().adapted) == [H100.name]
