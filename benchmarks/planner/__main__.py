@@ -82,12 +82,16 @@ def main() -> None:
         others = by_gpu(found)
         if not (reference := others.pop(REFERENCE_GPU, [])):
             raise SystemExit(f"none of these measurements is from an {REFERENCE_GPU}")
+        before = json.loads(CALIBRATION.read_text())["adapted"] if arguments.family else {}
         if arguments.step == "fit":
             # The model scales with a GPU's rates, so it serves every GPU with the same processor.
             processors = {(gpu.arch, gpu.sms) for gpu in (known_gpus()[record.gpu] for record in found)}
             gpus = [gpu.name for gpu in known_gpus().values() if (gpu.arch, gpu.sms) in processors]
             ship(fit.fit(reference, gpus, arguments.family))
-        adapted = {name: fit.adapt(own, reference) for name, own in others.items()}
+        adapted = {
+            name: before.get(name, {}) | fit.adapt(own, reference, arguments.family)
+            for name, own in others.items()
+        }
         ship(json.loads(CALIBRATION.read_text()) | {"adapted": adapted})
     else:
         found = run(arguments)

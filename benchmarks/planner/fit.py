@@ -147,14 +147,15 @@ def _stored(layers: Layers) -> list[Any]:
     return [[part.astype(float).round(4).tolist() for part in layer] for layer in layers]
 
 
-def adapt(own: Sequence[Record], borrowed: Sequence[Record]) -> dict[str, Any]:
+def adapt(own: Sequence[Record], borrowed: Sequence[Record], only: str | None = None) -> dict[str, Any]:
     """A second GPU's corrections, for the models that it has measured. The shipped weights stay."""
     mine, theirs = ([group for record in records for group in groups(record)] for records in (own, borrowed))
     found = {}
     for name in sorted({group.model for group in mine}):
-        if hidden := _HIDDEN.get(name.split()[0]):
+        family = name.split()[0]
+        if family in _HIDDEN and only in (None, family):
             data = [group for group in mine * _OWN_VOTES + theirs if group.model == name]
-            found[name] = _stored(_fit_correction(data, shipped().models, hidden))
+            found[name] = _stored(_fit_correction(data, shipped().models, _HIDDEN[family]))
     return found
 
 
