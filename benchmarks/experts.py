@@ -3,11 +3,13 @@
     python benchmarks/experts.py                 # about two minutes, most of it Inductor's compiling
     python benchmarks/experts.py --no-inductor
 
-Every result is compared with PyTorch's first. Times are the GPU's, from CUDA graphs.
+Liger joins in if it is installed, and so does DeepGEMM, which has the grouped product alone. Every result is
+compared with PyTorch's first. Times are the GPU's, from CUDA graphs.
 """
 
 import argparse
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,6 +41,8 @@ CASES = (
     (MIXTRAL, 1, False),
     (MIXTRAL, 4096, False),
 )
+RIVALS = ("PyTorch", "Inductor", "Liger")
+GROUPED_CASES = ((QWEN, 256), (QWEN, 4096), (OLMOE, 8192), (MIXTRAL, 4096))
 
 
 def pytorch(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -50,6 +54,12 @@ def pytorch(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: 
     results = F.grouped_mm(F.silu(gate) * up, down.mT, offs=offs)
     by_token = torch.index_copy(torch.empty_like(results), 0, order, results).unflatten(0, (tokens, top))
     return (weights.unsqueeze(2) * by_token).sum(1)
+
+
+def liger(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    return LigerFusedMoEFunction.apply(x, gate_up, down, experts.int(), weights)
 
 
 def operands(layer: Layer, tokens: int) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
@@ -75,6 +85,8 @@ def contenders(layer: Layer, tokens: int, learning: bool, inductor: bool) -> dic
     found = {"PyTorch": pytorch, "gemmery": gemmery.moe}
     if inductor:
         found["Inductor"] = torch.compile(pytorch, dynamic=False)
+    if importlib.util.find_spec("liger_kernel"):
+        found["Liger"] = liger
     tensors, routings = operands(layer, tokens)
     expected = step(pytorch, learning, tensors, *routings[0])
     for name, function in found.items():
@@ -95,8 +107,38 @@ def row(layer: Layer, tokens: int, learning: bool, functions: dict[str, Callable
     times = Stopwatch((), tensors[0].device, "warm").race(calls, warmup=1, samples=5)
     us = {name: time.median_us / ROUTINGS for name, time in times.items()}
     tflops = (18 if learning else 6) * tokens * layer.top * layer.width * layer.features / us["gemmery"] / 1e6
-    rivals = (f"{us[name] / us['gemmery']:.2f}×" if name in us else "" for name in ("PyTorch", "Inductor"))
+    rivals = (f"{us[name] / us['gemmery']:.2f}×" if name in us else "" for name in RIVALS)
     cells = layer.name, f"{tokens}{', training' * learning}", f"{us['gemmery']:.0f}", f"{tflops:.0f}", *rivals
+    return f"| {' | '.join(cells)} |"
+
+
+def grouped_contenders(layer: Layer, tokens: int) -> dict[str, Callable[[], object]]:
+    """The layer's first product. DeepGEMM is given the padded groups that it needs, outside its time."""
+    import deep_gemm
+
+    (x, weights, _), ((experts, _), *_) = operands(layer, tokens)
+    (numbers, order), counts = experts.flatten().sort(), experts.flatten().bincount(minlength=layer.experts)
+    rows, offs = x[order // layer.top], counts.cumsum(0).int()
+    padding = -counts % deep_gemm.get_mk_alignment_for_contiguous_layout()
+    places = torch.arange(len(rows), device=x.device) + (padding.cumsum(0) - padding)[numbers]
+    padded = x.new_zeros(len(rows) + int(padding.sum()), layer.features).index_copy_(0, places, rows)
+    owners, out = offs.new_full((len(padded),), -1), x.new_empty(len(padded), 2 * layer.width)
+    owners[places] = numbers.int()
+    found = {
+        "gemmery": lambda: gemmery.grouped_mm(rows, weights.mT, offs=offs),
+        "PyTorch": lambda: F.grouped_mm(rows, weights.mT, offs=offs),
+        "DeepGEMM": lambda: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(padded, weights, out, owners),
+    }
+    found["DeepGEMM"]()
+    for result in (found["gemmery"](), out[places]):
+        torch.testing.assert_close(result, found["PyTorch"](), rtol=0.02, atol=0.02)
+    return found
+
+
+def grouped_row(layer: Layer, tokens: int, calls: dict[str, Callable[[], object]]) -> str:
+    times = Stopwatch((), torch.device("cuda"), "warm").race(calls, warmup=1, samples=7)
+    ours_us, *theirs_us = (time.median_us for time in times.values())
+    cells = layer.name, str(tokens), f"{ours_us:.0f}", *(f"{us / ours_us:.2f}×" for us in theirs_us)
     return f"| {' | '.join(cells)} |"
 
 
@@ -107,10 +149,15 @@ def main() -> None:
     parser.add_argument("--no-inductor", action="store_true")
     inductor = not parser.parse_args().no_inductor
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
-    print("| Layer | Tokens | gemmery (µs) | TFLOP/s | Against PyTorch | Against Inductor |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    print("| Layer | Tokens | gemmery (µs) | TFLOP/s | Against PyTorch | Inductor | Liger |")
+    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
     for case in CASES:
         print(row(*case, contenders(*case, inductor)), flush=True)
+    if importlib.util.find_spec("deep_gemm"):
+        print("\n| First product of | Tokens | gemmery (µs) | Against PyTorch | DeepGEMM |")
+        print("| --- | --- | ---: | ---: | ---: |")
+        for layer, tokens in GROUPED_CASES:
+            print(grouped_row(layer, tokens, grouped_contenders(layer, tokens)), flush=True)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def accelerate(
             reporter.fused(name, steps)
     for name, module in named:
         if lora.is_layer(module):
-            reporter.tried(name, lora.install(module), "under the backend 'own' it makes no float32 copies")
+            reporter.tried(name, lora.install(module), "it adds its adapter without float32 copies")
         elif loss and causal_lm.is_model(module):
             reporter.tried(name, causal_lm.install(module), "it trains on the fused loss")
     if loss and not any(causal_lm.is_model(module) for _, module in named):

@@ -17,6 +17,8 @@ from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.gemm import linear, matmul
 from gemmery.runtime import inductor_private, torch_private
 
+# Of input and output together. PEFT's passes over fewer take less time than the host needs for the planes.
+_LEAST_ELEMENTS, _LEAST_COMPILED_ELEMENTS = 2**24, 2**21
 # The order of the planes, of which 0 is the high one. Against each other these give all but low times low.
 _OF_ACTIVATIONS, _OF_WEIGHTS = (0, 1, 0), (1, 0, 0)
 
@@ -63,12 +65,15 @@ class _Adapted(torch.autograd.Function):
 
 
 @inductor_private.at_trace_time
-def _is_wanted(device: torch.device, compiling: bool, open_blocks: str) -> bool:
+def _least_elements(device: torch.device, compiling: bool, open_blocks: str) -> float:
     """A checkpoint's two passes must take the same path, though they may be in different `options` blocks."""
     checkpointed = not compiling and torch_private.saved_tensors_are_hooked()
     current = options.default_options() if checkpointed else options.current_options()
-    # Not under `auto`, which takes only what has been measured to win.
-    return current.backend == "own" and may_run_own(device, current) and not torch.compiler.is_exporting()
+    if torch.compiler.is_exporting() or not may_run_own(device, current):
+        return float("inf")
+    if current.backend == "own":
+        return 0
+    return _LEAST_COMPILED_ELEMENTS if compiling else _LEAST_ELEMENTS
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -95,7 +100,8 @@ class Lora(classes.Shortcut):
         if not (ordinary(x) and x.ndim and _is_plain(down) and _is_plain(up)) or observed(dropout):
             return None
         down, up, device = down.weight, up.weight, x.device
-        if not x.numel() or not _is_wanted(device, compiling, options.open_blocks):
+        elements = x.numel() // (x.shape[-1] or 1) * (down.shape[1] + up.shape[0])
+        if elements <= _least_elements(device, compiling, options.open_blocks):
             return None
         autocasts = torch.is_autocast_enabled(device.type) and torch.float64 not in (x.dtype, down.dtype)
         splits = not autocasts and (x.dtype, down.dtype, up.dtype) == (torch.bfloat16, *[torch.float32] * 2)
