@@ -39,10 +39,11 @@ _compiling = threading.RLock()  # Triton's settings are global
 
 @functools.cache
 def _fingerprint(module: str) -> str:
-    """Of Triton's build and of the kernels beside `module` and one folder up, without importing any."""
+    """Of Triton's build and of the kernels in each package that holds `module`, without importing any."""
     triton, kernels = (Path(importlib.util.find_spec(name).origin) for name in ("triton", module))  # type: ignore
     builds = sorted(path.name for path in triton.parents[1].glob("*triton*.dist-info"))
-    texts = [path.read_bytes() for folder in kernels.parents[:2] for path in sorted(folder.glob("*.py"))]
+    packages = kernels.parents[: max(1, module.count("."))]
+    texts = [path.read_bytes() for folder in packages for path in sorted(folder.glob("*.py"))]
     sources = [triton.read_bytes(), *(text for text in texts if b"@triton.jit" in text)]
     return hashlib.sha256(repr((builds, sources)).encode()).hexdigest()
 
@@ -84,8 +85,9 @@ def _entry(call: Call, gpu: Gpu) -> bytes:
     import triton
 
     # Triton's own cache would be a second thing that can be damaged or read-only.
-    with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
+    knobs = triton.knobs
+    with _compiling, tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.compilation.scope():
+        knobs.cache.dir, knobs.compilation.store_binary_only = folder, False
         kernel = compiled(call, gpu)
     if (kernel.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:  # ptxas has made the kernel a trap
         raise RuntimeError(f"{call.form} needs more tensor memory than {gpu.name} has")

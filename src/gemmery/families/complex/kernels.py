@@ -2,7 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from gemmery.families.launching import take_turn
 
 
 @triton.jit
@@ -32,9 +33,7 @@ def copy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
     row = (tl.program_id(0) // across % down).to(tl.int64) * form.rows
     col = (tl.program_id(0) % across).to(tl.int64) * form.cols
     source = tensors[0] + batch * sizes[3]
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     if form.transposes:
         across_rows: tl.constexpr = (form.cols, form.rows, True)
         re, im = _parts(source, col, row, (sizes[2] // 2, sizes[1]), (sizes[5], sizes[4]), across_rows)

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.rounding import narrow, widen
 
 
@@ -25,9 +25,7 @@ def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
     inside = index < sizes[0]
     dtype: tl.constexpr = tensors[2].dtype.element_ty
     wide: tl.constexpr = tl.float64 if dtype == tl.float64 else tl.float32
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     a = widen(tl.load(_address(tensors, sizes, 0, index, form.flat), inside), wide)
     b = widen(tl.load(_address(tensors, sizes, 1, index, form.flat), inside), wide)
     tl.store(

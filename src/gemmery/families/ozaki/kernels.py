@@ -5,8 +5,8 @@ A line is a row of A or a column of B. Each is scaled by a power of two, whose e
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.values.dtypes import OZAKI_MODULI
 
 # The exponents of lines that hold an infinity or a NaN. They stand out in any sum of two.
@@ -100,9 +100,7 @@ def split(
     line = tl.program_id(0) % groups * form.lines + tl.arange(0, form.lines)
     exist, line = line < count, line.to(tl.int64)
     lines = tensors[0] + batch * sizes[3] + line * sizes[4]
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     exponents = _exponents(lines, exist, sizes, form)
     tl.store(tensors[2] + batch * count + line, exponents, exist)
 
@@ -157,9 +155,7 @@ def combine(
     row = (tl.program_id(0) // across % down * form.rows + tl.arange(0, form.rows)).to(tl.int64)[:, None]
     col = (tl.program_id(0) % across * form.cols + tl.arange(0, form.cols)).to(tl.int64)[None, :]
     at, inside = (batch, row, col), (row < m) & (col < n)
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     row_exponents = tl.load(tensors[form.products + 1] + batch * m + row, row < m, 0)
     col_exponents = tl.load(tensors[form.products + 2] + batch * n + col, col < n, 0)
     exponents = row_exponents + col_exponents

@@ -8,8 +8,8 @@ sizes is either widened to 64 bits or bounded by the number of programs, which i
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import is_finite, multiply_add, multiply_add_signs, to_accumulator
 from gemmery.families.portable.epilogue import address, finish
 
@@ -33,9 +33,7 @@ def _begin(sizes: tl.tuple, form: tl.constexpr) -> tl.tuple:
     """This program's tile: its batch, rows and columns, and which of its elements exist."""
     batch, row, col = tile_coordinate(tl.program_id(0), sizes, form)
     rows, cols = row + tl.arange(0, form.tile_m), col + tl.arange(0, form.tile_n)
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     return batch, rows, cols, (rows < sizes[0])[:, None] & (cols < sizes[1])[None, :]
 
 

@@ -8,10 +8,10 @@ Neighbouring programs take the same outputs of different tokens, which then shar
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.portable.epilogue import activate
-from gemmery.families.portable.experts.row_kernels import store_rounded, take_turn, wide
+from gemmery.families.portable.experts.row_kernels import store_rounded, wide
 
 
 @triton.jit
@@ -76,9 +76,7 @@ def down(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
     for first in range(0, width, form.tile_k):
         ks = (first + tl.arange(0, form.tile_k))[None, None, :]
         weights = _stream(columns[:, :, None] + ks, read[:, :, None] & (ks < width))
-        if form.overlaps:
-            gdc_wait()
-            gdc_launch_dependents()
+        take_turn(form)
         x = tl.load(hidden[:, :, None] + ks, known[:, :, None] & (ks < width), 0.0)
         acc += tl.sum(wide(x) * wide(weights), 2)
     if form.bias > 0:

@@ -2,17 +2,10 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.portable.epilogue import activate
 from gemmery.families.rounding import narrow, widen
-
-
-@triton.jit
-def take_turn(form: tl.constexpr) -> None:
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

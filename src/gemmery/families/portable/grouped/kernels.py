@@ -5,8 +5,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import multiply_add
 from gemmery.families.portable.epilogue import activate, address
 from gemmery.families.portable.kernels import tile_coordinate
@@ -96,9 +96,7 @@ def _compute_tile(
 def grouped_product(
     tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
 ) -> None:
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
+    take_turn(form)
     if form.jagged == "k":
         group, row, col = tile_coordinate(tl.program_id(0), sizes, form)
         slots, starts, ends = _spans(tensors, sizes, sizes[2], form)

@@ -5,8 +5,8 @@ Tensors, sizes and split-K partials are those of `portable.kernels`, whose epilo
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import multiply_add
 from gemmery.families.portable.epilogue import address, finish
 from gemmery.families.rounding import narrow, widen
@@ -125,13 +125,6 @@ def _scaling_loop(
 
 
 @triton.jit
-def _start(form: tl.constexpr) -> None:
-    if form.overlaps:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def product(
     tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
 ) -> None:
@@ -141,7 +134,7 @@ def product(
     tile = tl.zeros_like(split), rows, cols, (rows < sizes[0])[:, None] & (cols < sizes[1])[None, :]
     first = split * (sizes[3] // BLOCK)
     end = tl.minimum(first + sizes[3] // BLOCK, tl.cdiv(sizes[2], BLOCK))
-    _start(form)
+    take_turn(form)
     if form.block_n > 0:
         acc, acc2 = _scaling_loop(tensors, sizes, tile, first, end, form)
     else:
@@ -174,7 +167,7 @@ def grouped_product(
     col_tiles, experts = tl.cdiv(sizes[1], form.tile_n), tl.arange(0, form.experts_padded)
     slot = tl.program_id(0) // col_tiles
     cols = (tl.program_id(0) % col_tiles) * form.tile_n + tl.arange(0, form.tile_n)
-    _start(form)
+    take_turn(form)
     ends = _end_of(tensors, sizes, experts, form)
     slots_up_to = ends if form.by_rows else experts + 1 + ends // form.tile_m
     expert = tl.sum(((slots_up_to <= slot) & (experts < form.experts)).to(tl.int32))
@@ -214,7 +207,7 @@ def quantize_rows(
     )
     ks, rows_inside = block * BLOCK + tl.arange(0, BLOCK), (rows < sizes[0])[:, None]
     inside = rows_inside & (ks < sizes[2])[None, :]
-    _start(form)
+    take_turn(form)
     x = widen(tl.load(address(tensors, sizes, 0, batch, rows, ks), inside, 0.0), tl.float32)
     scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) * (1 / E4M3_MAX), form.least_scale)
     x *= tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)
