@@ -1,6 +1,6 @@
 """CUDA C++ for NVIDIA Hopper: TMA, wgmma and clusters. `cuda/gemm.cu` is the place to start reading."""
 
-from gemmery.families.hopper import packing, source
+from gemmery.families.hopper import packing, source, training
 from gemmery.families.hopper.arguments import arguments, shared_bytes
 from gemmery.families.hopper.bound import floors
 from gemmery.families.hopper.model import work
@@ -18,6 +18,7 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
 from gemmery.values.space import Config, ceil_div
+from gemmery.values.training import TrainingGemm
 
 __all__ = [
     "NAME",
@@ -80,12 +81,16 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         return False
     if isinstance(problem, Gram) and not _mirrors(problem, gpu):
         return False
+    if isinstance(problem, TrainingGemm) and not training.suits(problem):
+        return False
     return problem.k > 0 and _indices_fit(problem) and _weights_match(problem)
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool | None:
     if isinstance(problem, MultiGemm) and problem.a.dtype in dtypes.HALVES:
         return True  # one launch, against PyTorch's one for each weight
+    if isinstance(problem, TrainingGemm):
+        return training.pays(problem, gpu)
     if problem.block_scaled:  # measured to win where B's bytes set the time
         return problem.m <= _MOST_BLOCK_SCALED_ROWS
     return problem.k >= _LEAST_GRAM_DEPTH if isinstance(problem, Gram) else None

@@ -7,6 +7,7 @@ from gemmery.families.hopper.operands import a_tiles, b_tiles
 from gemmery.values import dtypes
 from gemmery.values.children import ResidueGemm
 from gemmery.values.problem import Problem
+from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
 Widths = tuple[int, ...]
 _Table = dict[tuple[int, bool], list[Widths]]
@@ -39,7 +40,13 @@ _PLANE_KERNELS: _Table = {
     (count, split): [_widths(32, 128, 32)] for count in (1, 2) for split in (False, True)
 }
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
-FLOAT64_TILE = 2, 128  # its warpgroups and width
+_OWN_EPILOGUES: dict[type[Problem], str] = {
+    ResidueGemm: "residues",
+    KeepingGemm: "keeping",
+    KeepingGatedGemm: "keeping",
+    BackpropagatingGemm: "backpropagating",
+}
+_SOLE_TILES = {"float64": (2, 128), "keeping": (2, 256), "backpropagating": (2, 256)}  # by epilogue
 
 
 class Kind(NamedTuple):
@@ -48,15 +55,15 @@ class Kind(NamedTuple):
     dtype: str
     planes: int
     b_tiles: int
-    residues: bool = False
+    finish: str = "elementwise"  # the name of its epilogue
     a_tiles: int = 1
     block_scaled: bool = False
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
-        residues = isinstance(problem, ResidueGemm)
+        usual = "float64" if problem.a.dtype == "float64" else "elementwise"
         shared = problem.a.dtype, problem.mma.planes, b_tiles(problem)
-        return cls(*shared, residues, a_tiles(problem), problem.block_scaled)
+        return cls(*shared, _OWN_EPILOGUES.get(type(problem), usual), a_tiles(problem), problem.block_scaled)
 
     @property
     def promotes(self) -> bool:
@@ -72,8 +79,12 @@ class Kind(NamedTuple):
 
     @property
     def epilogue(self) -> str:
-        name = "float64" if self.dtype == "float64" else "residues" if self.residues else "elementwise"
-        return f"epilogues/{name}.cuh"
+        return f"epilogues/{self.finish}.cuh"
+
+    @property
+    def sole_tile(self) -> tuple[int, int] | None:
+        """The warpgroups and width, if there is no choice of them."""
+        return _SOLE_TILES.get(self.finish)
 
     @property
     def most_light_warpgroups(self) -> int:
@@ -84,10 +95,9 @@ class Kind(NamedTuple):
 @functools.cache
 def kernel_widths(kind: Kind, warpgroups: int, split: bool) -> tuple[Widths, ...]:
     """The tile widths on offer, by kernel."""
-    if kind.dtype == "float64":
-        _, width = FLOAT64_TILE
-        return ((width,),)
-    if kind.residues and split:
+    if kind.sole_tile:
+        return (kind.sole_tile[1:],)
+    if kind.finish == "residues" and split:
         return ()
     table = _PLANE_KERNELS if kind.planes > 1 else _FLOAT8_KERNELS if kind.promotes else _KERNELS
     table = _SWAPPED_GATE_KERNELS if kind.a_tiles == 2 else table

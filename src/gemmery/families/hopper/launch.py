@@ -9,7 +9,7 @@ import torch
 
 from gemmery.families.hopper import counters, head_start, packing, source
 from gemmery.families.hopper.arguments import arguments, claims_tiles, grid, shared_bytes, workspace_offsets
-from gemmery.families.hopper.operands import TmaOperand, by_output, element_bytes, tma_operands
+from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.slabs import slabs
 from gemmery.families.hopper.structs import Struct
@@ -71,9 +71,11 @@ def _operand_map(
     return driver.tensor_map(parameters, index, element, shape, (x.pitch_bytes, x.batch_pitch_bytes), box)
 
 
-def _output_map(problem: Problem, transposed: bool, parameters: driver.Parameters, index: int) -> PointAt:
-    out, size = (problem.out.transposed() if transposed else problem.out), problem.out.element_bytes
-    rows, cols = (problem.n, problem.m) if transposed else (problem.m, problem.n)
+def _output_map(
+    problem: Problem, role: str, transposed: bool, parameters: driver.Parameters, index: int
+) -> PointAt:
+    out, size, (_, m, n) = problem.operands[role], problem.out.element_bytes, problem.shape(role)
+    out, rows, cols = (out.transposed(), n, m) if transposed else (out, m, n)
     pitch_bytes = out.row_stride * size or round_up(cols * size, 16)
     strides_bytes = pitch_bytes, out.batch_stride * size or rows * pitch_bytes
     shape, box = (cols, rows, problem.batch), (ROW_BYTES // size, 16)
@@ -107,10 +109,8 @@ def _launcher(
         else:
             maps.append((point_at, roles.index(x.role)))
     if args.store.vectorized and tiling.splits == 1:
-        for i, (suffix, part) in enumerate(by_output(problem).items(), len(tma_operands(problem))):
-            maps.append(
-                (_output_map(part, args.store.transposed, parameters, i), roles.index(f"out{suffix}"))
-            )
+        for i, role in enumerate(problem.outputs, len(tma_operands(problem))):
+            maps.append((_output_map(problem, role, args.store.transposed, parameters, i), roles.index(role)))
     pack = _packer(problem, offsets) if packed_maps else None
 
     blocks, threads = grid(tiling), source.threads(tiling)

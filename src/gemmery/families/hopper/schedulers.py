@@ -12,6 +12,7 @@ from gemmery.values.children import EmbeddedGemm, ResidueGemm
 from gemmery.values.gram import Gram
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
 from gemmery.values.space import ceil_div
+from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
 Raster = struct(
     "Raster",
@@ -98,6 +99,9 @@ SCHEDULERS: dict[type[Problem], Scheduler] = {
     SwappedGate: _DENSE,
     EmbeddedGemm: _DENSE,
     ResidueGemm: _DENSE,
+    KeepingGemm: _DENSE,
+    KeepingGatedGemm: _DENSE,
+    BackpropagatingGemm: _DENSE,
     Gram: Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t)),
     MultiGemm: Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params),
 }

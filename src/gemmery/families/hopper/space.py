@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from gemmery.families.hopper.kernels import FLOAT64_TILE, HALVED_WIDTH, Kind, kernel_widths
+from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.tiling import NARROW, Grid, Tiling, can_transpose
 from gemmery.values import dtypes
@@ -82,8 +82,9 @@ def _suits_halves(problem: Problem) -> bool:
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    if problem.a.dtype == "float64":  # its kernel has one tile, and no clusters
-        return Space.of(_NAMES, [(*FLOAT64_TILE, 0, *_WHOLE_CLUSTERS[0])])
+    if tile := Kind.of(problem).sole_tile:
+        pairs = problem.a.dtype != "float64" and gpu.clusters[1] > 0
+        return Space.of(_NAMES, [(*tile, 0, *x, 1, 0, 0) for x in (_SHARING[1:] if pairs else _SHARING[:1])])
     splitting = not problem.batch_invariant and may_split(problem, gpu)
     swapping = problem.m > 128 and (can_transpose(problem) or _can_swap_gate(problem))
     swapping &= not problem.block_scaled

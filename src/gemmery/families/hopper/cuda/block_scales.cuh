@@ -30,6 +30,20 @@ struct ScaleRun {
 struct BlockScales {
   ScaleRun run, next_run;
 
+  // Four stages of a narrow tile take less time than a load from DRAM, so the grid fetches the scales into L2.
+  INLINE BlockScales(const Arguments& args) {
+    if constexpr (SCALE_BLOCK_N > 0 && !(EXPERIMENT & 2)) {
+      const i64 block = (blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + blockIdx.z;
+      const i64 index = 32 * (threadIdx.x * i64(gridDim.x * gridDim.y * gridDim.z) + block);
+      const auto prefetch = [&](int tensor, int rows, int cols) {
+        const float* line = (const float*)args.data[tensor] + index;
+        if (line <= args.address<float>(tensor, 0, rows - 1, cols - 1)) l2::prefetch(line);
+      };
+      prefetch(A_SCALES, args.m, args.k_blocks);
+      prefetch(B_SCALES, args.k_blocks, (args.n - 1) / max(SCALE_BLOCK_N, 1) + 1);
+    }
+  }
+
   INLINE float a(int row, int stage) const { return __shfl_sync(~0u, run.a[row], stage, 4); }
   INLINE float b(int block, int stage) const { return from_lane(run.b, 4 * block + stage % 4u); }
 

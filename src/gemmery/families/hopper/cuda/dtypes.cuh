@@ -20,6 +20,12 @@ INLINE float widen(float16 value) {
   return wide;
 }
 
+template <class T> INLINE float2 widen_pair(u32 word) { return {widen(T{u16(word)}), widen(T{u16(word >> 16)})}; }
+
+template <> INLINE float2 widen_pair<bfloat16>(u32 word) {
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
 // Two values rounded to nearest and packed into a word, `x` in its low half.
 template <class T> __device__ u32 round_pair(float x, float y);
 

@@ -13,6 +13,7 @@
 //   prefetch(tile)                     before the tile's main loop
 //   store(acc, tile)                   after it
 //   DEFERRED_CHUNKS                    how many calls of store_deferred_chunk() it wants during the next tile
+//   OVERLAPS                           or whether it wants beside(stage) while each of that tile's stages is in flight
 //   drain()                            after the last tile
 //   store_quad(args, tile, at, acc)    instead of all those, if K is split; store_square, if CAN_TRANSPOSE
 #include "producer.cuh"
@@ -23,7 +24,7 @@
 #if !SPLIT_K
 
 // Tile after tile, each one's output leaving while the next is multiplied.
-INLINE void consume(const Arguments& args, Scheduler& scheduler, MainLoop& main_loop, int warp) {
+INLINE void consume(const Arguments& args, Scheduler& scheduler, auto& main_loop, int warp) {
   constexpr int CHUNKS = Epilogue::DEFERRED_CHUNKS;
   Epilogue epilogue(args, warp);
   Acc acc[ACCUMULATORS] = {};
@@ -38,7 +39,8 @@ INLINE void consume(const Arguments& args, Scheduler& scheduler, MainLoop& main_
     ROLLED for (int chunk = 0; done < tile.k_blocks; ++chunk) {
       const bool pauses = CHUNKS > 0 && !scheduler.on_first_tile() && chunk < CHUNKS;
       const int count = pauses ? min(stages_per_chunk, tile.k_blocks - done) : tile.k_blocks - done;
-      main_loop.multiply(acc, tile, done, count);
+      if constexpr (Epilogue::OVERLAPS) main_loop.multiply(acc, tile, done, count, [&](int i) { epilogue.beside(i); });
+      else main_loop.multiply(acc, tile, done, count);
       done += count;
       epilogue.store_deferred_chunk();
     }

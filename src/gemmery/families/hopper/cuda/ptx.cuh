@@ -35,13 +35,17 @@ template <int REGISTERS> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Warpgroup i uses barrier WARPGROUP + i.
-enum class NamedBarrier { BLOCK, CONSUMERS, WARPGROUP };
+// Warpgroup i uses the barriers WARPGROUP + i and TURN + i.
+enum class NamedBarrier { BLOCK, CONSUMERS, WARPGROUP, TURN = WARPGROUP + 3 };
 
 template <NamedBarrier BARRIER, int THREADS> INLINE void sync_threads(int warpgroup = 0) {
   // Producers and consumers arrive from different branches, which the aligned bar.sync does not allow.
   if constexpr (BARRIER == NamedBarrier::BLOCK) asm volatile("barrier.sync 0;" ::: "memory");
   else asm volatile("bar.sync %0, %1;" ::"r"((int)BARRIER + warpgroup), "n"(THREADS) : "memory");
+}
+
+template <NamedBarrier BARRIER, int THREADS> INLINE void arrive_at(int warpgroup) {
+  asm volatile("bar.arrive %0, %1;" ::"r"((int)BARRIER + warpgroup), "n"(THREADS) : "memory");
 }
 
 // Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,
@@ -246,6 +250,11 @@ INLINE double load_shared(u32 address) {
 INLINE void store_matrices(u32 row, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+INLINE void load_matrices(u32 row, u32* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
 INLINE void store_transposed_matrices(u32 row, const u32* words) {

@@ -1,6 +1,6 @@
 // A warp's part of a finished tile, on its way from registers through shared memory to the output.
 #pragma once
-#include "pipeline.cuh"
+#include "epilogues/base.cuh"
 
 // Two neighbours in a row of the output take this many words. A Word is two 16-bit elements, or one
 // element in its own type: casting an accumulator's bits makes ptxas run the wgmmas one at a time.
@@ -11,7 +11,8 @@ constexpr int PAIR_WORDS = sizeof(Out) / 2;
 // finish their tiles together, and would otherwise idle while that burst of writes drains.
 //
 // An epilogue calls `begin`, fills `words` in the accumulators' order, and calls `flush` unless DEFER_STORES.
-struct StagedStore {
+struct StagedStore : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
   static constexpr int CHUNK_COLS = ROW_BYTES / sizeof(Out), CHUNK_BYTES = 16 * ROW_BYTES;
   static constexpr int VECTOR_COLS = 16 / sizeof(Out);
   static constexpr int CHUNKS = ((ACCUMULATORS / PRODUCTS / 2) * PAIR_WORDS + 15) / 16;
@@ -24,14 +25,10 @@ struct StagedStore {
     bool whole;  // its lines are full, and TMA clips any rows that it lacks
   };
 
-  const Arguments& args;
-  const int warp;
   Word words[16 * CHUNKS];
   Tile tile;
   int cols = 0, stored_cols = 0;
   int buffer = 0;
-
-  INLINE StagedStore(const Arguments& args, int warp) : args(args), warp(warp) {}
 
   INLINE void begin(const Tile& finished) {
     if constexpr (DEFER_STORES) flush();
@@ -137,8 +134,7 @@ struct StagedStore {
 
   INLINE void write_chunk(bool by_columns) {
     const StoreParams& p = args.store;
-    const char* staging =
-        shared + args.pipeline.stages * args.pipeline.stage_bytes + (buffer * (CONSUMERS / 32) + warp) * CHUNK_BYTES;
+    const char* staging = staging_at((buffer * (CONSUMERS / 32) + warp) * CHUNK_BYTES);
     if (p.staging_buffers == 1) tma::wait_for_stores<0>();
     else tma::wait_for_stores<1>();
 

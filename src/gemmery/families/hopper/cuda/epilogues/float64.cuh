@@ -1,18 +1,9 @@
 // Stores the float64 main loop's accumulators straight from their registers.
 #pragma once
-#include "arguments.cuh"
+#include "epilogues/base.cuh"
 
-struct Epilogue {
-  static constexpr int DEFERRED_CHUNKS = 0;
-
-  const Arguments& args;
-  const int warp;
-
-  INLINE Epilogue(const Arguments& args, int warp) : args(args), warp(warp) {}
-
-  INLINE void prefetch(const Tile&) const {}
-  INLINE void store_deferred_chunk() const {}
-  INLINE void drain() const {}
+struct Epilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& tile) const {
     const int first_row = tile.row + (warp / 4) * 64 + (threadIdx.x % 32) / 4;

@@ -2,19 +2,10 @@
 //
 // `config.cuh` gives MODULI. Batches go round them.
 #pragma once
-#include "pipeline.cuh"
+#include "epilogues/base.cuh"
 
-struct Epilogue {
-  static constexpr int DEFERRED_CHUNKS = 0;
-
-  const Arguments& args;
-  const int warp;
-
-  INLINE Epilogue(const Arguments& args, int warp) : args(args), warp(warp) {}
-
-  INLINE void prefetch(const Tile&) const {}
-  INLINE void store_deferred_chunk() const {}
-  INLINE void drain() const {}
+struct Epilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
   // The remainders nearest zero of two pairs of sums, as a word. The quotient is exact for sums under 2^30.
   static INLINE u32 remainders(const Acc* first, const Acc* second, Modulus modulus) {
@@ -26,7 +17,7 @@ struct Epilogue {
   // A warp stages 16 rows of 128 columns at a time, so that it stores whole lines.
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& tile) const {
     const Modulus modulus = MODULI[(u32)tile.batch % (sizeof(MODULI) / sizeof(Modulus))];
-    const char* staging = shared + args.pipeline.stages * args.pipeline.stage_bytes + warp * 16 * ROW_BYTES;
+    const char* staging = staging_at(warp * 16 * ROW_BYTES);
     const int lane = threadIdx.x % 32, cols = min(args.width, tile.n - tile.col);
     UNROLL for (int first = 0; first < MAX_WIDTH; first += ROW_BYTES) {
       __syncwarp();

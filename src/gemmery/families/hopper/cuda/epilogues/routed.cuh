@@ -2,25 +2,16 @@
 // two are a gate's for two tokens, and the others up's. A warpgroup so has 32 outputs of each token.
 #pragma once
 #include "activations.cuh"
-#include "pipeline.cuh"
+#include "epilogues/base.cuh"
 
-struct Epilogue {
-  static constexpr int DEFERRED_CHUNKS = 0;
+struct Epilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
   static constexpr int LINE_BYTES = 32 * sizeof(Out), CHUNK_TOKENS = 64 * ROW_BYTES / LINE_BYTES;
-
-  const Arguments& args;
-  const int warp;
-
-  INLINE Epilogue(const Arguments& args, int warp) : args(args), warp(warp) {}
-
-  INLINE void prefetch(const Tile&) const {}
-  INLINE void store_deferred_chunk() const {}
-  INLINE void drain() const {}
 
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& tile) const {
     const int lane = threadIdx.x % 32, thread = threadIdx.x % 128, tokens = tile.n - tile.col;
     const int outputs = args.m / 2, first_output = tile.row / 2 + 32 * (warp / 4);
-    char* staging = shared + args.pipeline.stages * args.pipeline.stage_bytes + (warp / 4) * 64 * ROW_BYTES;
+    char* staging = staging_at((warp / 4) * 64 * ROW_BYTES);
     float gate_bias = 0, up_bias = 0;
     if (BIAS.tensor >= 0 && tile.bias >= 0) {
       const int output = min(first_output + 8 * (warp % 4) + lane / 4, outputs - 1);

@@ -13,11 +13,10 @@ struct ColumnScales {
   }
 };
 
-struct MainLoop : WgmmaConsumer {
-  using WgmmaConsumer::WgmmaConsumer;
-  static constexpr bool OVERWRITES = false;
+struct MainLoop : PromotingConsumer {
+  using PromotingConsumer::PromotingConsumer;
 
-  BlockScales block_scales;
+  BlockScales block_scales{args};
   ColumnScales columns;
 
   template <int WIDTH> INLINE void finish(Acc (&stage)[ACCUMULATORS], const Tile& tile, int index) {
@@ -64,9 +63,7 @@ struct MainLoop : WgmmaConsumer {
     with_width(args.width, [&]<int WIDTH>() {
       block_scales.for_each_stage(first, count, [&](int index) {
         pipeline.wait_until_full();
-        wgmma::fence();
-        issue<WIDTH>(stage, 0, 0, false);
-        wgmma::commit();
+        in_turn([&] { issue<WIDTH>(stage, 0, 0, false); });
         const float a[2] = {block_scales.a(0, index), block_scales.a(1, index)};
         if constexpr (SCALE_BLOCK_N > 1) promote_by_blocks<WIDTH>(acc, stage, a, tile, index);
         else promote_by_columns<WIDTH>(acc, stage, a, tile, index);

@@ -4,20 +4,19 @@
 #include "block_scales.cuh"
 #include "consumer.cuh"
 
-struct MainLoop : WgmmaConsumer {
-  using WgmmaConsumer::WgmmaConsumer;
-  static constexpr bool OVERWRITES = false;
+struct MainLoop : PromotingConsumer {
+  using PromotingConsumer::PromotingConsumer;
   static constexpr int HALF = MAX_WIDTH / 2;
 
-  BlockScales block_scales;
+  BlockScales block_scales{args};
 
   INLINE void issue_half(Acc (&part)[HALF / 2], int half) const {
     const u32 a = (pipeline.data % (1 << 18)) / 16, b = ((pipeline.data + to_b) % (1 << 18)) / 16;
-    wgmma::fence();
-    UNROLL for (int step = 0; step < 4; ++step)
-      wgmma::multiply<HALF>(part, wgmma::descriptor(a + 2 * step),
-                            wgmma::descriptor(b + half * HALF * ROW_BYTES / 16 + 2 * step), step > 0);
-    wgmma::commit();
+    in_turn([&] {
+      UNROLL for (int step = 0; step < 4; ++step)
+        wgmma::multiply<HALF>(part, wgmma::descriptor(a + 2 * step),
+                              wgmma::descriptor(b + half * HALF * ROW_BYTES / 16 + 2 * step), step > 0);
+    });
   }
 
   INLINE void multiply_stage(Acc (&acc)[ACCUMULATORS], Acc (&part)[HALF / 2], const Tile& tile, int stage) {

@@ -7,6 +7,12 @@ struct MainLoop : WgmmaConsumer {
   static constexpr bool OVERWRITES = true;
 
   INLINE void multiply(Acc (&acc)[ACCUMULATORS], const Tile& tile, int first, int count) {
+    multiply(acc, tile, first, count, [](int) {});
+  }
+
+  // Calls `beside(stage)` while each stage's wgmmas are in flight.
+  template <class Beside>
+  INLINE void multiply(Acc (&acc)[ACCUMULATORS], const Tile& tile, int first, int count, Beside beside) {
     with_width(tile.width, [&]<int WIDTH>() {
       u32 previous = 0;
       __builtin_assume(count > 0);
@@ -19,6 +25,7 @@ struct MainLoop : WgmmaConsumer {
         wgmma::wait<1>();
         release(previous, i > 0);
         previous = pipeline.empty();
+        beside(first + i);
       }
       UNROLL for (int tile = 0; tile < A_TILES; ++tile) wait_for<WIDTH>(acc + tile * (MAX_WIDTH / 2));
       release(previous);
