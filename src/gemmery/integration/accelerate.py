@@ -65,7 +65,7 @@ def accelerate(
 
     Under `torch.compile` gemmery takes the products that it wins in every graph that has such a layer.
 
-    fuse: also merges an activation or a gate into the layer before it, when no gradient is needed.
+    fuse: also merges an activation or a gate into the layer before it.
     undo: gives every module its own class back. Quantized ones stay, since their weights cannot come back.
     report: is called for each module that is changed or deliberately left alone; try `report=print`.
     loss: a Transformers language model that trains with `labels` uses `linear_cross_entropy`, and returns

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, fused, observed, stands_aside
+from gemmery.integration.modules import Projection, fused, observed, stands_aside, trained
 from gemmery.ops.activations import ACTIVATE, identify
 
 _FUNCTIONS: dict[Any, str] = {
@@ -174,14 +174,20 @@ class Chain(classes.Shortcut):
         if found != _children(self):  # one has been added, removed or replaced
             return None
         children: dict[Any, Any] = self._modules
-        for step in steps:
+        waiting = list(steps)
+        while waiting:
+            step = waiting.pop(0)
             child, up, y = children[step.child], children[step.up] if step.up else None, None
             activator: Any = children[step.activator] if step.activator else ACTIVATE[step.activation]
             activation = step.activation
             if step.activator:
                 activation = None if observed(activator) else _identify(activator)
             if activation:
-                y = fused(child, x, activation, up)
+                down = children[waiting[0].child] if waiting and not waiting[0].activation else None
+                if (y := trained(child, x, activation, up, down)) is None:
+                    y = fused(child, x, activation, up)
+                elif down is not None:
+                    del waiting[0]
             if y is None:
                 y = activator(child(x)) if up is None else activator(child(x)) * up(x)
             x = y

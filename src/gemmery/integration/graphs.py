@@ -82,7 +82,7 @@ def other_operand(node: Node, operator: Any) -> tuple[Node, Node] | None:
     return (user, other) if alike and same_sizes(value(user).shape, value(node).shape) else None
 
 
-def _is_pointwise(node: Node, dtype: torch.dtype) -> bool:
+def is_pointwise(node: Node, dtype: torch.dtype) -> bool:
     if node.target is _CONVERT:
         return node.args[1] in (dtype, torch.float32)
     tags = getattr(node.target, "tags", ())
@@ -99,27 +99,35 @@ def feeds_generated_kernel(node: Node) -> bool:
     )
 
 
+def _identify(start: Node, nodes: list[Node]) -> str | None:
+    return identify(lambda x: evaluate(nodes, {start: x}))
+
+
 def activation_after(start: Node) -> tuple[str, list[Node]] | None:
     """An activation of the node, and its nodes. It is known by its values, however PyTorch decomposed it."""
     dtype, inside = value(start).dtype, [start]
     for node in inside:  # which grows, and stays in topological order
         for user in node.users:
             ready = user not in inside and all(x in inside for x in user.all_input_nodes)
-            if ready and len(inside) <= _LONGEST_ACTIVATION and _is_pointwise(user, dtype):
+            if ready and len(inside) <= _LONGEST_ACTIVATION and is_pointwise(user, dtype):
                 inside.append(user)
     for count in range(len(inside), 1, -1):
         *inner, last = nodes = inside[:count]
         closed = all(user in nodes for node in inner for user in node.users)
-        if closed and value(last).dtype == dtype and (name := identify(lambda x: _evaluate(nodes, x))):  # noqa: B023
+        if closed and value(last).dtype == dtype and (name := _identify(start, nodes[1:])):
             return name, nodes[1:]
     return None
 
 
-def _evaluate(nodes: list[Node], x: Tensor) -> Tensor:
-    values: dict[Node, Any] = {nodes[0]: x}
-    for node in nodes[1:]:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = args[0] if node.target is _CONVERT else node.target(*args, **kwargs)  # type: ignore[operator]
+def evaluate(nodes: list[Node], leaves: dict[Node, Tensor]) -> Tensor:
+    """The last of some elementwise nodes, without their casts and reshapes."""
+    values: dict[Any, Any] = dict(leaves)
+    for node in nodes:
+        if node.target is _CONVERT or node.target in RESHAPES:
+            values[node] = values[node.args[0]]
+        else:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[nodes[-1]]
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import inductor
-from gemmery.integration.addmm import addmm, saves_as_pytorch
+from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.classes import Shortcut
-from gemmery.ops import dispatch, operator, options
+from gemmery.ops import dispatch, operator, options, training
 from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.ops.operation import Inputs, Settings
@@ -115,22 +115,43 @@ def _multipliable(tensors: list[Any], gated: bool, by_columns: bool) -> bool:
     return all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, third))
 
 
-def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -> Tensor | None:
-    """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
+def _tensors(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
+    """The input, the weight, and the bias or the second weight, unless the layers must run as they are."""
     if stands_aside() or type(x) not in PLAIN_TYPES or not may_run_own(x.device, current_options()):
         return None
     # They may have been quantised, sharded or parametrized since the layer was made.
-    parameters, gated, by_columns = layer._parameters, up is not None, layer.by_columns
-    tensors = [x, parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)]
-    if gated:
-        if (
-            tensors[2] is not None
-            or up._parameters.get("bias", _MOVED) is not None
-            or up.by_columns != by_columns
-        ):
-            return None
-        tensors[2] = up._parameters.get("weight", _MOVED)
-    indirect = autocasting() or dispatch_mode_count()
+    parameters = layer._parameters
+    weight, bias = parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)
+    if up is None:
+        return [x, weight, bias]
+    if (
+        bias is not None
+        or up._parameters.get("bias", _MOVED) is not None
+        or up.by_columns != layer.by_columns
+    ):
+        return None
+    return [x, weight, up._parameters.get("weight", _MOVED)]
+
+
+def _are_ordinary(tensors: list[Any]) -> bool:
+    x, weight, third = tensors
+    return ordinary(x) and x.ndim > 0 and ordinary(weight) and (third is None or ordinary(third))
+
+
+def _learn(tensors: list[Any]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _operands(tensors: list[Any], gated: bool, by_columns: bool) -> list[Any] | None:
+    cast = _autocast(tensors) if autocasting() else tensors
+    return cast if cast and _multipliable(cast, gated, by_columns) else None
+
+
+def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -> Tensor | None:
+    """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
+    if (tensors := _tensors(layer, x, up)) is None:
+        return None
+    gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
     # A call that has run before has passed every check below.
     if (
         not (indirect or by_columns)
@@ -138,20 +159,40 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     ):
         return y
 
-    if not (x.ndim and ordinary(x) and ordinary(tensors[1]) and (tensors[2] is None or ordinary(tensors[2]))):
+    if not _are_ordinary(tensors):
         return None
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    # Fused training would compute again what the forward pass never wrote.
-    if training and (activation or not (_hides_host(x, tensors[1]) and saves_as_pytorch(x))):
+    learning = _learn(tensors)
+    if learning and (activation or not (_hides_host(x, tensors[1]) and saves_as_pytorch(x))):
         return None
-    cast = _autocast(tensors) if autocasting() else tensors
-    if cast is None or not _multipliable(cast, gated, by_columns):
+    if (cast := _operands(tensors, gated, by_columns)) is None:
         return None
-    if training:
+    if learning:
         return addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())
     return (operator.run if indirect else dispatch.run)(
         *_as_call(cast, activation, gated, by_columns), None, 1, 1
     )
+
+
+def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
+    """The operands of layers whose calls may be skipped, with the weights by columns."""
+    plain = all(_skippable(m) and type(m).fused is Projection.fused for m in (layer, up) if m is not None)
+    tensors = _tensors(layer, x, up) if plain else None
+    if not (tensors and _are_ordinary(tensors) and _learn(tensors) and _hides_host(x, tensors[1])):
+        return None
+    if (cast := _operands(tensors, up is not None, layer.by_columns)) is None or layer.by_columns:
+        return cast
+    return [cast[0], cast[1].t(), cast[2] if up is None else cast[2].t()]
+
+
+def trained(layer: Any, x: Any, activation: str, up: Any, down: Any) -> Tensor | None:
+    """`fused` and then any `down`, in training. The derivative joins down's backward product."""
+    first = _for_training(layer, x, up) if torch.is_grad_enabled() else None
+    if not (kept := first and training.keep(activation, first[0], first[1], first[2], up is not None)):
+        return None
+    if second := down is not None and _for_training(down, kept.output):
+        y = addmm_after(second[2], kept, second[1])
+        return y.view(*x.shape[:-1], y.shape[1])
+    return kept.shaped_like(x) if down is None else down(kept.shaped_like(x))
 
 
 def _skippable(layer: Any) -> bool:
@@ -191,7 +232,10 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        if stands_aside() or (hidden := fused(gate, x, self.activation, up)) is None:
+        aside = stands_aside()
+        if not aside and (y := trained(gate, x, self.activation, up, self.down_proj)) is not None:
+            return y
+        if aside or (hidden := fused(gate, x, self.activation, up)) is None:
             hidden = ACTIVATE[self.activation](gate(x)) * up(x)
         return self.down_proj(hidden)
 

@@ -6,7 +6,7 @@ What follows a product joins its epilogue, and products that share an input beco
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from gemmery.integration import graphs, rewriting_quantized
 from gemmery.integration.graphs import aten, value
 from gemmery.integration.matching import EPILOGUE_STEPS, Match, product_at
+from gemmery.integration.matching_training import Fusion, fusions_at
 from gemmery.ops import compiled, dispatch
 from gemmery.ops.operation import BY_FUNCTION, Settings
 from gemmery.ops.options import current_options
@@ -25,6 +26,11 @@ from gemmery.runtime.inductor_private import real_tensors, size_hint
 from gemmery.values.problem import MultiGemm
 
 _MOST_ELEMENTS = 2**56
+_LIKE_OUTPUT = (
+    "residual",
+    "pre",
+    "pre2",
+)  # inputs that a graph may have in any shape, and a call needs as matrices
 # The tensor cores' accumulator truncates. Over this few terms that costs no more than float32's own rounding.
 _LONGEST_NARROW_K = 128
 
@@ -45,8 +51,7 @@ def _winning_plan(settings: Settings, inputs: dict[str, Node]) -> Plan | None:
     device = value(inputs["a"]).device
     if any(x is None for x in blanks.values()) or not dispatch.may_run_own(device, current_options()):
         return None
-    if "residual" in blanks:
-        blanks["residual"] = torch.atleast_2d(blanks["residual"]).flatten(0, -2)
+    blanks |= {role: torch.atleast_2d(blanks[role]).flatten(0, -2) for role in _LIKE_OUTPUT if role in blanks}
     try:
         operation = BY_FUNCTION[settings.function](settings, blanks)
     except (TypeError, ValueError):
@@ -107,13 +112,58 @@ class _Rewriter:
                     return
                 yield (match := longer)
 
+    def _as_matrices(self, inputs: dict[str, Node], product: Node) -> dict[str, Node]:
+        sizes = [-1, size_hint(value(product).shape[-1])]
+        others = (role for role in _LIKE_OUTPUT if role in inputs and value(inputs[role]).ndim != 2)
+        return inputs | {role: self._reshaped(inputs[role], sizes, product) for role in others}
+
+    def _several(self, settings: Settings, inputs: dict[str, Node], likes: list[Node]) -> list[Node]:
+        """A call with a result like each of these nodes."""
+        with value(likes[0]).fake_mode:
+            fakes = [torch.empty_like(value(x)) for x in likes]
+        call = self._operator(settings, inputs, (1, 1), fakes, likes[0])
+        return [
+            self._call(operator.getitem, (call, i), *pair)
+            for i, pair in enumerate(zip(fakes, likes, strict=True))
+        ]
+
+    @staticmethod
+    def _hoist(sources: Iterable[Node], first: Node) -> None:
+        """Weights may be viewed or cast only just before their own products."""
+        for node in (node for source in sources for node in graphs.path_from_input(source) or ()):
+            if node > first:
+                first.prepend(node)
+
+    def fuse(self, product: Node, fusion: Fusion) -> bool:
+        """Puts an activation, a gate or their derivative into the epilogue of a layer that trains."""
+        results = [formula.result for formula in fusion.formulas]
+        first = min(fusion.products or results)
+        inner = {product, *fusion.products, *(node for x in fusion.formulas for node in x.nodes)}
+        late = (x for x in fusion.inputs.values() if x > first and graphs.path_from_input(x) is None)
+        unshapely = (x for x in fusion.formulas if value(x.result).ndim != 2 and x.sizes() is None)
+        if any(late) or any(unshapely) or len({self._stretch[x] for x in inner}) > 1:
+            return False
+        if not _winning_plan(fusion.settings, fusion.inputs):
+            return False
+        self._hoist(fusion.inputs.values(), first)
+        with self.graph.inserting_before(first):
+            likes = [product] * (len(results) + len(fusion.products))
+            nodes = self._several(fusion.settings, self._as_matrices(fusion.inputs, product), likes)
+        for formula, node in zip(fusion.formulas, nodes, strict=False):
+            with self.graph.inserting_before(formula.result):
+                shaped = self._reshaped(node, sizes, formula.result) if (sizes := formula.sizes()) else node
+            formula.result.replace_all_uses_with(shaped)
+        for old, node in zip(fusion.products, nodes[len(results) :], strict=True):
+            old.replace_all_uses_with(node)
+        for node in sorted(inner, reverse=True):
+            if not (node.users or node._erased):
+                self._erase((node,))
+        return True
+
     def replace(self, match: Match) -> None:
-        product, result, inputs = match.nodes[0], match.result, dict(match.inputs)
+        product, result = match.nodes[0], match.result
         with self.graph.inserting_before(result):
-            if "residual" in inputs and value(inputs["residual"]).ndim != 2:
-                inputs["residual"] = self._reshaped(
-                    inputs["residual"], [-1, size_hint(value(product).shape[1])], result
-                )
+            inputs = self._as_matrices(match.inputs, product)
             node = self._operator(match.settings, inputs, (match.alpha, match.beta), value(product), product)
             if views := [x for x in match.nodes if x.target in graphs.RESHAPES]:
                 node = self._reshaped(node, views[-1].args[1], result)
@@ -157,16 +207,9 @@ class _Rewriter:
         settings = Settings(MultiGemm.op)
         if len(matches) < 2 or (plan := _winning_plan(settings, inputs)) is None or not _is_one_kernel(plan):
             return False
-        for role, source in inputs.items():
-            for node in graphs.path_from_input(source) or () if role != "a" else ():
-                if node > first:
-                    first.prepend(node)
+        self._hoist(inputs.values(), first)
         with self.graph.inserting_before(first):
-            call = self._operator(settings, inputs, (1, 1), [value(x.result) for x in matches], first)
-            results = [
-                self._call(operator.getitem, (call, i), value(x.result), x.result)
-                for i, x in enumerate(matches)
-            ]
+            results = self._several(settings, inputs, [x.result for x in matches])
         for match, result in zip(matches, results, strict=True):
             match.result.replace_all_uses_with(result)
         for match in matches:
@@ -191,6 +234,8 @@ class _Rewriter:
             fused = (x for x in reversed([*self._epilogues(match)]) if not x.is_layer)
             if winner := next((x for x in fused if _winning_plan(x.settings, x.inputs)), None):
                 self.replace(winner)
+        for match in self._products():
+            any(self.fuse(match.result, fusion) for fusion in fusions_at(match))
         siblings = defaultdict(list)
         for match in self._products():
             siblings[self._siblings(match)].append(match.result)

@@ -15,18 +15,29 @@ ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def identify(function: Callable[[Tensor], Tensor]) -> str | None:
-    """Which activation a function is, going by its values from -10^6 to 10^6."""
-    x = torch.linspace(-14.5, 14.5, 1001, dtype=torch.float64, device="cpu").sinh()
+def samples() -> Tensor:
+    """From -10^6 to 10^6."""
+    return torch.linspace(-14.5, 14.5, 1001, dtype=torch.float64, device="cpu").sinh()
+
+
+def values_of(compute: Callable[[], Tensor]) -> Tensor | None:
+    """What some unknown code makes of the samples, unless it is not elementwise."""
     try:
         with torch.random.fork_rng(devices=()):  # some activations are random
-            y = function(x.clone())
-    except (RuntimeError, IndexError, TypeError):  # it is not elementwise
+            return compute()
+    except (RuntimeError, LookupError, TypeError):
         return None
-    alike = (y.shape, y.dtype) == (x.shape, x.dtype)
-    return next(
-        (name for name in ACTIVATIONS if alike and torch.allclose(y, ACTIVATE[name](x), 1e-9, 1e-9)), None
-    )
+
+
+def agree(y: Tensor | None, expected: Tensor) -> bool:
+    alike = y is not None and (y.shape, y.dtype) == (expected.shape, expected.dtype)
+    return alike and torch.allclose(y, expected, 1e-8, 1e-8)  # type: ignore[arg-type]
+
+
+def identify(function: Callable[[Tensor], Tensor]) -> str | None:
+    """Which activation a function is, going by its values."""
+    x, y = samples(), values_of(lambda: function(samples()))
+    return next((name for name in ACTIVATIONS if agree(y, ACTIVATE[name](x))), None)
 
 
 def backpropagate(name: str | None, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,3 +48,9 @@ def backpropagate(name: str | None, x: Tensor, grad: Tensor) -> tuple[Tensor, Te
         y = ACTIVATE[name](x)
         (found,) = torch.autograd.grad(y, x, grad, create_graph=differentiable)
     return (y if differentiable else y.detach()), found
+
+
+def pre_gradients(name: str | None, grad: Tensor, pre: Tensor, pre2: Tensor | None = None) -> list[Tensor]:
+    """The gradients of `pre` and of any `pre2`, if that of activation(pre) * pre2 is `grad`."""
+    activated, found = backpropagate(name, pre, grad if pre2 is None else grad * pre2)
+    return [found] if pre2 is None else [found, grad * activated]

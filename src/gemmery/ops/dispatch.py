@@ -100,6 +100,19 @@ def rerun(settings: Settings, inputs: Inputs) -> Any:
         return None
 
 
+def runs_own(settings: Settings, inputs: Inputs) -> bool:
+    """Whether the call is sound, and a kernel of gemmery's would run it."""
+    with torch.no_grad():
+        key = key_of((runs_own, settings), inputs, None)
+    if key is not None and key not in thread.calls:
+        try:
+            operation = Operation.of(settings, inputs)
+        except (TypeError, ValueError):
+            return False
+        remember(key, choose(operation).plan.family != VENDOR)
+    return thread.calls.get(key, False)
+
+
 def fixed_runner() -> Runner:
     """`run` for a place in compiled code whose tensors always have the same sizes, strides and dtypes."""
     last = threading.local()

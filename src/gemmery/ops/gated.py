@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmery.ops.activations import ACTIVATE, backpropagate
+from gemmery.ops import training
+from gemmery.ops.activations import ACTIVATE, pre_gradients
 from gemmery.ops.dense import Dense, Multiply
 from gemmery.ops.gemm import linear
-from gemmery.ops.operation import Run, Settings, Signature, Way
+from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way
 from gemmery.ops.operator import register, run
 from gemmery.ops.product import Product
 from gemmery.ops.quantized import linear as quantized
@@ -53,6 +54,16 @@ class GatedOperation(Dense):
     def example(cls, product: Product) -> Any:
         return QuantizedOperation.example(product) if product.weights else super().example(product)
 
+    @classmethod
+    def in_training(cls, settings: Settings, inputs: Inputs) -> Tensor | None:
+        x, *weights = inputs[:3]
+        if not settings.activation or settings != Settings("gated_linear", activation=settings.activation):
+            return None
+        if any(weight is None or weight.ndim != 2 for weight in weights):
+            return None
+        kept = training.keep(settings.activation, x, weights[0].mT, weights[1].mT, gated=True)
+        return kept and kept.shaped_like(x)
+
     def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
         return ACTIVATE[self.settings.activation](multiply(x["a"], x["b"])) * multiply(x["a"], x["b2"])
 
@@ -70,5 +81,4 @@ class GatedOperation(Dense):
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         (a, *weights), multiply = self.matrices, self.multiplier(run, self.wide)
         gate, up = (multiply(a, weight) for weight in weights)
-        activated, gate_grad = backpropagate(self.settings.activation, gate, grad * up)
-        return [gate_grad, grad * activated], {}
+        return pre_gradients(self.settings.activation, grad, gate, up), {}

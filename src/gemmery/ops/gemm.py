@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gemmery.ops import block_scaled, vendor_gemm
+from gemmery.ops import block_scaled, training, vendor_gemm
 from gemmery.ops.activations import backpropagate
 from gemmery.ops.dense import ADDENDS, SCALES, Dense, Multiply, laid_out_like
 from gemmery.ops.operation import (
     Description,
+    Inputs,
     Run,
     Settings,
     Signature,
@@ -212,6 +213,16 @@ class GemmOperation(Dense):
 
     def native(self, traced: bool) -> Way | None:
         return vendor_gemm.way(self, traced)
+
+    @classmethod
+    def in_training(cls, settings: Settings, inputs: Inputs) -> Tensor | None:
+        if not settings.activation or settings != Settings("linear", activation=settings.activation):
+            return None
+        x = cls.by_role(inputs)
+        if "residual" in x or "b" not in x or x["b"].ndim != 2:
+            return None
+        kept = training.keep(settings.activation, x["a"], x["b"].mT, x.get("bias"), gated=False)
+        return kept and kept.shaped_like(x["a"])
 
     @classmethod
     def gradients(

@@ -113,6 +113,9 @@ class Operation(ABC):
     INPUTS: ClassVar[tuple[str, ...]] = ("a", "b", "b2", "scale_a", "scale_b", "c", "bias", "residual")
     OPERATOR: ClassVar[str] = "run"  # its name in torch.ops.gemmery
     SEVERAL: ClassVar[bool] = False  # whether it gives a tuple of results
+    RESULTS: ClassVar[
+        tuple[str, ...]
+    ] = ()  # their roles, if `saved` may name them. Gradients may then be None.
     DTYPES: ClassVar[tuple[str, ...]] = dtypes.FLOATS  # of `a`
     EPILOGUE: ClassVar[tuple[str, ...]] = ()  # the words that a `Product` of this kind may have
     BENCHMARKS: ClassVar[dict[str, Callable[["Product"], "Product"]]] = {}  # by their names in `--op`
@@ -205,6 +208,11 @@ class Operation(ABC):
 
         A `traced` way also works under autograd, function transforms and tensor subclasses.
         """
+
+    @classmethod
+    def in_training(cls, settings: Settings, inputs: Inputs) -> Tensor | None:
+        """An eager call's result by way of another operation, if that spares its backward pass some work."""
+        return None
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

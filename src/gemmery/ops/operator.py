@@ -72,8 +72,9 @@ def run(
     settings, inputs = as_autocast(settings, inputs, out)
     args = *inputs, *[None] * (len(kind.INPUTS) - len(inputs)), alpha, beta, *settings
     if eager and out is None and _needs_own_derivative(inputs[0].device):
-        result = _eager[kind.OPERATOR](*args)
-        if result is not None:
+        if (result := kind.in_training(settings, inputs)) is not None:
+            return result
+        if (result := _eager[kind.OPERATOR](*args)) is not None:
             return result
 
     if not _is_compiling():
@@ -160,7 +161,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.settings, tensors, ctx.alpha, ctx.beta = unpack(inputs)
     kind = BY_FUNCTION[ctx.settings.function]
     given = kind.by_role(tensors)
-    ctx.kept = kind.saved(ctx.settings, given, [role for role, x in given.items() if x.requires_grad])
+    wanted = [role for role, x in given.items() if x.requires_grad]
+    if kind.RESULTS:
+        given |= dict(zip(kind.RESULTS, output, strict=False))
+        ctx.set_materialize_grads(False)
+    ctx.kept = kind.saved(ctx.settings, given, wanted)
     ctx.save_for_backward(*map(given.get, ctx.kept))
     ctx.options = current_options()  # the backward pass may come after an `options` block has ended
 
@@ -168,7 +173,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     kind, inputs = BY_FUNCTION[ctx.settings.function], dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
     wanted = list(itertools.compress(kind.INPUTS, ctx.needs_input_grad))
-    grad = grads if kind.SEVERAL and isinstance(grads[0], Tensor) else grads[0]
+    grad = grads if kind.SEVERAL and not isinstance(grads[0], (list, tuple)) else grads[0]
     with Using(ctx.options), torch_private.no_autocast():
         found = kind.gradients(ctx.settings, inputs, (ctx.alpha, ctx.beta), grad, wanted, run)
     return *(found[role] if role in wanted else None for role in kind.INPUTS), *[None] * SCALAR_ARGUMENTS

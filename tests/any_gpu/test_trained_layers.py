@@ -1,0 +1,153 @@
+"""Activations, gates and their derivatives in the epilogues of layers that train.
+
+Only Hopper has those epilogues. Elsewhere these tests have PyTorch compute the same operations.
+"""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, random
+from torch import nn
+from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
+
+import gemmery
+from gemmery.integration import rewriting
+from gemmery.ops import dispatch
+
+ROWS, WIDTH = (150, 264) if DEVICE == "cuda" else (3, 8)
+DTYPE = torch.bfloat16
+FUSED = ("keeping", "keeping_gated", "backpropagating")
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (nn.Linear(WIDTH, 2 * WIDTH, bias=False) for _ in range(2))
+        self.down, self.act = nn.Linear(2 * WIDTH, WIDTH), nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+class Clamped(Gated):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x).clamp(-7, 7))
+
+
+class SpelledOutGelu(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x.float().pow(3)))).to(x.dtype)
+
+
+def mlp(activation):
+    return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), activation, nn.Linear(2 * WIDTH, WIDTH))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The functions of the calls that are prepared."""
+    found, prepare, winning_plan = [], dispatch.prepare, rewriting._winning_plan
+    monkeypatch.setattr(dispatch.thread, "calls", {})
+    monkeypatch.setattr(dispatch, "prepare", lambda x: found.append(x.settings.function) or prepare(x))
+    if DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+        monkeypatch.setattr(dispatch, "runs_own", lambda *_: True)
+        monkeypatch.setattr(
+            rewriting, "_winning_plan", lambda s, x: s.function in FUSED or winning_plan(s, x)
+        )
+    torch.compiler.reset()
+    with config.patch(shape_padding=False, fx_graph_cache=False):
+        yield found
+
+
+def step(call, parameters, x):
+    x = x.detach().requires_grad_()
+    y = call(x)
+    return y, *torch.autograd.grad(y, (x, *parameters), x.detach().flip(-1))
+
+
+def assert_alike(ours, exact):
+    for x, y in zip(ours, exact, strict=True):
+        assert x.shape == y.shape and (x - y).norm() <= 0.015 * y.norm()
+
+
+def check(model, wrap=lambda model: model):
+    model, x = model.to(DEVICE, DTYPE), random(2, ROWS, WIDTH, dtype=DTYPE)
+    exact = copy.deepcopy(model).double()
+    ours = step(wrap(gemmery.accelerate(model)), [*model.parameters()], x)
+    assert_alike(ours, step(exact, [*exact.parameters()], x.double()))
+
+
+def fused(calls):
+    return [name for name in calls if name in FUSED]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("make", "forward"), [(Gated, "keeping_gated"), (lambda: mlp(nn.GELU()), "keeping")], ids=["gate", "gelu"]
+)
+def test_both_passes_are_fused(make, forward, wrap, calls):
+    check(make(), wrap)
+    assert fused(calls) == [forward, "backpropagating"]
+
+
+def test_an_activation_is_known_by_its_values_under_dynamic_shapes(calls):
+    check(mlp(SpelledOutGelu()), lambda model: torch.compile(model, dynamic=True))
+    assert fused(calls) == ["keeping", "backpropagating"]
+
+
+def test_a_gate_that_differs_only_for_large_values_is_left_alone(calls):
+    check(Clamped(), torch.compile)
+    assert not fused(calls)
+
+
+def test_a_checkpoint_saves_what_pytorch_does(calls):
+    check(Gated(), lambda model: lambda x: checkpoint(model, x, use_reentrant=False))
+    assert not fused(calls)
+
+
+def test_a_hook_on_the_next_layer_sees_its_inputs_gradient(calls):
+    model, seen = Gated(), []
+    model.down.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0]))
+    check(model)
+    assert_alike(seen[:1], seen[1:])
+    assert fused(calls) == ["keeping_gated"]
+
+
+def test_frozen_layers_pass_the_gradient_on(calls):
+    model, x = Gated().to(DEVICE, DTYPE).requires_grad_(False), random(ROWS, WIDTH, dtype=DTYPE)
+    exact = step(copy.deepcopy(model).double(), [], x.double())
+    assert_alike(step(gemmery.accelerate(model), [], x), exact)
+    assert fused(calls) == ["keeping_gated", "backpropagating"]
+
+
+def test_second_derivatives(calls):
+    def penalty(model, x):
+        (grad,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(
+            grad.square().sum(), [model.gate.weight, model.up.weight, model.down.weight]
+        )
+
+    model, x = Gated().to(DEVICE, DTYPE), random(ROWS, WIDTH, dtype=DTYPE)
+    exact = penalty(copy.deepcopy(model).double(), x.double())
+    for ours, theirs in zip(penalty(gemmery.accelerate(model), x), exact, strict=True):
+        assert (ours - theirs).norm() <= 0.04 * theirs.norm()
+    assert "keeping_gated" in calls
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_functions_need_no_product_again(gated, calls):
+    weights = [random(WIDTH, WIDTH, dtype=DTYPE), random(*[WIDTH] * (1 + gated), dtype=DTYPE)]
+    weights, x = [(w / WIDTH**0.5).requires_grad_() for w in weights], random(2, ROWS, WIDTH, dtype=DTYPE)
+    wide = [w.detach().double().requires_grad_() for w in weights]
+
+    def exact(x):
+        return F.silu(F.linear(x, wide[0])) * F.linear(x, wide[1]) if gated else F.silu(F.linear(x, *wide))
+
+    function = gemmery.gated_linear if gated else gemmery.linear
+    assert_alike(
+        step(lambda x: function(x, *weights, activation="silu"), weights, x), step(exact, wide, x.double())
+    )
+    assert calls[0] in FUSED and "matmul" not in calls
