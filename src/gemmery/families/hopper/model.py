@@ -184,5 +184,6 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "batched": problem.batch > 1,
             "element size": element_bytes(problem) / 2,
             "planes": problem.mma.planes,
+            "block scales": problem.block_scaled,
         },
     }

@@ -21,7 +21,6 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
 ARCH = "sm_90a"
-EXPERIMENT = 0
 TILE_COUNTERS = 16384  # see counters.py
 _PTX_TYPES = {
     "float16": "f16",
@@ -205,7 +204,6 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         PIECE_BYTES=PIECE_BYTES,
         MIRRORED=isinstance(problem, Gram),
         TILE_COUNTERS=TILE_COUNTERS,
-        EXPERIMENT=EXPERIMENT,
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"
     if problem.mma.unit == "float8":

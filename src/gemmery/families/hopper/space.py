@@ -24,7 +24,7 @@ _WHOLE_CLUSTERS = [(m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1
 _SPLIT_CLUSTERS = [
     *((1, 1, k, 0, halved) for k in (2, 4, 8) for halved in (0, 1)),
     (1, 2, 2, 0, 0),
-    *((m, n, 1, 1, 0) for m, n in _SHARING),
+    *((m, n, 1, 1, 0) for m, n in (*_SHARING, (2, 2))),
 ]
 _SWAPPED_SPLIT_CLUSTERS = [(1, 1, 2, 0, 0), (1, 2, 2, 0, 0), (1, 2, 1, 1, 0)]
 

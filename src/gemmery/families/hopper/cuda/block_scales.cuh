@@ -32,7 +32,7 @@ struct BlockScales {
 
   // Four stages of a narrow tile take less time than a load from DRAM, so the grid fetches the scales into L2.
   INLINE BlockScales(const Arguments& args) {
-    if constexpr (SCALE_BLOCK_N > 0 && !(EXPERIMENT & 2)) {
+    if constexpr (SCALE_BLOCK_N > 0) {
       const i64 block = (blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + blockIdx.z;
       const i64 index = 32 * (threadIdx.x * i64(gridDim.x * gridDim.y * gridDim.z) + block);
       const auto prefetch = [&](int tensor, int rows, int cols) {

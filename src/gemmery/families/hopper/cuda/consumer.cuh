@@ -56,30 +56,3 @@ struct WgmmaConsumer {
     UNROLL for (int i = 0; i < WIDTH / 2; ++i) wgmma::pin(acc[i]);
   }
 };
-
-// A warpgroup that promotes has no wgmma in flight meanwhile. If the warpgroups issue theirs strictly in turn,
-// the tensor cores work for another. Left alone, they interleave their wgmmas and then all promote together.
-struct PromotingConsumer : WgmmaConsumer {
-  static constexpr bool OVERWRITES = false;
-  static constexpr bool TAKES_TURNS = WARPGROUPS > 1 && !(EXPERIMENT & 1);
-
-  const int warpgroup;
-
-  INLINE PromotingConsumer(const Arguments& args, int warp) : WgmmaConsumer(args, warp), warpgroup(warp / 4) {
-    if (warpgroup == WARPGROUPS - 1) pass_turn();
-  }
-
-  // `issue_all` starts one group of wgmmas.
-  template <class Issue> INLINE void in_turn(Issue issue_all) const {
-    if constexpr (TAKES_TURNS) sync_threads<NamedBarrier::TURN, 256>(warpgroup);
-    wgmma::fence();
-    issue_all();
-    wgmma::commit();
-    pass_turn();
-  }
-
- private:
-  INLINE void pass_turn() const {
-    if constexpr (TAKES_TURNS) arrive_at<NamedBarrier::TURN, 256>(warpgroup == WARPGROUPS - 1 ? 0 : warpgroup + 1);
-  }
-};

@@ -35,17 +35,13 @@ template <int REGISTERS> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Warpgroup i uses the barriers WARPGROUP + i and TURN + i.
-enum class NamedBarrier { BLOCK, CONSUMERS, WARPGROUP, TURN = WARPGROUP + 3 };
+// Warpgroup i uses barrier WARPGROUP + i.
+enum class NamedBarrier { BLOCK, CONSUMERS, WARPGROUP };
 
 template <NamedBarrier BARRIER, int THREADS> INLINE void sync_threads(int warpgroup = 0) {
   // Producers and consumers arrive from different branches, which the aligned bar.sync does not allow.
   if constexpr (BARRIER == NamedBarrier::BLOCK) asm volatile("barrier.sync 0;" ::: "memory");
   else asm volatile("bar.sync %0, %1;" ::"r"((int)BARRIER + warpgroup), "n"(THREADS) : "memory");
-}
-
-template <NamedBarrier BARRIER, int THREADS> INLINE void arrive_at(int warpgroup) {
-  asm volatile("bar.arrive %0, %1;" ::"r"((int)BARRIER + warpgroup), "n"(THREADS) : "memory");
 }
 
 // Programmatic dependent launch: a kernel starts while the one before it on the stream still runs,

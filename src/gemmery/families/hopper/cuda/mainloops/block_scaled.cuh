@@ -13,8 +13,9 @@ struct ColumnScales {
   }
 };
 
-struct MainLoop : PromotingConsumer {
-  using PromotingConsumer::PromotingConsumer;
+struct MainLoop : WgmmaConsumer {
+  using WgmmaConsumer::WgmmaConsumer;
+  static constexpr bool OVERWRITES = false;
 
   BlockScales block_scales{args};
   ColumnScales columns;
@@ -63,7 +64,9 @@ struct MainLoop : PromotingConsumer {
     with_width(args.width, [&]<int WIDTH>() {
       block_scales.for_each_stage(first, count, [&](int index) {
         pipeline.wait_until_full();
-        in_turn([&] { issue<WIDTH>(stage, 0, 0, false); });
+        wgmma::fence();
+        issue<WIDTH>(stage, 0, 0, false);
+        wgmma::commit();
         const float a[2] = {block_scales.a(0, index), block_scales.a(1, index)};
         if constexpr (SCALE_BLOCK_N > 1) promote_by_blocks<WIDTH>(acc, stage, a, tile, index);
         else promote_by_columns<WIDTH>(acc, stage, a, tile, index);

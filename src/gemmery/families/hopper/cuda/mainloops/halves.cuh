@@ -4,19 +4,20 @@
 #include "block_scales.cuh"
 #include "consumer.cuh"
 
-struct MainLoop : PromotingConsumer {
-  using PromotingConsumer::PromotingConsumer;
+struct MainLoop : WgmmaConsumer {
+  using WgmmaConsumer::WgmmaConsumer;
+  static constexpr bool OVERWRITES = false;
   static constexpr int HALF = MAX_WIDTH / 2;
 
   BlockScales block_scales{args};
 
   INLINE void issue_half(Acc (&part)[HALF / 2], int half) const {
     const u32 a = (pipeline.data % (1 << 18)) / 16, b = ((pipeline.data + to_b) % (1 << 18)) / 16;
-    in_turn([&] {
-      UNROLL for (int step = 0; step < 4; ++step)
-        wgmma::multiply<HALF>(part, wgmma::descriptor(a + 2 * step),
-                              wgmma::descriptor(b + half * HALF * ROW_BYTES / 16 + 2 * step), step > 0);
-    });
+    wgmma::fence();
+    UNROLL for (int step = 0; step < 4; ++step)
+      wgmma::multiply<HALF>(part, wgmma::descriptor(a + 2 * step),
+                            wgmma::descriptor(b + half * HALF * ROW_BYTES / 16 + 2 * step), step > 0);
+    wgmma::commit();
   }
 
   INLINE void multiply_stage(Acc (&acc)[ACCUMULATORS], Acc (&part)[HALF / 2], const Tile& tile, int stage) {
