@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gemmery
 from gemmery.integration import rewriting
 from gemmery.ops import dispatch
+from gemmery.planner import stored
 
 ROWS, WIDTH = (150, 264) if DEVICE == "cuda" else (3, 8)
 DTYPE = torch.bfloat16
@@ -50,7 +51,7 @@ def mlp(activation):
 def calls(monkeypatch):
     """The functions of the calls that are prepared."""
     found, prepare, winning_plan = [], dispatch.prepare, rewriting._winning_plan
-    monkeypatch.setattr(dispatch.thread, "calls", {})
+    monkeypatch.setattr(stored, "generation", object())  # autograd's thread keeps prepared calls too
     monkeypatch.setattr(dispatch, "prepare", lambda x: found.append(x.settings.function) or prepare(x))
     if DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0):
         monkeypatch.setattr(dispatch, "runs_own", lambda *_: True)

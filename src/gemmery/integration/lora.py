@@ -14,28 +14,33 @@ from gemmery.integration import classes
 from gemmery.integration.modules import observed, ordinary, stands_aside
 from gemmery.ops import options
 from gemmery.ops.dispatch import may_run_own
-from gemmery.ops.gemm import linear, matmul
+from gemmery.ops.gemm import gemm, linear
 from gemmery.runtime import inductor_private, torch_private
 
 # Of input and output together. PEFT's passes over fewer take less time than the host needs for the planes.
 _LEAST_ELEMENTS, _LEAST_COMPILED_ELEMENTS = 2**24, 2**21
-# The order of the planes, of which 0 is the high one. Against each other these give all but low times low.
-_OF_ACTIVATIONS, _OF_WEIGHTS = (0, 1, 0), (1, 0, 0)
+# Which of three planes is the low one. Against each other these give all but low times low.
+_OF_WEIGHTS, _OF_ACTIVATIONS = 0, 1
 
 
-def _planes(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    """A float32 matrix's high and low planes, side by side in that order."""
-    # By bits, since a compiler would drop a cast to bfloat16 and back.
-    high = ((x.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
-    planes = high, x - high
-    return torch.cat([planes[i] for i in order], 1).bfloat16()
+def _planes(x: Tensor, low_at: int) -> Tensor:
+    """Three planes of a float32 matrix, side by side: the low one, and the high one twice."""
+    if torch.compiler.is_compiling():  # by bits, since it would drop a cast to bfloat16 and back
+        high = ((x.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
+        return torch.cat([x - high if i == low_at else high for i in range(3)], 1).bfloat16()
+    # In two launches, since the host sets the pace of an eager step.
+    planes = x.new_empty(x.shape[0], 3, x.shape[1], dtype=torch.bfloat16).copy_(x.unsqueeze(1))
+    torch.sub(x, low := planes.select(1, low_at), out=low)
+    return planes.flatten(1)
 
 
-def _times_planes(x: Tensor, planes: Tensor) -> Tensor:
-    """x @ (high + low) in float32. Either order starts with those two."""
-    rank = planes.shape[1] // 3
-    both = matmul(x, planes[:, : 2 * rank], out_dtype=torch.float32)
-    return both[:, :rank] + both[:, rank:]
+def _high_and_low(planes: Tensor) -> Tensor:
+    return planes.narrow(1, 0, 2 * planes.shape[1] // 3)
+
+
+def _summed(a: Tensor, b: Tensor, planes_dim: int, alpha: float = 1) -> Tensor:
+    """alpha * a @ b in float32, where one operand is two planes, which give the result two halves."""
+    return torch.add(*gemm(a, b, alpha=alpha, out_dtype=torch.float32).chunk(2, planes_dim))
 
 
 class _Adapted(torch.autograd.Function):
@@ -43,24 +48,26 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float) -> Tensor:
-        down_planes, up_planes = _planes(down.T, _OF_WEIGHTS), _planes(up, _OF_WEIGHTS)
-        hidden = _planes(_times_planes(x, down_planes) * scaling, _OF_ACTIVATIONS)
-        ctx.save_for_backward(x, down, up, down_planes, up_planes, hidden)
+        weights = _planes(torch.cat((down.T, up)), _OF_WEIGHTS)
+        down_planes, up_planes = weights.tensor_split((x.shape[1],))
+        hidden = _planes(_summed(x, _high_and_low(down_planes), 1, scaling), _OF_ACTIVATIONS)
+        ctx.save_for_backward(x, down, up, weights, hidden)
         ctx.scaling = scaling
         return linear(hidden, up_planes, residual=y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, down_planes, up_planes, hidden = ctx.saved_tensors
+        x, down, up, weights, hidden = ctx.saved_tensors
         _, wants_x, wants_down, wants_up, _ = ctx.needs_input_grad
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # planes have no derivative
             wide, scaled = x.float(), grad.float() * ctx.scaling
             return grad, scaled @ up @ down, (scaled @ up).T @ wide, scaled.T @ (wide @ down.T), None
+        down_planes, up_planes = weights.tensor_split((x.shape[1],))
         with torch.autocast(x.device.type, enabled=False):
-            hidden_grad = _planes(_times_planes(grad, up_planes) * ctx.scaling, _OF_ACTIVATIONS)
+            hidden_grad = _planes(_summed(grad, _high_and_low(up_planes), 1, ctx.scaling), _OF_ACTIVATIONS)
             x_grad = linear(hidden_grad, down_planes) if wants_x else None
-            down_grad = _times_planes(x.T, hidden_grad).T if wants_down else None
-            up_grad = _times_planes(grad.T, hidden) if wants_up else None
+            down_grad = _summed(_high_and_low(hidden_grad).T, x, 0) if wants_down else None
+            up_grad = _summed(grad.T, _high_and_low(hidden), 1) if wants_up else None
         return grad, x_grad, down_grad, up_grad, None
 
 
