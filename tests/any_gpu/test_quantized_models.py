@@ -2,15 +2,17 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
 from helpers import DEVICE, random
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config
 
 import gemmery
-from gemmery.integration import rewriting_quantized
+from gemmery.integration import rewriting_float8, rewriting_quantized
 from gemmery.integration.quantized.modules import Holder
 from gemmery.ops.quantized import checkpoints, layout
 from gemmery.runtime.inductor_private import real_tensors
@@ -270,3 +272,14 @@ def test_the_compilers_pass_merges_layers_with_one_input():
         y = torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=rewritten))(x)
         assert_near(y.float(), block(x).float(), 0.01)
     assert calls == ["quantized_multi_linear", "quantized_gated_linear", "quantized_linear"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_float8_layers_with_one_input_round_it_once(dynamic, monkeypatch):
+    mlp = nn.Sequential(nn.RMSNorm(128), gemmery.nn.GatedMLP(128, 256)).to(DEVICE, BF16)
+    mlp, x = gemmery.accelerate(mlp, weights="float8", activations="float8"), random(2, 33, 128, dtype=BF16)
+    monkeypatch.setattr(rewriting_float8, "_rounded", spy := mock.Mock(wraps=rewriting_float8._rounded))
+    torch.compiler.reset()
+    with torch.no_grad(), gemmery.options(backend="own"), config.patch(fx_graph_cache=False):
+        assert_near(torch.compile(mlp, fullgraph=True, dynamic=dynamic)(x).float(), mlp(x).float(), 0.04)
+    assert [call.args[2] for call in spy.mock_calls] == [128, 256]

@@ -1,11 +1,12 @@
 """Reads an FX graph of ATen operators: what follows a product, and which products share an input."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gemmery.ops.activations import identify
@@ -23,6 +24,14 @@ _LONGEST_ACTIVATION = 24  # in nodes
 def value(node: Node) -> Any:
     """Its fake tensor."""
     return node.meta.get("val")
+
+
+def add_call(like: Node, target: Any, args: tuple[Any, ...], fake: Any) -> Node:
+    """A new node with this fake value, and with the provenance of `like`."""
+    node = like.graph.call_function(target, args)
+    node.meta = {key: x for key, x in like.meta.items() if key not in ("tensor_meta", "eager_input_vals")}
+    node.meta["val"] = fake
+    return node
 
 
 def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
@@ -174,7 +183,12 @@ def path_from_input(node: Node) -> list[Node] | None:
     return None if path is None else [*path, node]
 
 
-def writes(node: Node) -> bool:
+def _writes(node: Node) -> bool:
     """Whether a product may not be moved past it."""
     schema = getattr(node.target, "_schema", None)
     return schema.is_mutable if schema else node.op == "call_function" and "functional" in str(node.target)
+
+
+def stretches(graph: Graph) -> dict[Node, int]:
+    """Nodes of one stretch have no write to memory between them."""
+    return dict(zip(graph.nodes, itertools.accumulate(map(_writes, graph.nodes)), strict=True))

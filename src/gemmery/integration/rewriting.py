@@ -3,7 +3,6 @@
 What follows a product joins its epilogue, and products that share an input become one.
 """
 
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmery.integration import graphs, rewriting_quantized
+from gemmery.integration import graphs, rewriting_float8, rewriting_quantized
 from gemmery.integration.graphs import aten, value
 from gemmery.integration.matching import EPILOGUE_STEPS, Match, product_at
 from gemmery.integration.matching_training import Fusion, fusions_at
@@ -70,16 +69,10 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.added: list[Node] = []
-        # Nodes of one stretch have no write to memory between them.
-        self._stretch = dict(
-            zip(graph.nodes, itertools.accumulate(map(graphs.writes, graph.nodes)), strict=True)
-        )
+        self._stretch = graphs.stretches(graph)
 
     def _call(self, target: Any, args: tuple[Any, ...], fake: Any, like: Node) -> Node:
-        node = self.graph.call_function(target, args)
-        node.meta = {
-            key: x for key, x in like.meta.items() if key not in ("tensor_meta", "eager_input_vals")
-        } | {"val": fake}
+        node = graphs.add_call(like, target, args, fake)
         self._stretch[node] = self._stretch[like]
         return node
 
@@ -254,4 +247,5 @@ def rewrite(graph: Graph) -> list[Node]:
     with real_tensors():
         rewriter.run()
         rewriting_quantized.rewrite(graph)
+        rewriting_float8.rewrite(graph)
     return rewriter.added

@@ -1,6 +1,5 @@
 """Of the Inductor pass: quantized layers take in their activation or gate, and siblings merge."""
 
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -57,15 +56,11 @@ def _replace(
         for role, x in layer.inputs.items()
     } | {"a": first.inputs["a"]}
     with graph.inserting_before(first.call):
-        call = graph.call_function(_OPERATOR, (*QuantizedOperation.in_order(inputs), 1.0, 1.0, *settings))  # type: ignore[arg-type]
+        args = *map(inputs.get, QuantizedOperation.INPUTS), 1.0, 1.0, *settings
         fakes = [value(x.result) for x in layers[: len(results)]]
-        call.meta = {key: x for key, x in first.call.meta.items() if key != "eager_input_vals"} | {
-            "val": fakes
-        }
+        call = graphs.add_call(first.call, _OPERATOR, args, fakes)
         for i, old in enumerate(results):
-            new = graph.call_function(operator.getitem, (call, i))
-            new.meta["val"] = fakes[i]
-            old.replace_all_uses_with(new)
+            old.replace_all_uses_with(graphs.add_call(call, operator.getitem, (call, i), fakes[i]))
     for node in sorted({*results, *between, *(x for layer in layers for x in layer[:2])}, reverse=True):
         graph.erase_node(node)
 
@@ -91,10 +86,7 @@ def _fuse(graph: Graph, layer: _Layer, stretch: dict[Node, int]) -> None:
 
 
 def rewrite(graph: Graph) -> None:
-    # Nodes of one stretch have no write to memory between them.
-    stretch: dict[Node, int] = dict(
-        zip(graph.nodes, itertools.accumulate(map(graphs.writes, graph.nodes)), strict=True)
-    )
+    stretch = graphs.stretches(graph)
     calls = graph.find_nodes(op="call_function", target=_OPERATOR)
     for call in calls:
         if not call._erased and (layer := _layer(call)):

@@ -1,0 +1,113 @@
+"""Of the Inductor pass: float8 activations are rounded in the graph, where Inductor can fuse that.
+
+Layers with one input then round it once, and a gate's result is never written in 16 bits.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from gemmery.integration import graphs
+from gemmery.integration.graphs import aten, prims, value
+from gemmery.ops import block_scaled, compiled, dispatch
+from gemmery.ops.block_scaled import BlockScaledOperation
+from gemmery.ops.operation import unpack
+from gemmery.ops.options import current_options
+from gemmery.ops.quantized.operation import FLOAT8_LINEAR, QuantizedOperation
+from gemmery.runtime import device as devices
+from gemmery.runtime import inductor_private
+from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
+
+_MOST_FUSED_SOURCES = 2  # with more, as after a norm, computing a value again reads more than storing it does
+
+
+def _add(like: Node, target: Any, *args: Any) -> Node:
+    with value(like.all_input_nodes[0]).fake_mode:
+        return graphs.add_call(like, target, args, target(*torch.fx.map_arg(args, value)))
+
+
+def _sources(node: Node, dtype: torch.dtype) -> set[Node]:
+    """What Inductor would read to compute the node."""
+    found = [node]
+    for x in found:  # which grows
+        if x.target in graphs.RESHAPES or graphs.is_pointwise(x, dtype):
+            found += (source for source in x.all_input_nodes if source not in found)
+    return {x for x in found if not (x.target in graphs.RESHAPES or graphs.is_pointwise(x, dtype))}
+
+
+def _rounded(call: Node, x: Node, k: int) -> tuple[Node, Node]:
+    """The codes and scales of `block_scaled.quantize_rows`."""
+    stores = len(_sources(x, value(x).dtype)) > _MOST_FUSED_SOURCES
+    x = _add(call, aten.reshape.default, x, [-1, k // BLOCK, BLOCK])
+    if stores and (store := inductor_private.storing_operator()):
+        x = _add(call, store, x, [k, BLOCK, 1])
+    x = _add(call, prims.convert_element_type.default, x, torch.float32)
+    largest = _add(call, aten.amax.default, _add(call, aten.abs.default, x), [2], True)
+    scales = _add(
+        call, aten.clamp_min.default, _add(call, aten.mul.Tensor, largest, 1 / E4M3_MAX), LEAST_SCALE
+    )
+    scaled = _add(call, aten.mul.Tensor, x, _add(call, aten.reciprocal.default, scales))
+    codes = _add(call, prims.convert_element_type.default, scaled, torch.float8_e4m3fn)
+    return _add(call, aten.reshape.default, codes, [-1, k]), _add(
+        call, aten.reshape.default, scales, [-1, k // BLOCK]
+    )
+
+
+def _suits(call: Node) -> bool:
+    settings, inputs, *_ = unpack(call.args)
+    named: dict = QuantizedOperation.by_role(inputs)
+    if settings.function != FLOAT8_LINEAR or named.keys() - {"bias"} != {"a", "b", "scales"}:
+        return False
+    x, k = value(named["a"]), value(named["b"]).shape[1]
+    gpu = dispatch.gpu_for(x.device, current_options().backend)
+    converts = gpu is not None and (gpu.generation >= 89 or gpu is devices.INTERPRETER)
+    return (
+        converts
+        and x.itemsize == 2
+        and isinstance(k, int)
+        and k % BLOCK == 0
+        and bool(graphs.only_user(call))
+    )
+
+
+def _multiply(call: Node, codes: Node, scales: Node) -> None:
+    settings, inputs, *_ = unpack(call.args)
+    named: dict = QuantizedOperation.by_role(inputs)
+    (result,), x = call.users, named["a"]
+    b, scale_b = (_add(call, aten.permute.default, named[role], [1, 0]) for role in ("b", "scales"))
+    operands: dict = {"a": codes, "b": b, "scale_a": scales, "scale_b": scale_b, "bias": named.get("bias")}
+    settings = settings._replace(
+        function=block_scaled.FUNCTION, out_dtype=value(result).dtype, precision=None
+    )
+    compiled.lower_directly(BlockScaledOperation.OPERATOR)
+    y = _add(
+        call,
+        torch.ops.gemmery.run.default,
+        *map(operands.get, BlockScaledOperation.INPUTS),
+        1.0,
+        1.0,
+        *settings,
+    )
+    rows = enumerate(value(x).shape[:-1])
+    sizes = [size if isinstance(size, int) else _add(call, aten.sym_size.int, x, dim) for dim, size in rows]
+    result.replace_all_uses_with(_add(call, aten.reshape.default, y, [*sizes, -1]))
+    call.graph.erase_node(result)
+
+
+def rewrite(graph: Graph) -> None:
+    stretch, siblings = graphs.stretches(graph), defaultdict[Hashable, list[Node]](list)
+    for call in filter(
+        _suits, graph.find_nodes(op="call_function", target=torch.ops.gemmery.quantized.default)
+    ):
+        siblings[graphs.origin(call.all_input_nodes[0]), stretch[call]].append(call)
+    for calls in siblings.values():
+        x, weight, *_ = calls[0].all_input_nodes
+        with graph.inserting_before(calls[0]):
+            codes, scales = _rounded(calls[0], x, value(weight).shape[1])
+        for call in calls:
+            with graph.inserting_before(call):
+                _multiply(call, codes, scales)
+            graph.erase_node(call)
