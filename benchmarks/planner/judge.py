@@ -38,9 +38,9 @@ def leave_one_out(races: Sequence[Race], sms: int) -> Verdict:
     """What `auto` would do with each race's problem, knowing only the other races."""
     whole, kept = Neighbourhood.of(list(races), sms), []
     for i, race in enumerate(races):
-        places = whole.places.copy()
-        places[:, i] = 1e3  # too far off to count
-        if whole._replace(places=places).forecast(race, sms)[1] >= whole.least_speedup:
+        norms = whole.norms.copy()
+        norms[i] = 1e9  # too far off to count
+        if whole._replace(norms=norms).forecast(race, sms)[1] >= whole.least_speedup:
             kept.append(race.speedup)
     everything = [race.speedup for race in races]
     return Verdict(

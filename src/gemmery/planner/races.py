@@ -3,7 +3,9 @@
 Some ship with gemmery, and `gemmery calibrate` adds those of the GPU at hand.
 """
 
+import bisect
 import functools
+import itertools
 import json
 import math
 import re
@@ -92,6 +94,19 @@ class Race(NamedTuple):
             float(f"{speedup:.4g}"),
         )
 
+    @property
+    def place(self) -> list[float]:
+        return [
+            *map(math.log, self[:4]),
+            _LAYOUT_DISTANCE * self.a_transposed,
+            _LAYOUT_DISTANCE * self.b_transposed,
+        ]
+
+    @property
+    def merit(self) -> float:
+        """The logarithm of PyTorch's time in rooflines."""
+        return math.log(self.speedup / self.efficiency)
+
 
 @dataclass(frozen=True)
 class Races:
@@ -167,6 +182,7 @@ def _lenders(gpu: Gpu, arithmetic: str = "float16") -> list[Races]:
     ]
 
 
+@functools.cache
 def vouch_for(gpu: Gpu) -> bool:
     """Whether gemmery was released with measurements from this GPU, or from one with its SM."""
     return bool(_lenders(gpu))
@@ -177,37 +193,37 @@ def exist_for(gpu: Gpu) -> bool:
 
 
 class Neighbourhood(NamedTuple):
-    """The races of one kind, with a column for each."""
+    """The races of one kind, with a row for each."""
 
     places: np.ndarray
-    merits: np.ndarray  # logarithms of the speed-ups over the efficiencies: of PyTorch's time in rooflines
+    norms: np.ndarray  # their squares, with which one product gives every distance
+    merits: np.ndarray
     sms: int
     least_speedup: float
     plain: bool = False  # they stand in for a fused kind that has no races
 
-    @staticmethod
-    def _columns(races: list[Race]) -> tuple[np.ndarray, np.ndarray]:
-        table = np.array(races, float).T
-        places = np.concatenate((np.log(table[:4]), _LAYOUT_DISTANCE * table[4:6]))
-        return places, np.log(table[7] / table[6])
-
     @classmethod
     def of(cls, races: list[Race], sms: int, least_speedup: float = _TIE) -> "Neighbourhood":
-        return cls(*cls._columns(races), sms, least_speedup)
+        places, merits = np.array([x.place for x in races]), np.array([x.merit for x in races])
+        return cls(places, np.square(places).sum(axis=1), merits, sms, least_speedup)
 
     def forecast(self, race: Race, sms: int) -> tuple[float, float]:
         """The likely speed-up, and a cautious one that few of the neighbours fell short of."""
+        place = race.place
         # With fewer SMs a product has as many waves as a longer one had in the races.
-        longer = "m" if race.m > race.n else "n"
-        place, merit = self._columns([race._replace(**{longer: getattr(race, longer) * self.sms / sms})])
-        squares = np.square(self.places - place).sum(axis=0)
+        place[1 if race.m > race.n else 2] += math.log(self.sms / sms)
+        squares = self.norms + self.places @ [-2 * x for x in place]
         nearest = squares.argpartition(min(_NEIGHBOURS, len(squares)) - 1)[:_NEIGHBOURS]
-        weights = (np.sqrt(squares[nearest]) + 0.05) ** -2
-        weights /= weights.sum()
-        order = self.merits[nearest].argsort()
-        merits = self.merits[nearest][order][weights[order].cumsum().searchsorted((0.5, _RISK))]
-        likely, cautious = race.speedup * np.exp(merits - merit[0])
-        return likely, cautious
+        norm, pairs = (
+            math.hypot(*place) ** 2,
+            zip(self.merits[nearest].tolist(), squares[nearest].tolist(), strict=True),
+        )
+        merits, weights = zip(
+            *sorted((merit, (abs(x + norm) ** 0.5 + 0.05) ** -2) for merit, x in pairs), strict=True
+        )
+        totals = list(itertools.accumulate(weights))
+        likely, cautious = (merits[bisect.bisect_left(totals, share * totals[-1])] for share in (0.5, _RISK))
+        return race.efficiency * math.exp(likely), race.efficiency * math.exp(cautious)
 
 
 @functools.cache
@@ -233,7 +249,7 @@ def _neighbourhood(gpu: Gpu, kind: Kind, arithmetic: str) -> Neighbourhood | Non
 
 def forget() -> None:
     """After the races on disk have changed."""
-    for cached in (local, shipped, _neighbourhood):
+    for cached in (local, shipped, vouch_for, _neighbourhood):
         cached.cache_clear()
 
 

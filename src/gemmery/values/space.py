@@ -32,7 +32,7 @@ class Space:
         return cls(names, flat.reshape(-1, len(names)).T.copy())
 
     def where(self, keep: Numbers) -> "Space":
-        return Space(self.names, self._table[:, keep])
+        return Space(self.names, self._table.compress(keep, axis=1))  # indexing would interleave the columns
 
     def index(self, config: Config) -> int | None:
         """The row of a stored configuration. A choice that it lacks was added later, and counts as 0."""
