@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -132,25 +133,17 @@ def launcher(
     return launch
 
 
-def tensor_map(
-    parameters: Parameters,
-    index: int,
-    element: str,
-    shape: Dim3,
-    strides_bytes: tuple[int, int],
-    box: tuple[int, ...],
-) -> Callable[[int], None]:
-    """Makes the `index`th 128 bytes of `parameters` a TMA descriptor, innermost dimension first.
+@dataclass(slots=True)
+class _TensorMap:
+    """Not a closure, whose cells would be most of what prepared calls give the garbage collector to do."""
 
-    Returns a function that points it at an address. Boxes are swizzled over 128 bytes, and whatever
-    lies outside `shape` reads as zero and is never written.
-    """
-    offset, replace_address = index * TENSOR_MAP_BYTES, cuda.cuTensorMapReplaceAddress
-    descriptor = cuda.CUtensorMap(_ptr=parameters.address + offset)
-    last_pointer = None
+    parameters: Parameters  # whose memory `descriptor` is
+    descriptor: Any
+    layout: tuple[str, Dim3, tuple[int, int], tuple[int, ...]]
+    pointer: int | None = None
 
-    def encode(pointer: int) -> None:
-        u32, u64 = cuda.cuuint32_t, cuda.cuuint64_t
+    def _encode(self, pointer: int) -> None:
+        (element, shape, strides_bytes, box), u32, u64 = self.layout, cuda.cuuint32_t, cuda.cuuint64_t
         encoded = cuda.cuTensorMapEncodeTiled(
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             3,
@@ -164,15 +157,31 @@ def tensor_map(
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        # By naming `parameters`, this also keeps their memory alive.
-        ctypes.memmove(parameters.address + offset, checked(encoded).getPtr(), TENSOR_MAP_BYTES)
+        ctypes.memmove(self.descriptor.getPtr(), checked(encoded).getPtr(), TENSOR_MAP_BYTES)
 
-    def point_at(pointer: int) -> None:
-        nonlocal last_pointer
-        if last_pointer is None:
-            encode(pointer)
-        elif pointer != last_pointer:
-            checked(replace_address(descriptor, pointer))
-        last_pointer = pointer
+    def point_at(self, pointer: int) -> None:
+        if self.pointer is None:
+            self._encode(pointer)
+        elif (
+            pointer != self.pointer
+            and (result := cuda.cuTensorMapReplaceAddress(self.descriptor, pointer))[0]
+        ):
+            checked(result)
+        self.pointer = pointer
 
-    return point_at
+
+def tensor_map(
+    parameters: Parameters,
+    index: int,
+    element: str,
+    shape: Dim3,
+    strides_bytes: tuple[int, int],
+    box: tuple[int, ...],
+) -> Callable[[int], None]:
+    """Makes the `index`th 128 bytes of `parameters` a TMA descriptor, innermost dimension first.
+
+    Returns a function that points it at an address. Boxes are swizzled over 128 bytes, and whatever
+    lies outside `shape` reads as zero and is never written.
+    """
+    descriptor = cuda.CUtensorMap(_ptr=parameters.address + index * TENSOR_MAP_BYTES)
+    return _TensorMap(parameters, descriptor, (element, shape, strides_bytes, box)).point_at

@@ -17,12 +17,14 @@ from gemmery.families.hopper.prefetching import (
     streamed,
 )
 from gemmery.families.hopper.structs import Struct
-from gemmery.families.hopper.tiling import Tiling
+from gemmery.families.hopper.tiling import Tiling, block_bytes
 from gemmery.runtime import capture, driver
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
 Start = Callable[[], None]
+Alone = Callable[[bool], Start]  # by whether the launch overlaps the kernel before it
+CROWDS = True
 
 _SM_THREADS = 2048
 _KERNEL_US = 1.4  # about the least that a kernel takes in a graph
@@ -42,6 +44,7 @@ class _Latest(threading.local):
 
     node: Hashable = None
     args: Struct
+    start: Start
 
 
 _latest = _Latest()
@@ -105,6 +108,11 @@ def _prefetch_weights(last: capture.Node, regions: Regions, gpu: Gpu) -> list[ca
     return []
 
 
+def sole_bytes(shared_bytes: int, gpu: Gpu) -> int:
+    """Just enough shared memory that two blocks cannot share an SM."""
+    return max(shared_bytes, block_bytes(gpu, halved=True) + 128)
+
+
 def launch(
     problem: Problem,
     tiling: Tiling,
@@ -112,14 +120,14 @@ def launch(
     pointers: list[int],
     args: Struct,
     usual: Start,
-    alone: Start | None,
+    alone: Alone | None,
 ) -> None:
     roles = list(problem.operands)
     regions = [(pointers[roles.index(x.role)], dense_bytes(x)) for x in streamed(problem, tiling)]
     place(regions, gpu, args, usual, alone)
 
 
-def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Start | None) -> None:
+def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Alone | None) -> None:
     """`usual` starts the product. So does `alone`, with an SM for each block, if the GPU has that many."""
     if not capture.supported():
         usual()
@@ -128,11 +136,13 @@ def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Start |
     last = _only(ends)
     branch = [] if last is None else _prefetch_weights(last, regions, gpu)
     # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
-    early = alone if len(ends) == 1 and _ends_soon(ends[0]) else None
+    early = alone is not None and len(ends) == 1 and _ends_soon(ends[0])
+    # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
+    uneven = CROWDS and last is not None and _latest.node == _identity(last) and _latest.start is not usual
     if early or branch:
-        capture.follow(ends, early=early is not None)
-    (early or usual)()
+        capture.follow(ends, early)
+    (alone(not early) if alone and (early or uneven) else usual)()
     (node,) = capture.ends()
-    _latest.node, _latest.args = _identity(node), args
+    _latest.node, _latest.args, _latest.start = _identity(node), args, usual
     if branch:  # it changes no memory, so the product need not wait for it
         capture.follow([node, *branch])

@@ -13,7 +13,7 @@ from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_oper
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.slabs import slabs
 from gemmery.families.hopper.structs import Struct
-from gemmery.families.hopper.tiling import ROW_BYTES, Tiling, block_bytes
+from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.runtime import device, driver, torch_private
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
@@ -117,14 +117,13 @@ def _launcher(
     multiply = driver.launcher(gemm, parameters, blocks, threads, shared_bytes(args), tiling.cluster)
 
     def multiply_in_graph(pointers: list[int]) -> None:
-        alone = None
-        if math.prod(blocks) <= tiling.capacity * tiling.cluster_size:
-            sole_bytes = max(shared_bytes(args), block_bytes(gpu, halved=True) + 128)
-            alone = driver.launcher(
-                gemm, parameters, blocks, threads, sole_bytes, tiling.cluster, overlap=False
-            )
+        sole_bytes = head_start.sole_bytes(shared_bytes(args), gpu)
+        alone = functools.partial(
+            driver.launcher, gemm, parameters, blocks, threads, sole_bytes, tiling.cluster
+        )
+        has_room = math.prod(blocks) <= tiling.capacity * tiling.cluster_size
         current = type(args).from_buffer_copy(parameters.memory)
-        head_start.launch(problem, tiling, gpu, pointers, current, multiply, alone)
+        head_start.launch(problem, tiling, gpu, pointers, current, multiply, alone if has_room else None)
 
     reduce = None
     if tiling.sliced:

@@ -10,7 +10,6 @@ from gemmery.families.hopper import head_start
 from gemmery.families.hopper.quantized import source
 from gemmery.families.hopper.quantized.arguments import POINTER_ROLES, Arguments, arguments
 from gemmery.families.hopper.quantized.tiling import Tiling
-from gemmery.families.hopper.tiling import block_bytes
 from gemmery.runtime import device, driver, torch_private
 from gemmery.search.family import Launch
 from gemmery.values.quantized import BLOCK
@@ -39,23 +38,13 @@ def build(t: Tiling) -> Launch:
     places = [roles.index(role) if role in roles else -1 for role in POINTER_ROLES]
     write = functools.partial(_POINTERS.pack_into, parameters.memory, Arguments.weights.offset)
     kernel = driver.load(source.cubin(source.config(t)), "quantized")
-    launcher = functools.partial(
-        driver.launcher,
-        kernel,
-        parameters,
-        (blocks, splits, 1),
-        int(t.threads),
-        cluster=(1 + t.paired, splits, 1),
-    )
-    usual, current_stream = (
-        launcher(int(t.shared_bytes)),
-        functools.partial(torch_private.raw_stream, torch.cuda.current_device()),
-    )
+    launcher = functools.partial(driver.launcher, kernel, parameters, (blocks, splits, 1), int(t.threads))
+    usual = launcher(int(t.shared_bytes), cluster := (1 + t.paired, splits, 1))
+    current_stream = functools.partial(torch_private.raw_stream, torch.cuda.current_device())
 
     def start_in_graph(pointers: list[int]) -> None:
-        alone = None
-        if blocks <= t.gpu.clusters[splits - 1]:
-            alone = launcher(max(int(t.shared_bytes), block_bytes(t.gpu, halved=True) + 128), overlap=False)
+        sole = functools.partial(launcher, head_start.sole_bytes(int(t.shared_bytes), t.gpu), cluster)
+        alone = sole if blocks <= t.gpu.clusters[splits - 1] else None
         regions = [(pointers[roles.index(role)], problem.size_bytes(role)) for role in t.streamed]
         head_start.place(regions, t.gpu, Arguments.from_buffer_copy(parameters.memory), usual, alone)
 
