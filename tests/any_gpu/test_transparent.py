@@ -183,3 +183,40 @@ def test_a_long_layer_trains_through_gemmery_under_autocast():
 def test_ddp_and_fsdp2_train_as_one_process_does(tmp_path):
     done = python(Path(__file__).with_name("distributed_training.py"), tmp_path, GEMMERY_BACKEND="own")
     assert done.returncode == 0 and "agreed" in done.stdout, done.stderr
+
+
+def with_a_tangent(model, x):
+    with torch.autograd.forward_ad.dual_level():
+        return torch.autograd.forward_ad.unpack_dual(model(torch.autograd.forward_ad.make_dual(x, x))).tangent
+
+
+def counted(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return torch.tensor(counter.get_total_flops())
+
+
+AFTER_REPEATS = {
+    "autocast": lambda model, x: torch.autocast(DEVICE, torch.bfloat16)(model)(x).dtype.itemsize,
+    "gradients": lambda model, x: torch.enable_grad()(model)(x).requires_grad,
+    "mode": counted,
+    "tangent": with_a_tangent,
+    "vmap": lambda model, x: torch.vmap(model)(torch.stack((x, -x))),
+    "trace": lambda model, x: torch.jit.trace(model, x, check_trace=False)(-x),
+    "negative view": lambda model, x: model(torch._neg_view(x)),
+    "other strides": lambda model, x: model(x.T),
+    "misaligned": lambda model, x: model(torch.cat((x[0, :1], x.flatten()))[1:].view_as(x)),
+    "no bias": lambda model, x: setattr(model, "bias", None) or model(x),
+    "new weight": lambda model, x: setattr(model, "weight", nn.Parameter(model.weight.T)) or model(x),
+}
+
+
+@pytest.mark.parametrize("change", AFTER_REPEATS.values(), ids=AFTER_REPEATS)
+def test_a_layer_that_has_been_repeating_one_call_notices(change, monkeypatch):
+    (plain, fast), x = (model[0] for model in twins()), random(8, 8)
+    with torch.no_grad():
+        fast(x), fast(x)
+        with monkeypatch.context() as patch:
+            patch.delattr(dispatch, "key_of")  # a repeat needs none
+            close(fast(x), plain(x))
+        close(change(fast, x), change(plain, x))

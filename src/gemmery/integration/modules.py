@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gemmery.integration import inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.classes import Shortcut
-from gemmery.ops import dispatch, operator, options, training
+from gemmery.ops import dispatch, operator, options, sites, training
 from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.ops.operation import Inputs, Settings
@@ -70,6 +70,14 @@ class Projection(Shortcut):
     by_columns = False  # whether the weight has a column for each output, and not a row
 
     def shortcut(self, x: Any) -> Tensor | None:
+        if not (torch.compiler.is_dynamo_compiling() or self.by_columns):
+            weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
+            if bias is None:
+                y = sites.repeat(id(self), (x, weight), (x, weight))
+            else:
+                y = sites.repeat(id(self), (x, weight, None, None, None, None, bias), (x, weight, bias))
+            if y is not None:
+                return y
         return project(self, x)
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:
@@ -153,11 +161,15 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
         return None
     gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
     # A call that has run before has passed every check below.
-    if (
-        not (indirect or by_columns)
-        and (y := dispatch.rerun(*_as_call(tensors, activation, gated, False))) is not None
-    ):
-        return y
+    if not (indirect or by_columns):
+        settings, inputs = _as_call(tensors, activation, gated, False)
+        if call := dispatch.prepared(settings, inputs):
+            if not (activation or gated):
+                sites.note(id(layer), call, [t for t in tensors if t is not None])
+            try:
+                return call(inputs, None, 1, 1)
+            except torch.OutOfMemoryError:
+                pass  # `run` knows how to retreat
 
     if not _are_ordinary(tensors):
         return None
@@ -208,7 +220,7 @@ class Linear(Projection, nn.Linear):
     """`torch.nn.Linear`, through gemmery."""
 
     def forward(self, input: Tensor) -> Tensor:
-        y = project(self, input)
+        y = self.shortcut(input)
         return super().forward(input) if y is None else y
 
 

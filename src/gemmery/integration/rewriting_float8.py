@@ -3,6 +3,7 @@
 Layers with one input then round it once, and a gate's result is never written in 16 bits.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -18,10 +19,7 @@ from gemmery.ops.operation import unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR, QuantizedOperation
 from gemmery.runtime import device as devices
-from gemmery.runtime import inductor_private
 from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
-
-_MOST_FUSED_SOURCES = 2  # with more, as after a norm, computing a value again reads more than storing it does
 
 
 def _add(like: Node, target: Any, *args: Any) -> Node:
@@ -29,31 +27,14 @@ def _add(like: Node, target: Any, *args: Any) -> Node:
         return graphs.add_call(like, target, args, target(*torch.fx.map_arg(args, value)))
 
 
-def _sources(node: Node, dtype: torch.dtype) -> set[Node]:
-    """What Inductor would read to compute the node."""
-    found = [node]
-    for x in found:  # which grows
-        if x.target in graphs.RESHAPES or graphs.is_pointwise(x, dtype):
-            found += (source for source in x.all_input_nodes if source not in found)
-    return {x for x in found if not (x.target in graphs.RESHAPES or graphs.is_pointwise(x, dtype))}
-
-
 def _rounded(call: Node, x: Node, k: int) -> tuple[Node, Node]:
     """The codes and scales of `block_scaled.quantize_rows`."""
-    stores = len(_sources(x, value(x).dtype)) > _MOST_FUSED_SOURCES
-    x = _add(call, aten.reshape.default, x, [-1, k // BLOCK, BLOCK])
-    if stores and (store := inductor_private.storing_operator()):
-        x = _add(call, store, x, [k, BLOCK, 1])
-    x = _add(call, prims.convert_element_type.default, x, torch.float32)
-    largest = _add(call, aten.amax.default, _add(call, aten.abs.default, x), [2], True)
-    scales = _add(
-        call, aten.clamp_min.default, _add(call, aten.mul.Tensor, largest, 1 / E4M3_MAX), LEAST_SCALE
-    )
-    scaled = _add(call, aten.mul.Tensor, x, _add(call, aten.reciprocal.default, scales))
-    codes = _add(call, prims.convert_element_type.default, scaled, torch.float8_e4m3fn)
-    return _add(call, aten.reshape.default, codes, [-1, k]), _add(
-        call, aten.reshape.default, scales, [-1, k // BLOCK]
-    )
+    add, convert = functools.partial(_add, call), prims.convert_element_type.default
+    x = add(convert, add(aten.reshape.default, x, [-1, k // BLOCK, BLOCK]), torch.float32)
+    largest = add(aten.amax.default, add(aten.abs.default, x), [2], True)
+    scales = add(aten.clamp_min.default, add(aten.mul.Tensor, largest, 1 / E4M3_MAX), LEAST_SCALE)
+    codes = add(convert, add(aten.mul.Tensor, x, add(aten.reciprocal.default, scales)), torch.float8_e4m3fn)
+    return add(aten.reshape.default, codes, [-1, k]), add(aten.reshape.default, scales, [-1, k // BLOCK])
 
 
 def _suits(call: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmery.ops import dispatch
+from gemmery.ops import dispatch, sites
 from gemmery.ops.operation import BY_FUNCTION, Settings, dtype_name, unpack
 from gemmery.runtime import inductor_private
 
@@ -43,7 +43,7 @@ def _arguments(node: Any, *args: Any) -> tuple[list[Any], str] | None:
 def _site(text: str) -> Callable[[Sequence[Tensor]], Any]:
     (function, out_dtype, *rest), given, alpha, beta, wrapper, name = json.loads(text)
     settings = Settings(function, out_dtype and getattr(torch, out_dtype), *rest)
-    run = dispatch.fixed_runner() if name else dispatch.run
+    run = sites.fixed_runner() if name else dispatch.run
     run = WRAPPERS[wrapper](run) if wrapper else run
     operator = getattr(torch.ops.gemmery, BY_FUNCTION[function].OPERATOR)
     places = [given.index(i) if i in given else None for i in range(given[-1] + 1)]

@@ -91,13 +91,9 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, be
     return result
 
 
-def rerun(settings: Settings, inputs: Inputs) -> Any:
-    """`run` for a call that has been prepared and has the memory that it needs. None for any other."""
-    call = thread.calls.get(key_of(settings, inputs, None))
-    try:
-        return call and call(inputs, None, 1, 1)
-    except torch.OutOfMemoryError:
-        return None
+def prepared(settings: Settings, inputs: Inputs, out: Tensor | None = None) -> Call | None:
+    """The call, if this thread has run it before."""
+    return thread.calls.get(key_of(settings, inputs, out))
 
 
 def runs_own(settings: Settings, inputs: Inputs) -> bool:
@@ -111,35 +107,6 @@ def runs_own(settings: Settings, inputs: Inputs) -> bool:
             return False
         remember(key, choose(operation).plan.family != VENDOR)
     return thread.calls.get(key, False)
-
-
-def fixed_runner() -> Runner:
-    """`run` for a place in compiled code whose tensors always have the same sizes, strides and dtypes."""
-    last = threading.local()
-
-    def run_fixed(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
-        state = (
-            current_options(),
-            stored.generation,
-            tf32_allowed(),
-            devices.partitioned and devices.current_sms(),
-        )
-        addresses = 0
-        for x in inputs:
-            if x is not None:
-                addresses |= x.data_ptr()
-        aligned = not addresses & 15
-        if aligned and getattr(last, "state", None) == state:
-            try:
-                return last.call(inputs, out, alpha, beta)
-            except torch.OutOfMemoryError:
-                pass
-        result = run(settings, inputs, out, alpha, beta)
-        if aligned and (call := thread.calls.get(key_of(settings, inputs, out))):
-            last.state, last.call = state, call
-        return result
-
-    return run_fixed
 
 
 def gpu_for(device: torch.device, backend: str) -> Gpu | None:

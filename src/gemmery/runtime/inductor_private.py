@@ -121,11 +121,6 @@ def lower_to_call(
     lowering.add_needs_realized_inputs(operator)
 
 
-def storing_operator() -> Any:
-    """An operator of a tensor and strides, which makes Inductor store the tensor and not recompute it."""
-    return find("force_stride_order", None, "torch._inductor.inductor_prims")
-
-
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Inductor's passes run in a mode that makes every new tensor a fake one."""
     return find("unset_fake_temporarily", contextlib.nullcontext, "torch._subclasses.fake_tensor")()

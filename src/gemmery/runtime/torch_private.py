@@ -77,7 +77,16 @@ int_mm, scaled_mm, addmm_activation = find("_int_mm"), find("_scaled_mm"), find(
 raw_stream = find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 current_cuda_device = find("_C._cuda_getDevice", torch.cuda.current_device)
 empty_strided_cuda = find("_C._dynamo.guards._empty_strided_cuda")
+_TensorGuards = find("_C._dynamo.guards.TensorGuards")
 _fp32_precision = find("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
+
+
+def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
+    """Whether as many other objects have these tensors' types, dtypes, devices, sizes and strides.
+
+    It also compares `requires_grad` and dispatch keys, which autocast, modes, tracers and transforms change.
+    """
+    return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def tf32_allowed() -> bool:

@@ -24,7 +24,6 @@ from gemmery.values.problem import Problem
 
 Start = Callable[[], None]
 Alone = Callable[[bool], Start]  # by whether the launch overlaps the kernel before it
-CROWDS = True
 
 _SM_THREADS = 2048
 _KERNEL_US = 1.4  # about the least that a kernel takes in a graph
@@ -138,7 +137,7 @@ def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Alone |
     # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
     early = alone is not None and len(ends) == 1 and _ends_soon(ends[0])
     # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
-    uneven = CROWDS and last is not None and _latest.node == _identity(last) and _latest.start is not usual
+    uneven = last is not None and _latest.node == _identity(last) and _latest.start is not usual
     if early or branch:
         capture.follow(ends, early)
     (alone(not early) if alone and (early or uneven) else usual)()
