@@ -87,11 +87,9 @@ class Ranking:
     def best(self) -> Plan | None:
         if not self._likely:
             return None
-        best, count = (
-            min(self._likely, key=lambda x: x.times_us.min()),
-            sum(len(x.space) for x in self._likely),
-        )
-        return best.plan(best.times_us.argmin(), f"the model ranks it first of {count} configurations")
+        best, index = min(((x, x.times_us.argmin()) for x in self._likely), key=lambda x: x[0].times_us[x[1]])
+        count = sum(len(x.space) for x in self._likely)
+        return best.plan(index, f"the model ranks it first of {count} configurations")
 
     def near_best(self, factor: float) -> list[Plan]:
         """Those whose estimate is within this factor of the best."""

@@ -48,7 +48,7 @@ class Calibration:
         return cls(tuple(data["gpus"]), tuple(data["kernels"]), models, adapted)
 
     def holds_on(self, gpu: Gpu) -> bool:
-        return any(gpu.name == name or gpu.resembles(known_gpus()[name]) for name in self.gpus)
+        return gpu.name in self.gpus or any(gpu.resembles(known_gpus()[name]) for name in self.gpus)
 
     def model(self, problem: Problem, gpu: Gpu) -> CostModel:
         """The weights serve any GPU roughly. The correction holds only for the SM that it was learnt on."""

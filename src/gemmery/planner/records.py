@@ -33,7 +33,7 @@ def fingerprint(family: str) -> str:
     module = Path(sys.modules[families.FAMILIES[family].__name__].__file__ or "")  # type: ignore[attr-defined]
     files = [*root.glob("[!_]*.py")]
     for package in (folder for folder in module.parents if root in folder.parents):
-        files += [*package.glob("*"), *package.glob("cuda/*")]
+        files += [*package.glob("*"), *package.glob("cuda/**/*")]
     digest = hashlib.sha256()
     for file in sorted(files):
         if file.suffix in (".py", ".cu", ".cuh") and file.name not in _ADVISORY:
@@ -95,8 +95,7 @@ class Record:
         return None
 
 
-def canonical(data: Any) -> str:
-    return json.dumps(data, sort_keys=True, separators=(",", ":"))
+canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def bucket_of(problem: Problem) -> str:
@@ -116,6 +115,9 @@ class Bucket(Generic[Key, Value]):
     def __init__(self, items: Mapping[Key, Value], m_of: Callable[[Key], int]) -> None:
         self._items, self._keys = items, sorted(items, key=m_of)
         self._ms = [m_of(key) for key in self._keys]
+
+    def has(self, m: int) -> bool:
+        return bisect.bisect_left(self._ms, m) < bisect.bisect_right(self._ms, m)
 
     def nearest(self, key: Key, m: int) -> dict[Key, Value]:
         """Its own item if it has one, and then those of the nearest few M."""

@@ -62,7 +62,8 @@ class Store:
         return ((None if own else _m_of(other), record) for own, other, record in self._nearest(problem, gpu))
 
     def _nearest(self, problem: Problem, gpu: str) -> Iterator[tuple[bool, str, Record]]:
-        bucket, own = self._bucket((gpu, bucket_of(problem))), canonical(problem.as_json())
+        bucket = self._bucket((gpu, bucket_of(problem)))
+        own = canonical(problem.as_json()) if bucket.has(problem.m) else ""
         for other, text in bucket.nearest(own, problem.m).items():
             try:
                 record = Record.from_json(json.loads(text))

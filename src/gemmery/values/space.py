@@ -39,7 +39,7 @@ class Space:
         if not config.keys() <= self.columns.keys():
             return None
         wanted = np.array([[config.get(name, 0)] for name in self.names])
-        rows = np.flatnonzero((self._table == wanted).all(axis=0))
+        (rows,) = (self._table == wanted).all(axis=0).nonzero()
         return int(rows[0]) if len(rows) else None
 
     def __add__(self, other: "Space") -> "Space":

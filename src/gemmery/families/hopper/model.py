@@ -33,6 +33,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     paired = blocks > 1
     own_steps = steps / (1.0 + paired)
     stages = np.minimum(t.stages, own_steps)
+    laps = own_steps / stages
     pipeline_bytes = stages * t.stage_bytes
     # The share of the next kernel's blocks that find room, and prefetch, while this one runs.
     roomy = t.light & (np.maximum(pipeline_bytes + t.tail_bytes, t.exchange_bytes) < gpu.shared_bytes / 2)
@@ -66,6 +67,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     store_us = ~split * t.live_rows * t.tile_n * (problem.out.element_bytes * cycle_us / STORE_RATE)
     # Tiles that meet inside 64 bytes of the output make L2 fetch what they are about to overwrite.
     ragged_us = store_us * (((t.tile_n * problem.out.element_bytes) % 64 > 0) & (t.swapped == 0))
+    later_store_us = later * store_us
     scalar = not (problem.out.col_stride == 1 and problem.out.rows_aligned_to(16))
     epilogue = (
         (problem.epilogue.activation is not None)
@@ -122,10 +124,10 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         "tensor cores": {
             "wgmma": steps * wgmma_us,
             "tile": later * step_us,
-            "store": later * store_us,
+            "store": later_store_us,
             "ragged store": later * ragged_us,
-            "scalar store": later * store_us * scalar,
-            "epilogue": later * store_us * epilogue,
+            "scalar store": later_store_us * scalar,
+            "epilogue": later_store_us * epilogue,
         },
         "shared memory": {"operand reads": steps * read_us, "stage writes": steps * write_us},
         "power": {
@@ -134,8 +136,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "refetch energy": mean_steps * wave_us * overflow,
         },
         "pipeline": {
-            "load latency": own_steps / stages * (10 * step_us),
-            "stage latency": own_steps / stages * (wgmma_us + write_us),
+            "load latency": laps * (10 * step_us),
+            "stage latency": laps * (wgmma_us + write_us),
         },
         "issue": {
             "steps": own_steps * step_us,

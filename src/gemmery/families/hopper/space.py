@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,11 +30,18 @@ _SPLIT_CLUSTERS = [
 _SWAPPED_SPLIT_CLUSTERS = [(1, 1, 2, 0, 0), (1, 2, 2, 0, 0), (1, 2, 1, 1, 0)]
 
 
+class _Menu(NamedTuple):
+    """What fits in an SM, and what no shape changes about each of those configurations."""
+
+    space: Space
+    narrowest: Numbers
+    narrower_cols: Numbers  # of a tile of the next narrower width
+    whole_boxes: Numbers
+    unusual_width: Numbers
+
+
 @functools.cache
-def _menu(
-    kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping: bool
-) -> tuple[Space, Numbers]:
-    """What fits in an SM whatever the shape, and for each configuration the next narrower width."""
+def _menu(kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping: bool) -> _Menu:
     rows, narrower = [], []
     sorts = (
         [(0, False, _WHOLE_CLUSTERS)]
@@ -61,7 +69,10 @@ def _menu(
         & (t.exchange_bytes <= t.free_bytes)
         & (t.light | (t.halved == 0))
     )
-    return menu.where(fits), np.array(narrower, np.int64)[fits]
+    cols, width = (np.array(narrower, np.int64) // t.b_tiles)[fits], t.width[fits]
+    return _Menu(
+        menu.where(fits), cols == 0, np.maximum(cols, 1), width % 64 == 0, (width > NARROW) & (width % 32 > 0)
+    )
 
 
 def may_split(problem: Problem, gpu: Gpu) -> bool:
@@ -89,12 +100,14 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     swapping = problem.m > 128 and (can_transpose(problem) or _can_swap_gate(problem))
     swapping &= not problem.block_scaled
     most_warpgroups = min(3, (problem.m + 63) // 64)
-    menu, narrower = _menu(Kind.of(problem), gpu, most_warpgroups, splitting, swapping)
+    menu, narrowest, narrower_cols, whole_boxes, unusual_width = _menu(
+        Kind.of(problem), gpu, most_warpgroups, splitting, swapping
+    )
     g = Grid(problem, gpu, menu.columns)
+    split, swapped = g.splits > 1, g.swapped == 1
 
     # A width must need fewer tiles than the next narrower one, or be a whole number of boxes.
-    tight = (narrower == 0) | (g.cols_at(np.maximum(narrower // g.b_tiles, 1)) > g.cols)
-    tight |= (g.width % 64 == 0) & (g.tile_n <= g.n)
+    tight = narrowest | (g.cols_at(narrower_cols) > g.cols) | (whole_boxes & (g.tile_n <= g.n))
     tight |= isinstance(problem, Gram)  # a triangle's count of tiles does not follow from its columns
     # Each warpgroup and each block of a cluster must have something to do.
     busy = (g.m > np.maximum(g.tile_m - 64, g.tile_m * (g.cluster[0] - 1))) & (
@@ -103,7 +116,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     # Narrow tiles and split K are for filling the GPU.
     room = g.capacity << g.halved
     needed = (g.width >= np.minimum(96, g.n)) | (g.tiles <= 2 * room)
-    filling = (g.splits == 1) | ((g.tiles <= room) & (2 * g.splits <= g.k_blocks))
+    filling = ~split | ((g.tiles <= room) & (2 * g.splits <= g.k_blocks))
     # The workspace holds packed operands or partials, never both. Partials take 18 MB at most.
     repacked = problem.mma.planes == 1 and packed_bytes(problem) > 0
     sliceable = (g.sliced == 0) | ((g.slices > 2 - g.swapped) & (not repacked))
@@ -111,11 +124,11 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     keep = tight & busy & needed & filling & sliceable & (g.capacity > 0)
     # These serve a few hundred rows, swapped. Where that makes another layout, they would cost more kernels.
     a, b, *_ = tma_operands(problem)
-    in_between = ((g.warpgroups == 1) | (g.splits > 1)) & (g.width > NARROW) & (g.width % 32 > 0)
-    for_ragged_rows = in_between | ((g.swapped == 1) & (g.splits > 1))
-    keep &= ~for_ragged_rows | ((g.swapped == 1) & (g.splits <= 4) & (a.k_major == b.k_major))
+    in_between = ((g.warpgroups == 1) | split) & unusual_width
+    for_ragged_rows = in_between | (swapped & split)
+    keep &= ~for_ragged_rows | (swapped & (g.splits <= 4) & (a.k_major == b.k_major))
     if problem.epilogue.c or problem.epilogue.residual:  # swapped, only split K reads these along their rows
-        keep &= (g.swapped == 0) | (g.splits > 1)
+        keep &= ~swapped | split
     if problem.mma.unit == "float8" and not _suits_halves(problem):
         keep &= g.width < HALVED_WIDTH
     # At the power limit, saved traffic is speed. Calibration's samples are too short to show that,

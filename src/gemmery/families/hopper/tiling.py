@@ -7,13 +7,12 @@ from gemmery.families.hopper.operands import (
     SwappedGate,
     a_tiles,
     b_tiles,
-    by_output,
     element_bytes,
     tma_operands,
 )
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.problem import Gemm, MultiGemm, Problem
 from gemmery.values.space import Choices, Numbers, ceil_div, round_up
 
 ROW_BYTES = 128  # a stage is this deep
@@ -57,7 +56,7 @@ class Grid:
 
         # From here on, tiles are counted in whole clusters.
         self.rows = ceil_div(self.m, self.tile_m * self.cluster[0])
-        self._extents = [self.either(part.n, part.m) for part in by_output(problem).values()]
+        self._extents = [part.n for part in problem.parts] if isinstance(problem, MultiGemm) else [self.n]
         self.cols = self.cols_at(self.tile_n)
         self.batch_tiles = self._triangle() if isinstance(problem, Gram) else self.rows * self.cols
         self.tiles = problem.batch * self.batch_tiles
@@ -69,7 +68,7 @@ class Grid:
 
     def cols_at(self, tile_n: Numbers) -> Numbers:
         """The clusters across N if tiles were this wide. No tile spans two outputs."""
-        return ceil_div(sum(ceil_div(n, tile_n) for n in self._extents), self.cluster[1])
+        return -(sum(-n // tile_n for n in self._extents) // self.cluster[1])
 
     def _triangle(self) -> Numbers:
         """The clusters that reach the diagonal or lie below it."""
