@@ -4,7 +4,7 @@
     python benchmarks/experts.py --no-inductor
 
 Liger joins in if it is installed, and so does DeepGEMM, which has the grouped product alone. Every result is
-compared with PyTorch's first. Times are the GPU's, from CUDA graphs.
+compared with PyTorch's first. Times are the GPU's, from CUDA graphs, except against Liger.
 """
 
 import argparse
@@ -104,10 +104,17 @@ def row(layer: Layer, tokens: int, learning: bool, functions: dict[str, Callable
             step(function, learning, tensors, *routing)
 
     calls = {name: functools.partial(every_routing, function) for name, function in functions.items()}
-    times = Stopwatch((), tensors[0].device, "warm").race(calls, warmup=1, samples=5)
-    us = {name: time.median_us / ROUTINGS for name, time in times.items()}
+
+    def race(*names: str, graphs: bool = True) -> dict[str, float]:
+        stopwatch = Stopwatch((), tensors[0].device, "warm", graphs)
+        times = stopwatch.race({name: calls[name] for name in names if name in calls}, warmup=1, samples=5)
+        return {name: time.median_us / ROUTINGS for name, time in times.items()}
+
+    # Liger reads a count on the host, so no graph can hold it.
+    us, eager_us = race("PyTorch", "gemmery", "Inductor"), race("gemmery", "Liger", graphs=False)
     tflops = (18 if learning else 6) * tokens * layer.top * layer.width * layer.features / us["gemmery"] / 1e6
-    rivals = (f"{us[name] / us['gemmery']:.2f}×" if name in us else "" for name in RIVALS)
+    speedups = {name: x[name] / x["gemmery"] for x in (us, eager_us) for name in x}
+    rivals = (f"{speedups[name]:.2f}×" if name in speedups else "" for name in RIVALS)
     cells = layer.name, f"{tokens}{', training' * learning}", f"{us['gemmery']:.0f}", f"{tflops:.0f}", *rivals
     return f"| {' | '.join(cells)} |"
 

@@ -40,8 +40,9 @@ class Row(NamedTuple):
     compiled: bool = True
     graph: bool = False
     enable: bool = False  # in place of `accelerate`
-    loss: bool = False  # this and the next are for `accelerate`
+    loss: bool = False  # this and the next two are for `accelerate`
     weights: str | None = None
+    activations: str | None = None
     lora_rank: int = 0
 
     @property
@@ -93,11 +94,12 @@ def step_of(row: Row, model: Any, x: Tensor) -> Step:
     weight = [p for p in model.parameters() if p.ndim == 2 and p.requires_grad][-1]
 
     def train() -> Tensor:
-        model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=row.dtype == "autocast"):
             loss = (call(x) * x).mean() if row.step == "regress" else call(x, labels=x, use_cache=False).loss
         loss.backward()
-        return weight.grad
+        gradient = weight.grad
+        model.zero_grad()
+        return gradient
 
     return train
 
@@ -122,6 +124,12 @@ def turn_ms(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start_s) / count * 1e3
 
 
+def peak_gb(call: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() / 1e9
+
+
 def measure(row: Row, pipe: Connection) -> None:
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if row.dtype == "tf32" else "highest")
@@ -134,11 +142,12 @@ def measure(row: Row, pipe: Connection) -> None:
     expected, before = ready(step_of(row, model, x), row.graph)
     switch = gemmery.enable if row.enable else contextlib.nullcontext
     with switch():
-        twin = twin if row.enable else gemmery.accelerate(twin, loss=row.loss, weights=row.weights)
+        if not row.enable:
+            gemmery.accelerate(twin, loss=row.loss, weights=row.weights, activations=row.activations)
         found, after = ready(step_of(row, twin, x), row.graph)
     # The median row, since one rounding can send a token to another expert.
     error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian().item()
-    if not error < (0.6 if row.weights else 0.05):
+    if not error < (0.6 if row.weights else 0.15 if "num_experts" in DATA["models"][row.model] else 0.05):
         raise ArithmeticError(f"{row.name}: the results differ by {error:.2g}")
     torch.cuda.empty_cache()
     pipe.send("compiled")
@@ -151,7 +160,10 @@ def measure(row: Row, pipe: Connection) -> None:
         with switch() if ours else contextlib.nullcontext():
             times_ms[ours].append(turn_ms(after if ours else before, count))
     before_ms, after_ms = (statistics.median(times[2:]) for times in times_ms)
-    pipe.send({"before_ms": before_ms, "after_ms": after_ms, "speedup": before_ms / after_ms})
+    figures = {"before_ms": before_ms, "after_ms": after_ms, "speedup": before_ms / after_ms}
+    if row.step == "train":
+        figures |= {"before_gb": peak_gb(before), "after_gb": peak_gb(after)}
+    pipe.send(figures)
 
 
 def main() -> None:

@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from models import turn_ms
+from models import peak_gb, turn_ms
 from torch import Tensor, nn
 
 import gemmery
 
 Step = Callable[[], object]
 Races = Iterator[tuple[str, Step, Step]]
-ROUNDS, TURN_MS, CURVE_STEPS = 6, 20, 200
+ROUNDS, TURN_MS, CURVE_STEPS, WARMUP_STEPS = 6, 20, 200, 20
 random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
@@ -80,12 +80,6 @@ def lora() -> Races:
 RACES: dict[str, Callable[[], Races]] = {"loss": losses, "gram": grams, "muon": muon, "lora": lora}
 
 
-def peak_gb(step: Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated() / 1e9
-
-
 def race(name: str, *steps: Step) -> str:
     """A row of a table: both times in ms, their ratio, and both peaks of memory in GB.
 
@@ -108,7 +102,10 @@ def race(name: str, *steps: Step) -> str:
 
 
 def curves(plot: Path) -> str:
-    """A small Llama learns the bytes of gemmery's source, twice from the same weights and batches."""
+    """A small Llama learns the bytes of gemmery's source, each time from the same weights and batches.
+
+    A run in float32 shows how far rounding alone moves the curve.
+    """
     import transformers as hf
     from matplotlib.figure import Figure
 
@@ -117,21 +114,25 @@ def curves(plot: Path) -> str:
     starts = torch.randint(len(text) - 256, (CURVE_STEPS, 32, 1), device="cuda")
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, **sizes)).cuda().train()
-    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
 
-    def train(learner: nn.Module) -> Tensor:
-        optimizer, found = torch.optim.AdamW(learner.parameters(), 1e-3), []
+    def train(learner: nn.Module, autocasts: bool = True) -> Tensor:
+        optimizer, found = torch.optim.AdamW(learner.parameters(), 5e-4, (0.9, 0.95)), []
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARMUP_STEPS, total_iters=WARMUP_STEPS)
         for start in starts:
             ids = text[start + torch.arange(256, device="cuda")]
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast("cuda", torch.bfloat16, autocasts):
                 loss = learner(ids, labels=ids, use_cache=False).loss
             loss.backward()
             found.append(loss.detach())
+            nn.utils.clip_grad_norm_(learner.parameters(), 1)
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
         return torch.stack(found).cpu()
 
-    theirs, ours = train(model), train(twin)
+    theirs, wide = train(copy.deepcopy(model)), train(copy.deepcopy(model), autocasts=False)
+    with gemmery.options(backend="own"):  # `auto` would leave layers this small to PyTorch
+        ours = train(gemmery.accelerate(model, loss=True))
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "Step", "ylabel": "Loss (nats per byte)"})
     axes.plot(theirs, color="#E69F00", linewidth=3, label="PyTorch")
@@ -139,8 +140,9 @@ def curves(plot: Path) -> str:
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(plot, dpi=110)
-    gap = (ours / theirs - 1).abs().max()
-    return f"From {theirs[0]:.3f} to {theirs[-1]:.3f}, and with gemmery to {ours[-1]:.3f}; gap {gap:.2%}"
+    gap, wide_gap = ((x / theirs - 1).abs().max() for x in (ours, wide))
+    ends = f"From {theirs[0]:.3f} to {theirs[-1]:.3f}, and with gemmery to {ours[-1]:.3f}."
+    return f"{ends} The largest gap is {gap:.2%}, and that of float32 {wide_gap:.2%}."
 
 
 def main() -> None:

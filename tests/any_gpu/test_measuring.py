@@ -21,3 +21,16 @@ def test_a_sweep_records_the_gpu_that_it_ran_on(flag, method):
     assert [(row["method"], len(row["samples_ms"])) for row in result["rows"]] == [(method, 10)] * 2
     if not torch.version.hip:
         assert result["machine"]["driver"] and all(row["sm_mhz"] > 0 for row in result["rows"])
+
+
+def test_random_numbers_survive_a_function_that_cannot_be_captured():
+    program = """
+import torch, gemmery
+x = torch.ones(8, device="cuda")
+try:
+    gemmery.benchmark({"reads": lambda x: x.sum().item()}, x)
+except ValueError as error:
+    print(error, torch.randn_like(x).shape)
+"""
+    done = python("-c", program)
+    assert "graphs=False torch.Size([8])" in done.stdout, done.stderr

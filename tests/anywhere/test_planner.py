@@ -15,7 +15,9 @@ from gemmery.bench.cases import LAYOUTS, Case
 from gemmery.families import hopper
 from gemmery.families.hopper import source
 from gemmery.families.hopper.arguments import arguments, grid, shared_bytes, workspace_offsets
+from gemmery.families.hopper.model import SPARE_SMS
 from gemmery.families.hopper.slabs import slabs
+from gemmery.families.hopper.tiling import Tiling
 from gemmery.planner import policy
 from gemmery.runtime import nvrtc
 from gemmery.search.bound import lower_bound
@@ -158,3 +160,11 @@ def test_explain_says_what_runs_and_why():
     assert "float32 nt 120x40x24" in text and "the model ranks it first" in text and "lower bound" in text
     with gemmery.options(backend="vendor"):
         assert "the backend is 'vendor'" in repr(gemmery.explain(a, a[0].T))
+
+
+@pytest.mark.parametrize("gpu", [H100, known_gpus()["NVIDIA H200"]], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("shape", ["16x4096x4096", "1x4096x14336", "8x8192x8192", "16x28672x4096"])
+def test_decoding_leaves_sms_for_a_collective(shape, gpu):
+    problem = Case.parse(f"matmul bf16 nt {shape}").problem
+    tiling = Tiling(problem, gpu, planner.own_plan(problem, gpu).config)
+    assert not gpu.sms - SPARE_SMS < tiling.tiles * tiling.cluster_size * tiling.slices <= gpu.sms

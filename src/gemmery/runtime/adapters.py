@@ -3,6 +3,7 @@
 The XPU's adapter, and CUDA's under ROCm, have never run on real hardware.
 """
 
+import contextlib
 import functools
 import os
 import platform
@@ -168,6 +169,9 @@ class _Cuda(_Gpu):
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
+                # A failed capture leaves PyTorch's random generator unusable, until another one ends.
+                with contextlib.suppress(RuntimeError), self.module.graph(self.module.CUDAGraph()):
+                    self.module._sleep(1)
                 raise ValueError(
                     "the function cannot be captured in a CUDA graph; time it with graphs=False"
                 ) from error

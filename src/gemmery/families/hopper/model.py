@@ -99,7 +99,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
 
     # A few rows keep DRAM busy from fewer SMs too. A plan that needs nearly all of them ties with one that
     # does not, but takes almost twice as long while a collective holds some.
-    needs_every_sm = (t.live_rows <= 32) & (t.halved == 1) & (blocks > 1 - SPARE_SMS / gpu.sms) & ~paired
+    needs_every_sm = (t.live_rows <= 32) & (load <= 1) & (blocks > 1 - SPARE_SMS / gpu.sms)
 
     return {
         SERIAL: {
@@ -116,7 +116,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cluster parts": t.exchange_bytes * (cycle_us / STORE_RATE),
             "workspace sum": t.sliced * launch_us,
             "workspace parts": t.partials_bytes * dram_us,
-            "no spare SMs": needs_every_sm * (0.03 * operand_us),
+            "no spare SMs": needs_every_sm * (0.055 * operand_us),
             "pack launch": (packed > 0) * launch_us,
             "pack": 2 * packed * dram_us,
             "transposing pack": transposing * dram_us,
