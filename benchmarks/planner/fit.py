@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from gemmery.families import FAMILIES
 from gemmery.planner.calibration import VERSION, main_loop
-from gemmery.search.cost import SERIAL, CostModel, Layers, Table
+from gemmery.search.cost import CostModel, Layers, Table
 from gemmery.values.gpu import known_gpus
 
 # How strongly a weight is held to the one it starts from, against errors in the logarithm of time.
@@ -23,7 +23,6 @@ _HIDDEN = {"hopper": (96, 64), "portable": (32, 24)}
 _STEPS_PER_GROUP, _BATCH_GROUPS = 5, 64
 _BLUR = 0.1  # noise on the network's inputs, in standard deviations, which keeps it smooth
 _CAUTION = 1.5  # calling a slow plan fast costs more than the reverse
-_RISKS = ("no spare SMs",)  # terms for what no timing on an idle GPU shows, which a fit would unlearn
 _OWN_VOTES = 2  # of a GPU's own measurement, against one that it borrows
 
 
@@ -55,9 +54,7 @@ def groups(record: Record, family: str) -> list[Group]:
         # A choice that is newer than a measurement was off in it.
         names = FAMILIES[family].space(problem, gpu).names
         choices = {name: np.array([plan.config.get(name, 0) for plan in plans]) for name in names}
-        work = FAMILIES[family].work(problem, gpu, choices)
-        timed = {name: term for name, term in work[SERIAL].items() if name not in _RISKS}
-        table = Table.of({**work, SERIAL: timed}, len(plans))
+        table = Table.of(FAMILIES[family].work(problem, gpu, choices), len(plans))
         found.append(Group(main_loop(problem), table, np.array(times_us), best_us))
     return found
 

@@ -8,6 +8,8 @@ That leaves errors of about a tenth, from how blocks land on SMs and requests me
 network corrects them. It sees only proportions, namely each term's share of the time and the
 `TRAITS`, so it stays within what it has learnt however large the problem is.
 
+Terms under `RISKS` stand for what no timing on an idle GPU shows. They are added last, and never fitted.
+
 Weights and features go by name, so a family may reorder its terms or add one. A family that has no
 calibration may give its whole estimate as one term under `SERIAL`.
 """
@@ -20,7 +22,7 @@ import numpy as np
 
 from gemmery.values.space import Numbers
 
-SERIAL, TRAITS = "serial", "traits"
+SERIAL, TRAITS, RISKS = "serial", "traits", "risks"
 _SHORTLIST = 64  # the network has seen only promising configurations, and corrects only those
 Work = Mapping[str, Mapping[str, Numbers]]  # terms by resource, and the traits under TRAITS
 Layers = Sequence[tuple[np.ndarray, np.ndarray]]  # weights and biases, with ReLU between them
@@ -34,17 +36,18 @@ class Table(NamedTuple):
     resources: np.ndarray  # for each resource, ones at its terms; SERIAL is the first
     terms_us: np.ndarray
     traits: np.ndarray
+    risk_us: Numbers
 
     @classmethod
     def of(cls, work: Work, count: int) -> "Table":
         resources = {SERIAL: {}, **work}
-        traits = resources.pop(TRAITS, {})
-        rows = np.empty((sum(map(len, work.values())), count), np.float32)
+        traits, risk_us = resources.pop(TRAITS, {}), sum(resources.pop(RISKS, {}).values())
+        rows = np.empty((sum(map(len, resources.values())) + len(traits), count), np.float32)
         for i, values in enumerate(x for named in (*resources.values(), traits) for x in named.values()):
             rows[i] = values
         outline = tuple((resource, tuple(terms)) for resource, terms in resources.items())
         names, features, membership = _describe(outline, tuple(traits))
-        return cls(names, features, membership, rows[: len(names)], rows[len(names) :])
+        return cls(names, features, membership, rows[: len(names)], rows[len(names) :], risk_us)
 
 
 @functools.cache
@@ -101,9 +104,8 @@ class CostModel(NamedTuple):
 
     def time_us(self, table: Table) -> np.ndarray:
         time_us, best, features = self.analyse(table, _SHORTLIST)
-        if not self.correction:
-            return time_us
-        corrected_us = time_us[best] * self.correction.factors(table.features, features)
-        time_us = np.maximum(time_us, 1.1 * corrected_us.min())  # the others stay behind
-        time_us[best] = corrected_us
-        return time_us
+        if self.correction:
+            corrected_us = time_us[best] * self.correction.factors(table.features, features)
+            time_us = np.maximum(time_us, 1.1 * corrected_us.min())  # the others stay behind
+            time_us[best] = corrected_us
+        return time_us + table.risk_us

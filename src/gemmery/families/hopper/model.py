@@ -7,7 +7,7 @@ import numpy as np
 from gemmery.families.hopper.operands import by_output, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.space import HOT_US
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
-from gemmery.search.cost import SERIAL, TRAITS, Work
+from gemmery.search.cost import RISKS, SERIAL, TRAITS, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices
@@ -116,7 +116,6 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cluster parts": t.exchange_bytes * (cycle_us / STORE_RATE),
             "workspace sum": t.sliced * launch_us,
             "workspace parts": t.partials_bytes * dram_us,
-            "no spare SMs": needs_every_sm * (0.055 * operand_us),
             "pack launch": (packed > 0) * launch_us,
             "pack": 2 * packed * dram_us,
             "transposing pack": transposing * dram_us,
@@ -156,6 +155,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cached": cached_us / 8,
             "output": out_us,
         },
+        RISKS: {"no spare SMs": needs_every_sm * (0.055 * operand_us)},
         TRAITS: {
             "warpgroups": t.warpgroups,
             "width": np.minimum(t.a_tiles * t.width, 256) * (1 / 128),
