@@ -138,8 +138,9 @@ def test_training_gives_the_same_gradients_from_own_kernels():
         (4095, torch.float32, None, False),
         (4096, torch.float32, None, True),
         (4096, torch.float32, "tf32", False),
-        (65535, torch.bfloat16, None, False),
-        (65536, torch.bfloat16, None, True),
+        (65500, torch.bfloat16, "odd width", False),
+        (65536, torch.bfloat16, "odd width", True),
+        (65536, torch.bfloat16, None, False),
         *((1, torch.float32, x, True) for x in ("no_grad", "own", "precision", "invariant", "lock", "graph")),
     ],
 )
@@ -157,7 +158,7 @@ def test_auto_lets_pytorch_train_a_short_layer(tokens, dtype, setting, taken, mo
         "precision": gemmery.options(precision="fp16x3"),
         "invariant": gemmery.options(batch_invariant=True),
     }
-    layer = gemmery.nn.Linear(512, 2048, device="meta", dtype=dtype)
+    layer = gemmery.nn.Linear(512, 2048 + (setting == "odd width"), device="meta", dtype=dtype)
     with gemmery.options(backend="auto"), contexts.get(setting, contextlib.nullcontext()):
         layer(torch.empty(1, tokens, 512, device="meta", dtype=dtype))
     assert len(calls) == taken

@@ -43,10 +43,12 @@ def stands_aside() -> bool:
     return operator.watched() and not operator.recorded_alone()
 
 
-def _hides_host(x: Tensor, weight: Tensor) -> bool:
+def _hides_host(x: Tensor, weight: Tensor, trains_alone: bool = False) -> bool:
     if not current_options().by_default or capturing():  # a graph pays for the host only once
         return True
     on_tensor_cores = x.dtype != torch.float32 or autocasting() or tf32_allowed()
+    if trains_alone and policy.gains_little(weight.shape, on_tensor_cores):
+        return False
     return policy.hides_host(2 * x.numel() // (x.shape[-1] or 1) * weight.numel(), on_tensor_cores)
 
 
@@ -147,7 +149,7 @@ def _are_ordinary(tensors: list[Any]) -> bool:
 
 
 def _learn(tensors: list[Any]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
 
 
 def _operands(tensors: list[Any], gated: bool, by_columns: bool) -> list[Any] | None:
@@ -159,6 +161,8 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
     if (tensors := _tensors(layer, x, up)) is None:
         return None
+    if _learn(tensors):
+        return None if activation or up is not None else _trained_alone(tensors, layer.by_columns)
     gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
     # A call that has run before has passed every check below.
     if not (indirect or by_columns):
@@ -171,18 +175,18 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
             except torch.OutOfMemoryError:
                 pass  # `run` knows how to retreat
 
-    if not _are_ordinary(tensors):
+    if not _are_ordinary(tensors) or (cast := _operands(tensors, gated, by_columns)) is None:
         return None
-    learning = _learn(tensors)
-    if learning and (activation or not (_hides_host(x, tensors[1]) and saves_as_pytorch(x))):
+    run = operator.run if indirect else dispatch.run
+    return run(*_as_call(cast, activation, gated, by_columns), None, 1, 1)
+
+
+def _trained_alone(tensors: list[Any], by_columns: bool) -> Tensor | None:
+    x, weight, _ = tensors
+    if not (_are_ordinary(tensors) and _hides_host(x, weight, trains_alone=True) and saves_as_pytorch(x)):
         return None
-    if (cast := _operands(tensors, gated, by_columns)) is None:
-        return None
-    if learning:
-        return addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())
-    return (operator.run if indirect else dispatch.run)(
-        *_as_call(cast, activation, gated, by_columns), None, 1, 1
-    )
+    cast = _operands(tensors, False, by_columns)
+    return None if cast is None else addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())
 
 
 def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:

@@ -58,12 +58,13 @@ class Explanation:
 
 def _provisos(problem: Problem) -> tuple[str, ...]:
     options, found = current_options(), []
-    if options.by_default and not policy.hides_host(
-        problem.flops, problem.precisions == (problem.precision,)
-    ):
+    on_tensor_cores = problem.precisions == (problem.precision,)
+    if options.by_default and not policy.hides_host(problem.flops, on_tensor_cores):
         found.append(
             "in an accelerated layer that trains or is under autocast, outside a graph: it is too short"
         )
+    elif options.by_default and policy.gains_little((problem.n, problem.k), on_tensor_cores):
+        found.append("in an accelerated layer that trains eagerly, unless its activation is fused")
     if policy.may_retreat(options.backend, options.batch_invariant):
         found.append("if it needs a workspace that does not fit in memory")
     return tuple(found)

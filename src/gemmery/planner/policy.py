@@ -3,6 +3,7 @@
 In order: the backend, a search's result from the lockfile or the store, then the calibration's races.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gemmery import planner
@@ -76,6 +77,11 @@ def hides_host(flops: int, on_tensor_cores: bool) -> bool:
     Autograd in Python costs up to 0.4 ms a layer more than PyTorch's. A lockfile's plans are always followed.
     """
     return flops >= (_LONG_FLOPS if on_tensor_cores else _LONG_FLOAT32_FLOPS) or stored.locked()
+
+
+def gains_little(sizes: Iterable[int], on_tensor_cores: bool) -> bool:
+    """Whether a layer of these sizes, with nothing to fuse, gains too little for `auto` in eager training."""
+    return on_tensor_cores and not (any(size % 8 for size in sizes) or stored.locked())
 
 
 def may_retreat(backend: str, batch_invariant: bool) -> bool:

@@ -100,6 +100,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     # A few rows keep DRAM busy from fewer SMs too. A plan that needs nearly all of them ties with one that
     # does not, but takes almost twice as long while a collective holds some.
     needs_every_sm = (t.live_rows <= 32) & (load <= 1) & (blocks > 1 - SPARE_SMS / gpu.sms)
+    sparing_us = max(0.035 * operand_us, min(0.055 * operand_us, 0.55))  # what a plan may lose to avoid that
 
     return {
         SERIAL: {
@@ -155,7 +156,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cached": cached_us / 8,
             "output": out_us,
         },
-        RISKS: {"no spare SMs": needs_every_sm * (0.055 * operand_us)},
+        RISKS: {"no spare SMs": needs_every_sm * sparing_us},
         TRAITS: {
             "warpgroups": t.warpgroups,
             "width": np.minimum(t.a_tiles * t.width, 256) * (1 / 128),
