@@ -163,7 +163,7 @@ def test_explain_says_what_runs_and_why():
 
 
 @pytest.mark.parametrize("gpu", [H100, known_gpus()["NVIDIA H200"]], ids=lambda gpu: gpu.name)
-@pytest.mark.parametrize("shape", ["16x4096x4096", "1x4096x14336", "8x8192x8192", "16x28672x4096"])
+@pytest.mark.parametrize("shape", ["16x4096x4096", "1x4096x4096", "4x2048x8192", "16x28672x4096"])
 def test_decoding_leaves_sms_for_a_collective(shape, gpu):
     problem = Case.parse(f"matmul bf16 nt {shape}").problem
     tiling = Tiling(problem, gpu, planner.own_plan(problem, gpu).config)

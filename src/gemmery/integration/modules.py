@@ -43,13 +43,26 @@ def stands_aside() -> bool:
     return operator.watched() and not operator.recorded_alone()
 
 
-def _hides_host(x: Tensor, weight: Tensor, trains_alone: bool = False) -> bool:
-    if not current_options().by_default or capturing():  # a graph pays for the host only once
-        return True
-    on_tensor_cores = x.dtype != torch.float32 or autocasting() or tf32_allowed()
-    if trains_alone and policy.gains_little(weight.shape, on_tensor_cores):
+def _minds_host() -> bool:
+    return current_options().by_default and not capturing()  # a graph pays for the host only once
+
+
+def _on_tensor_cores(x: Tensor) -> bool:
+    return x.dtype != torch.float32 or autocasting() or tf32_allowed()
+
+
+def _hides_host(x: Tensor, weight: Tensor) -> bool:
+    flops = 2 * x.numel() // (x.shape[-1] or 1) * weight.numel()
+    return not _minds_host() or policy.hides_host(flops, _on_tensor_cores(x))
+
+
+def _trains_as_it_is(x: Any, weight: Any) -> bool:
+    """Most layers that train do, so this is asked first."""
+    if not (
+        type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (x.requires_grad or weight.requires_grad)
+    ):
         return False
-    return policy.hides_host(2 * x.numel() // (x.shape[-1] or 1) * weight.numel(), on_tensor_cores)
+    return policy.gains_little(weight.shape, _on_tensor_cores(x)) and _minds_host()
 
 
 def _autocast(tensors: list[Any]) -> list[Any] | None:
@@ -72,15 +85,18 @@ class Projection(Shortcut):
     by_columns = False  # whether the weight has a column for each output, and not a row
 
     def shortcut(self, x: Any) -> Tensor | None:
-        if not (torch.compiler.is_dynamo_compiling() or self.by_columns):
-            weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
-            if bias is None:
-                y = sites.repeat(id(self), (x, weight), (x, weight))
-            else:
-                y = sites.repeat(id(self), (x, weight, None, None, None, None, bias), (x, weight, bias))
-            if y is not None:
-                return y
-        return project(self, x)
+        if torch.compiler.is_dynamo_compiling():
+            return project(self, x)
+        weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
+        if torch.is_grad_enabled() and _trains_as_it_is(x, weight):
+            return None
+        if self.by_columns:
+            y = None
+        elif bias is None:
+            y = sites.repeat(id(self), (x, weight), (x, weight))
+        else:
+            y = sites.repeat(id(self), (x, weight, None, None, None, None, bias), (x, weight, bias))
+        return project(self, x) if y is None else y
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:
         return project(self, x, activation, up)
@@ -183,7 +199,7 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
 
 def _trained_alone(tensors: list[Any], by_columns: bool) -> Tensor | None:
     x, weight, _ = tensors
-    if not (_are_ordinary(tensors) and _hides_host(x, weight, trains_alone=True) and saves_as_pytorch(x)):
+    if not (_are_ordinary(tensors) and _hides_host(x, weight) and saves_as_pytorch(x)):
         return None
     cast = _operands(tensors, False, by_columns)
     return None if cast is None else addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())

@@ -3,6 +3,7 @@
 In order: the backend, a search's result from the lockfile or the store, then the calibration's races.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -81,7 +82,7 @@ def hides_host(flops: int, on_tensor_cores: bool) -> bool:
 
 def gains_little(sizes: Iterable[int], on_tensor_cores: bool) -> bool:
     """Whether a layer of these sizes, with nothing to fuse, gains too little for `auto` in eager training."""
-    return on_tensor_cores and not (any(size % 8 for size in sizes) or stored.locked())
+    return on_tensor_cores and math.gcd(8, *sizes) == 8 and not stored.locked()
 
 
 def may_retreat(backend: str, batch_invariant: bool) -> bool:

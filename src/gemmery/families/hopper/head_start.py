@@ -43,7 +43,7 @@ class _Latest(threading.local):
 
     node: Hashable = None
     args: Struct
-    start: Start
+    start: Start | None = None  # if it has no more blocks than there are SMs
 
 
 _latest = _Latest()
@@ -137,11 +137,11 @@ def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Alone |
     # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
     early = alone is not None and len(ends) == 1 and _ends_soon(ends[0])
     # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
-    uneven = last is not None and _latest.node == _identity(last) and _latest.start is not usual
+    uneven = last is not None and _latest.node == _identity(last) and _latest.start not in (None, usual)
     if early or branch:
         capture.follow(ends, early)
     (alone(not early) if alone and (early or uneven) else usual)()
     (node,) = capture.ends()
-    _latest.node, _latest.args, _latest.start = _identity(node), args, usual
+    _latest.node, _latest.args, _latest.start = _identity(node), args, usual if alone else None
     if branch:  # it changes no memory, so the product need not wait for it
         capture.follow([node, *branch])

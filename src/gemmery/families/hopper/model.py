@@ -16,6 +16,7 @@ from gemmery.values.space import Choices
 SHARED_RATE, L2_RATE, STORE_RATE = 128, 64, 32
 LAUNCH_CYCLES, STEP_CYCLES = 2000, 100
 SPARE_SMS = 8
+_SPARING_US = 0.55  # the most that a plan may lose to leave them free
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
@@ -98,9 +99,9 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         live_area = problem.m * problem.n / (t.rows * t.cols * t.cluster[0] * t.cluster[1])
 
     # A few rows keep DRAM busy from fewer SMs too. A plan that needs nearly all of them ties with one that
-    # does not, but takes almost twice as long while a collective holds some.
-    needs_every_sm = (t.live_rows <= 32) & (load <= 1) & (blocks > 1 - SPARE_SMS / gpu.sms)
-    sparing_us = max(0.035 * operand_us, min(0.055 * operand_us, 0.55))  # what a plan may lose to avoid that
+    # does not, but takes almost twice as long while a collective holds some. One with more blocks than SMs
+    # gets no head start in a graph.
+    needs_every_sm = (t.live_rows <= 32) & (load * share > 1 - SPARE_SMS / gpu.sms)
 
     return {
         SERIAL: {
@@ -156,7 +157,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cached": cached_us / 8,
             "output": out_us,
         },
-        RISKS: {"no spare SMs": needs_every_sm * sparing_us},
+        RISKS: {"no spare SMs": needs_every_sm * min(0.055 * operand_us, _SPARING_US)},
         TRAITS: {
             "warpgroups": t.warpgroups,
             "width": np.minimum(t.a_tiles * t.width, 256) * (1 / 128),
