@@ -28,7 +28,7 @@ from gemmery.values.space import ceil_div
 # The next kernel takes about as long to start as this many stages take to arrive from DRAM.
 _LEAD_STAGES = 8
 # From this much reading on, a kernel loses nothing by having the next one beside it from the start.
-_LONG_READ_US = 10
+_LONG_READ_US = 8
 # Split-K partials of up to this many rows go from registers straight to the block that adds them.
 _MOST_INBOX_ROWS = 32
 
