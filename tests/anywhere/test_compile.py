@@ -14,6 +14,7 @@ from gemmery.families.hopper import packing, source
 from gemmery.families.hopper.arguments import arguments, workspace_offsets
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
+from gemmery.ops.product import Product
 from gemmery.runtime import nvrtc
 from gemmery.values.gram import Gram
 
@@ -70,6 +71,15 @@ def test_a_triangle():
     problem = Gram.like(Case.parse("matmul bf16 nt 4096x4096x512").problem)
     config = next(x for x in hopper.space(problem, H100) if (x["warpgroups"], x["width"]) == (2, 256))
     assert_compiles_cleanly(hopper.kernel(problem, H100, config))
+
+
+@pytest.mark.parametrize(
+    ("kind", "epilogue"),
+    [("keeping", ("bias", "gelu")), ("keeping_gated", ("silu",)), ("backpropagating", ("silu",))],
+)
+def test_the_epilogues_of_training(kind, epilogue):
+    problem = Case.of(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue, kind)).problem
+    assert_compiles_cleanly(hopper.kernel(problem, H100, hopper.space(problem, H100)[0]))
 
 
 def test_a_compilation_error_shows_the_compilers_words():
@@ -171,7 +181,8 @@ def test_the_triton_kernels(arch, tmp_path):
         "gesummv fp32 tn 4096",
         "axpy bf16 nn 4096",
     ]
-    done = python("-c", TRITON, arch, *lines, XDG_CACHE_HOME=tmp_path)
+    # A user's wish to keep only binaries must not cost the assembly that gemmery reads.
+    done = python("-c", TRITON, arch, *lines, XDG_CACHE_HOME=tmp_path, TRITON_STORE_BINARY_ONLY=1)
     assert done.returncode == 0, done.stderr
 
 
