@@ -18,7 +18,8 @@ transformers = pytest.importorskip("transformers")
 )
 @torch.no_grad()
 def test_the_same_logits_and_greedy_tokens(name, fused):
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    depth = {"num_hidden_layers": 3} if DEVICE == "cpu" else {}  # the interpreter takes a second for each
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **depth).to(DEVICE)
     prompt = transformers.AutoTokenizer.from_pretrained(name)(
         "The capital of France is", return_tensors="pt"
     ).to(DEVICE)

@@ -56,6 +56,12 @@ class Simulated:
             replay=lambda: self.launch(sum(works_s)),
         )
 
+    @contextlib.contextmanager
+    def graph(self, graph):
+        graph.capture_begin()
+        yield
+        graph.capture_end()
+
     def _sleep(self, cycles):
         self.launch(cycles / 2e9)
 

@@ -14,6 +14,8 @@ from gemmery.families.hopper import packing, source
 from gemmery.families.hopper.arguments import arguments, workspace_offsets
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
+from gemmery.ops.operation import OPERATIONS
+from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime import nvrtc
 from gemmery.values.gram import Gram
@@ -78,7 +80,8 @@ def test_a_triangle():
     [("keeping", ("bias", "gelu")), ("keeping_gated", ("silu",)), ("backpropagating", ("silu",))],
 )
 def test_the_epilogues_of_training(kind, epilogue):
-    problem = Case.of(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue, kind)).problem
+    call = OPERATIONS[kind].example(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue))
+    problem = call.describe(Options("own")).problem
     assert_compiles_cleanly(hopper.kernel(problem, H100, hopper.space(problem, H100)[0]))
 
 
