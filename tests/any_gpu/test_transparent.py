@@ -204,6 +204,10 @@ AFTER_REPEATS = {
     "vmap": lambda model, x: torch.vmap(model)(torch.stack((x, -x))),
     "trace": lambda model, x: torch.jit.trace(model, x, check_trace=False)(-x),
     "negative view": lambda model, x: model(torch._neg_view(x)),
+    "nested": lambda model, x: model(torch.nested.nested_tensor([x, x[:3]])).to_padded_tensor(0),
+    "sparse weight": lambda model, x: (
+        setattr(model, "weight", nn.Parameter(model.weight.to_sparse_csr())) or model(x)
+    ),
     "other strides": lambda model, x: model(x.T),
     "misaligned": lambda model, x: model(torch.cat((x[0, :1], x.flatten()))[1:].view_as(x)),
     "no bias": lambda model, x: setattr(model, "bias", None) or model(x),

@@ -58,11 +58,9 @@ def _hides_host(x: Tensor, weight: Tensor) -> bool:
 
 def _trains_as_it_is(x: Any, weight: Any) -> bool:
     """Most layers that train do, so this is asked first."""
-    if not (
-        type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (x.requires_grad or weight.requires_grad)
-    ):
-        return False
-    return policy.gains_little(weight.shape, _on_tensor_cores(x)) and _minds_host()
+    plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
+    learning = plain and (x.requires_grad or weight.requires_grad)
+    return learning and policy.gains_little(weight.shape, _on_tensor_cores(x)) and _minds_host()
 
 
 def _autocast(tensors: list[Any]) -> list[Any] | None:

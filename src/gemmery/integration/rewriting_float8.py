@@ -15,11 +15,14 @@ from gemmery.integration import graphs
 from gemmery.integration.graphs import aten, prims, value
 from gemmery.ops import block_scaled, compiled, dispatch
 from gemmery.ops.block_scaled import BlockScaledOperation
-from gemmery.ops.operation import unpack
+from gemmery.ops.operation import Settings, unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR, QuantizedOperation
+from gemmery.planner import races
 from gemmery.runtime import device as devices
 from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
+
+_OPERATORS = torch.ops.gemmery
 
 
 def _add(like: Node, target: Any, *args: Any) -> Node:
@@ -37,52 +40,45 @@ def _rounded(call: Node, x: Node, k: int) -> tuple[Node, Node]:
     return add(aten.reshape.default, codes, [-1, k]), add(aten.reshape.default, scales, [-1, k // BLOCK])
 
 
+def _runs_own(device: torch.device) -> bool:
+    """Elsewhere Triton has no float8, or `auto` would have PyTorch widen the block-scaled product."""
+    backend = current_options().backend
+    if (gpu := dispatch.gpu_for(device, backend)) is None:
+        return False
+    return gpu is devices.INTERPRETER or (gpu.generation >= 89 and (backend == "own" or races.vouch_for(gpu)))
+
+
 def _suits(call: Node) -> bool:
     settings, inputs, *_ = unpack(call.args)
     named: dict = QuantizedOperation.by_role(inputs)
     if settings.function != FLOAT8_LINEAR or named.keys() - {"bias"} != {"a", "b", "scales"}:
         return False
     x, k = value(named["a"]), value(named["b"]).shape[1]
-    gpu = dispatch.gpu_for(x.device, current_options().backend)
-    converts = gpu is not None and (gpu.generation >= 89 or gpu is devices.INTERPRETER)
-    return (
-        converts
-        and x.itemsize == 2
-        and isinstance(k, int)
-        and k % BLOCK == 0
-        and bool(graphs.only_user(call))
-    )
+    whole_blocks = isinstance(k, int) and k % BLOCK == 0
+    return whole_blocks and x.itemsize == 2 and len(call.users) == 1 and _runs_own(x.device)
 
 
 def _multiply(call: Node, codes: Node, scales: Node) -> None:
     settings, inputs, *_ = unpack(call.args)
     named: dict = QuantizedOperation.by_role(inputs)
-    (result,), x = call.users, named["a"]
-    b, scale_b = (_add(call, aten.permute.default, named[role], [1, 0]) for role in ("b", "scales"))
+    (result,), add = call.users, functools.partial(_add, call)
+    b, scale_b = (add(aten.permute.default, named[role], [1, 0]) for role in ("b", "scales"))
     operands: dict = {"a": codes, "b": b, "scale_a": scales, "scale_b": scale_b, "bias": named.get("bias")}
-    settings = settings._replace(
-        function=block_scaled.FUNCTION, out_dtype=value(result).dtype, precision=None
-    )
+    settings = Settings(block_scaled.FUNCTION, value(result).dtype, activation=settings.activation)
     compiled.lower_directly(BlockScaledOperation.OPERATOR)
-    y = _add(
-        call,
-        torch.ops.gemmery.run.default,
-        *map(operands.get, BlockScaledOperation.INPUTS),
-        1.0,
-        1.0,
-        *settings,
-    )
-    rows = enumerate(value(x).shape[:-1])
-    sizes = [size if isinstance(size, int) else _add(call, aten.sym_size.int, x, dim) for dim, size in rows]
-    result.replace_all_uses_with(_add(call, aten.reshape.default, y, [*sizes, -1]))
+    y = add(_OPERATORS.run.default, *map(operands.get, BlockScaledOperation.INPUTS), 1.0, 1.0, *settings)
+
+    def size(node: Node, dim: int) -> Node | int:
+        return x if isinstance(x := value(node).shape[dim], int) else add(aten.sym_size.int, node, dim)
+
+    rows = (size(named["a"], dim) for dim in range(value(result).ndim - 1))
+    result.replace_all_uses_with(add(aten.reshape.default, y, [*rows, size(y, 1)]))
     call.graph.erase_node(result)
 
 
 def rewrite(graph: Graph) -> None:
     stretch, siblings = graphs.stretches(graph), defaultdict[Hashable, list[Node]](list)
-    for call in filter(
-        _suits, graph.find_nodes(op="call_function", target=torch.ops.gemmery.quantized.default)
-    ):
+    for call in filter(_suits, graph.find_nodes(op="call_function", target=_OPERATORS.quantized.default)):
         siblings[graphs.origin(call.all_input_nodes[0]), stretch[call]].append(call)
     for calls in siblings.values():
         x, weight, *_ = calls[0].all_input_nodes

@@ -67,6 +67,9 @@ def repeat(site: int, inputs: Inputs, tensors: Sequence[Any]) -> Any:
     if (last := _thread.sites.get(site)) is None:
         return None
     state, count, differentiating, check, call = last
+    for x in tensors:  # `check` would abort the process on a tensor without strides
+        if type(x) not in dispatch.PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
+            return None
     if len(tensors) != count or not check(*tensors) or torch.is_grad_enabled() != differentiating:
         return None
     try:

@@ -214,12 +214,10 @@ class Neighbourhood(NamedTuple):
         place[1 if race.m > race.n else 2] += math.log(self.sms / sms)
         squares = self.norms + self.places @ [-2 * x for x in place]
         nearest = squares.argpartition(min(_NEIGHBOURS, len(squares)) - 1)[:_NEIGHBOURS]
-        norm, pairs = (
-            math.hypot(*place) ** 2,
-            zip(self.merits[nearest].tolist(), squares[nearest].tolist(), strict=True),
-        )
+        norm = math.hypot(*place) ** 2
+        closeness = [(abs(x + norm) ** 0.5 + 0.05) ** -2 for x in squares[nearest].tolist()]
         merits, weights = zip(
-            *sorted((merit, (abs(x + norm) ** 0.5 + 0.05) ** -2) for merit, x in pairs), strict=True
+            *sorted(zip(self.merits[nearest].tolist(), closeness, strict=True)), strict=True
         )
         totals = list(itertools.accumulate(weights))
         likely, cautious = (merits[bisect.bisect_left(totals, share * totals[-1])] for share in (0.5, _RISK))

@@ -82,7 +82,7 @@ _fp32_precision = find("_C._get_fp32_precision_getter", lambda *_: torch.backend
 
 
 def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
-    """Whether as many other objects have these tensors' types, dtypes, devices, sizes and strides.
+    """Whether as many other strided tensors have these ones' types, dtypes, devices, sizes and strides.
 
     It also compares `requires_grad` and dispatch keys, which autocast, modes, tracers and transforms change.
     """
