@@ -147,7 +147,8 @@ def measure(row: Row, pipe: Connection) -> None:
         found, after = ready(step_of(row, twin, x), row.graph)
     # The median row, since one rounding can send a token to another expert.
     error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian().item()
-    if not error < (0.6 if row.weights else 0.15 if "num_experts" in DATA["models"][row.model] else 0.05):
+    trains_experts = row.step == "train" and "num_experts" in DATA["models"][row.model]
+    if not error < (0.6 if row.weights else 0.15 if trains_experts else 0.05):
         raise ArithmeticError(f"{row.name}: the results differ by {error:.2g}")
     torch.cuda.empty_cache()
     pipe.send("compiled")

@@ -21,6 +21,7 @@ from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
 Activate = Callable[[Tensor], Tensor]
+_TOLERANCE = 1e-8  # a derivative by differences is no nearer
 
 
 class Fusion(NamedTuple):
@@ -49,7 +50,8 @@ def _activation(formula: Formula, leaves: Sequence[Node], expected: Callable[...
     x = [samples().roll(337 * i) for i in range(len(leaves))]
     scale = math.prod(values.abs().clamp(min=1) for values in x)
     found = values_of(lambda: formula.evaluate(dict(zip(leaves, x, strict=True))) / scale)
-    return next((name for name in ACTIVATIONS if agree(found, expected(ACTIVATE[name], *x) / scale)), None)
+    fitting = (name for name in ACTIVATIONS if agree(found, expected(ACTIVATE[name], *x) / scale, _TOLERANCE))
+    return next(fitting, None)
 
 
 def _other_half(match: Match, node: Node) -> Match | None:

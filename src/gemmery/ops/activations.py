@@ -29,9 +29,9 @@ def values_of(compute: Callable[[], Tensor]) -> Tensor | None:
         return None
 
 
-def agree(y: Tensor | None, expected: Tensor) -> bool:
+def agree(y: Tensor | None, expected: Tensor, tolerance: float = 1e-9) -> bool:
     alike = y is not None and (y.shape, y.dtype) == (expected.shape, expected.dtype)
-    return alike and torch.allclose(y, expected, 1e-8, 1e-8)  # type: ignore[arg-type]
+    return alike and torch.allclose(y, expected, tolerance, tolerance)  # type: ignore[arg-type]
 
 
 def identify(function: Callable[[Tensor], Tensor]) -> str | None:
