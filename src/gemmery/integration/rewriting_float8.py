@@ -66,7 +66,7 @@ def _multiply(call: Node, codes: Node, scales: Node) -> None:
     operands: dict = {"a": codes, "b": b, "scale_a": scales, "scale_b": scale_b, "bias": named.get("bias")}
     settings = Settings(block_scaled.FUNCTION, value(result).dtype, activation=settings.activation)
     compiled.lower_directly(BlockScaledOperation.OPERATOR)
-    y = add(_OPERATORS.run.default, *map(operands.get, BlockScaledOperation.INPUTS), 1.0, 1.0, *settings)
+    y = add(_OPERATORS.run.default, *BlockScaledOperation.in_order(operands), 1.0, 1.0, *settings)
 
     def size(node: Node, dim: int) -> Node | int:
         return x if isinstance(x := value(node).shape[dim], int) else add(aten.sym_size.int, node, dim)

@@ -50,13 +50,13 @@ def _replace(
 ) -> None:
     """One call gives `results`, in place of the layers and the nodes `between` them and those."""
     first = min(layers, key=lambda x: x.call)
-    inputs = {
+    inputs: dict = {
         role + suffix: x
         for layer, suffix in zip(layers, QuantizedGemm.SUFFIXES, strict=False)
         for role, x in layer.inputs.items()
     } | {"a": first.inputs["a"]}
     with graph.inserting_before(first.call):
-        args = *map(inputs.get, QuantizedOperation.INPUTS), 1.0, 1.0, *settings
+        args = *QuantizedOperation.in_order(inputs), 1.0, 1.0, *settings
         fakes = [value(x.result) for x in layers[: len(results)]]
         call = graphs.add_call(first.call, _OPERATOR, args, fakes)
         for i, old in enumerate(results):

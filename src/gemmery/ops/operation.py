@@ -113,9 +113,8 @@ class Operation(ABC):
     INPUTS: ClassVar[tuple[str, ...]] = ("a", "b", "b2", "scale_a", "scale_b", "c", "bias", "residual")
     OPERATOR: ClassVar[str] = "run"  # its name in torch.ops.gemmery
     SEVERAL: ClassVar[bool] = False  # whether it gives a tuple of results
-    RESULTS: ClassVar[
-        tuple[str, ...]
-    ] = ()  # their roles, if `saved` may name them. Gradients may then be None.
+    # The results' roles, if `saved` may name them. Their gradients may then be None.
+    RESULTS: ClassVar[tuple[str, ...]] = ()
     DTYPES: ClassVar[tuple[str, ...]] = dtypes.FLOATS  # of `a`
     EPILOGUE: ClassVar[tuple[str, ...]] = ()  # the words that a `Product` of this kind may have
     BENCHMARKS: ClassVar[dict[str, Callable[["Product"], "Product"]]] = {}  # by their names in `--op`

@@ -27,7 +27,7 @@ from gemmery.values.space import ceil_div
 
 # The next kernel takes about as long to start as this many stages take to arrive from DRAM.
 _LEAD_STAGES = 8
-# From this much reading on, a kernel loses nothing by having the next one beside it from the start.
+# From this much reading on, the next kernel starts at once. That costs up to 15%, and a late start a third.
 _LONG_READ_US = 8
 # Split-K partials of up to this many rows go from registers straight to the block that adds them.
 _MOST_INBOX_ROWS = 32

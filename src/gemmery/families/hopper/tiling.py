@@ -68,7 +68,7 @@ class Grid:
 
     def cols_at(self, tile_n: Numbers) -> Numbers:
         """The clusters across N if tiles were this wide. No tile spans two outputs."""
-        return -(sum(-n // tile_n for n in self._extents) // self.cluster[1])
+        return ceil_div(sum(ceil_div(n, tile_n) for n in self._extents), self.cluster[1])
 
     def _triangle(self) -> Numbers:
         """The clusters that reach the diagonal or lie below it."""

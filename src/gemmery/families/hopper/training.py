@@ -26,7 +26,9 @@ def suits(problem: TrainingGemm) -> bool:
 
 def pays(problem: TrainingGemm, gpu: Gpu) -> bool:
     """Whether the pass that it saves outweighs the padding of its tiles and of its last wave."""
-    warpgroups, width = Kind.of(problem).sole_tile or (1, 1)
+    tile = Kind.of(problem).sole_tile
+    assert tile
+    warpgroups, width = tile
     tiles = ceil_div(problem.m, 64 * warpgroups) * ceil_div(problem.n * b_tiles(problem), width)
     padded_flops = round_up(tiles, gpu.sms) * 2 * 64 * warpgroups * width * problem.k
     lost_us = (padded_flops - problem.flops) / (_REACHED_SHARE * gpu.flops_per_us("float16"))

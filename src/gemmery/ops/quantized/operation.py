@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import axes, block_scaled
-from gemmery.ops.activations import ACTIVATE, backpropagate
+from gemmery.ops.activations import ACTIVATE, backpropagate, pre_gradients
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
@@ -251,9 +251,7 @@ class QuantizedOperation(Operation):
             return run(Settings(LINEAR, wide, settings.precision), (x, *own))[0]
 
         if settings.function == GATED:
-            gate, up = map(before_activation, weights)
-            activated, gate_grad = backpropagate(settings.activation, gate, grads[0] * up)
-            grads = [gate_grad, grads[0] * activated]
+            grads = pre_gradients(settings.activation, grads[0], *map(before_activation, weights))
         elif settings.activation:
             grads = [backpropagate(settings.activation, before_activation(""), grads[0].to(wide))[1]]
         found |= {f"bias{suffix}": part for suffix, part in zip(weights, grads, strict=True)}
