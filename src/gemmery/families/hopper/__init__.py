@@ -7,7 +7,7 @@ from gemmery.families.hopper.model import work
 from gemmery.families.hopper.operands import SwappedGate, by_output, packed_bytes, tma_operands
 from gemmery.families.hopper.prefetching import streamed
 from gemmery.families.hopper.schedulers import SCHEDULERS
-from gemmery.families.hopper.space import may_split, space
+from gemmery.families.hopper.space import space
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.runtime import nvrtc
 from gemmery.search.family import Launch, with_operands_swapped
@@ -58,10 +58,10 @@ def _weights_match(problem: Problem) -> bool:
     return len({(x.batches, x.k_major, x.source.dtype) for x in weights}) == 1 and len(biases) <= 1
 
 
-def _mirrors(problem: Gram, gpu: Gpu) -> bool:
-    """Only a whole tile of 16-bit elements can be stored transposed, and slabs are not triangles."""
+def _mirrors(problem: Gram) -> bool:
+    """Only 16-bit elements can be stored transposed, and slabs are not triangles."""
     halves = {problem.a.dtype, problem.out.dtype} <= {*dtypes.HALVES}
-    return halves and problem.out.col_stride == 1 and not (packed_bytes(problem) or may_split(problem, gpu))
+    return halves and problem.out.col_stride == 1 and not packed_bytes(problem)
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
@@ -79,7 +79,7 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         return False
     if isinstance(problem, MultiGemm) and (packed_bytes(problem) or any(x.empty for x in problem.parts)):
         return False
-    if isinstance(problem, Gram) and not _mirrors(problem, gpu):
+    if isinstance(problem, Gram) and not _mirrors(problem):
         return False
     if isinstance(problem, TrainingGemm) and not training.suits(problem):
         return False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gemmery.families.hopper.operands import a_tiles, b_tiles
 from gemmery.values import dtypes
 from gemmery.values.children import ResidueGemm
+from gemmery.values.gram import Gram
 from gemmery.values.problem import Problem
 from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
@@ -39,6 +40,8 @@ _FLOAT8_KERNELS = _KERNELS | {
 _PLANE_KERNELS: _Table = {
     (count, split): [_widths(32, 128, 32)] for count in (1, 2) for split in (False, True)
 }
+# A triangle's tiles seldom come to a whole wave, so it has one more size to fill one with.
+_TRIANGLE_KERNELS = _KERNELS | {(3, True): [(192,)]}
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
 _OWN_EPILOGUES: dict[type[Problem], str] = {
     ResidueGemm: "residues",
@@ -58,12 +61,14 @@ class Kind(NamedTuple):
     finish: str = "elementwise"  # the name of its epilogue
     a_tiles: int = 1
     block_scaled: bool = False
+    mirrored: bool = False
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
         usual = "float64" if problem.a.dtype == "float64" else "elementwise"
         shared = problem.a.dtype, problem.mma.planes, b_tiles(problem)
-        return cls(*shared, _OWN_EPILOGUES.get(type(problem), usual), a_tiles(problem), problem.block_scaled)
+        finish = _OWN_EPILOGUES.get(type(problem), usual)
+        return cls(*shared, finish, a_tiles(problem), problem.block_scaled, isinstance(problem, Gram))
 
     @property
     def promotes(self) -> bool:
@@ -100,7 +105,7 @@ def kernel_widths(kind: Kind, warpgroups: int, split: bool) -> tuple[Widths, ...
     if kind.finish == "residues" and split:
         return ()
     table = _PLANE_KERNELS if kind.planes > 1 else _FLOAT8_KERNELS if kind.promotes else _KERNELS
-    table = _SWAPPED_GATE_KERNELS if kind.a_tiles == 2 else table
+    table = _SWAPPED_GATE_KERNELS if kind.a_tiles == 2 else _TRIANGLE_KERNELS if kind.mirrored else table
     least_step = 32 if kind.b_tiles == 2 else 16 if kind.dtype == "int8" or kind.block_scaled else 8
     kernels: list[Widths] = []
     for offered in table.get((warpgroups, split), ()):

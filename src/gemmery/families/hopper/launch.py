@@ -17,6 +17,7 @@ from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.runtime import device, driver, torch_private
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
+from gemmery.values.gram import Gram
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
@@ -128,7 +129,9 @@ def _launcher(
     reduce = None
     if tiling.sliced:
         quads = min(tiling.tile_m, problem.m) * tiling.tile_n // 4
-        quads //= 4 if args.store.transposed else 1  # a thread then takes four rows
+        quads //= (
+            4 if args.store.transposed or isinstance(problem, Gram) else 1
+        )  # a thread then takes four rows
         adders = blocks[0] * blocks[1], ceil_div(quads, _REDUCE_THREADS), 1
         reduce = driver.launcher(driver.load(cubin, "reduce_partials"), parameters, adders, _REDUCE_THREADS)
     workspace_bytes, claiming = offsets["end"], claims_tiles(args, tiling)

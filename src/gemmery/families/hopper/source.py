@@ -16,7 +16,6 @@ from gemmery.families.hopper.tiling import Tiling, can_transpose
 from gemmery.runtime import nvrtc
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
-from gemmery.values.gram import Gram
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -202,7 +201,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         DEFER_STORES=needed_registers <= (consumer_registers or even_share),
         CAN_TRANSPOSE=can_transpose(problem),
         PIECE_BYTES=PIECE_BYTES,
-        MIRRORED=isinstance(problem, Gram),
+        MIRRORED=kind.mirrored,
         TILE_COUNTERS=TILE_COUNTERS,
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"

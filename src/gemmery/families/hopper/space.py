@@ -77,7 +77,8 @@ def _menu(kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping:
 
 def may_split(problem: Problem, gpu: Gpu) -> bool:
     """Whether the output is so small that splitting K may be needed to fill the GPU."""
-    return problem.batch * problem.m * problem.n <= gpu.sms * 128 * 128
+    outputs = problem.batch * problem.m * problem.n
+    return outputs <= gpu.sms * (192 * 192 if isinstance(problem, Gram) else 128 * 128)
 
 
 def _can_swap_gate(problem: Problem) -> bool:
@@ -93,7 +94,8 @@ def _suits_halves(problem: Problem) -> bool:
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    if tile := Kind.of(problem).sole_tile:
+    kind = Kind.of(problem)
+    if tile := kind.sole_tile:
         pairs = problem.a.dtype != "float64" and gpu.clusters[1] > 0
         return Space.of(_NAMES, [(*tile, 0, *x, 1, 0, 0) for x in (_SHARING[1:] if pairs else _SHARING[:1])])
     splitting = not problem.batch_invariant and may_split(problem, gpu)
@@ -101,14 +103,14 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     swapping &= not problem.block_scaled
     most_warpgroups = min(3, (problem.m + 63) // 64)
     menu, narrowest, narrower_cols, whole_boxes, unusual_width = _menu(
-        Kind.of(problem), gpu, most_warpgroups, splitting, swapping
+        kind, gpu, most_warpgroups, splitting, swapping
     )
     g = Grid(problem, gpu, menu.columns)
     split, swapped = g.splits > 1, g.swapped == 1
 
     # A width must need fewer tiles than the next narrower one, or be a whole number of boxes.
     tight = narrowest | (g.cols_at(narrower_cols) > g.cols) | (whole_boxes & (g.tile_n <= g.n))
-    tight |= isinstance(problem, Gram)  # a triangle's count of tiles does not follow from its columns
+    tight |= kind.mirrored  # a triangle's count of tiles does not follow from its columns
     # Each warpgroup and each block of a cluster must have something to do.
     busy = (g.m > np.maximum(g.tile_m - 64, g.tile_m * (g.cluster[0] - 1))) & (
         g.n > g.tile_n * (g.cluster[1] - 1)
@@ -134,5 +136,5 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     # At the power limit, saved traffic is speed. Calibration's samples are too short to show that,
     # so there blocks share their loads wherever there are tiles to share them.
     if problem.mma.passes * problem.flops / gpu.flops_per_us(problem.mma.unit) > HOT_US:
-        keep &= (g.cluster[0] * g.cluster[1] > 1) | (np.minimum(g.rows, g.cols) < 4)
+        keep &= (g.cluster[0] * g.cluster[1] > 1) | (np.minimum(g.rows, g.cols) < 4) | (kind.mirrored & split)
     return menu.where(keep)

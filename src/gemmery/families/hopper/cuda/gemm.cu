@@ -15,7 +15,7 @@
 //   DEFERRED_CHUNKS                    how many calls of store_deferred_chunk() it wants during the next tile
 //   OVERLAPS                           or whether it wants beside(stage) while each of that tile's stages is in flight
 //   drain()                            after the last tile
-//   store_quad(args, tile, at, acc)    instead of all those, if K is split; store_square, if CAN_TRANSPOSE
+//   store_quad(args, tile, at, acc)    instead of all those, if K is split; store_square, if CAN_TRANSPOSE or MIRRORED
 #include "producer.cuh"
 #include MAIN_LOOP
 #include EPILOGUE

@@ -35,8 +35,8 @@ INLINE void write_partial(const Arguments& args, const Acc (&acc)[ACCUMULATORS],
   });
 }
 
-// `reduce` for a transposed output. A warp takes 16 rows of 32 columns at a time, so that its reads
-// of the partials have no bank conflicts and its writes fill whole sectors.
+// `reduce` for a transposed or symmetric output. A warp takes 16 rows of 32 columns at a time, so that its
+// reads of the partials have no bank conflicts and its writes fill whole sectors.
 template <class PartialOf>
 INLINE void reduce_transposed(const Arguments& args, const Tile& tile, int first_row, int rows, int splits,
                               PartialOf partial_of, u32 worker, u32 workers) {
@@ -61,8 +61,8 @@ INLINE void reduce_transposed(const Arguments& args, const Tile& tile, int first
 template <int BURST, class PartialOf>
 INLINE void reduce(const Arguments& args, const Tile& tile, int first_row, int rows, int splits, PartialOf partial_of,
                    u32 worker, u32 workers) {
-  if constexpr (CAN_TRANSPOSE)
-    if (args.store.transposed)
+  if constexpr (CAN_TRANSPOSE || MIRRORED)
+    if (MIRRORED || args.store.transposed)
       return reduce_transposed(args, tile, first_row, rows, splits, partial_of, worker, workers);
   ROLLED for (int quad = worker; quad < rows * (int)args.split.row_quads.value; quad += workers) {
     int quad_in_row = quad;

@@ -71,16 +71,20 @@ struct Epilogue : StagedStore {
                finish_quad(args, tile, at, acc), tile.n - at.col);
   }
 
-  // The same for a transposed output: four rows of four from `at` on, of which `rows` exist.
+  // The same for a transposed or symmetric output: four rows of four from `at` on, of which `rows` exist.
   static INLINE void store_square(const Arguments& args, const Tile& tile, Coord at, Acc (&acc)[4][4 * B_TILES],
                                   int rows) {
     Four by_row[4];
-    UNROLL for (int i = 0; i < 4; ++i) by_row[i] = finish_quad(args, tile, {at.batch, at.row + i, at.col}, acc[i]);
+    const auto address = [&](int row, int col) { return args.address<Out>(tile.out, at.batch, row, col); };
+    UNROLL for (int i = 0; i < 4; ++i) {
+      by_row[i] = finish_quad(args, tile, {at.batch, at.row + i, at.col}, acc[i]);
+      if (MIRRORED && i < rows) store_four(args, address(at.row + i, at.col), 1, by_row[i], tile.n - at.col);
+    }
     UNROLL for (int j = 0; j < 4; ++j) {
       Four column;
       UNROLL for (int i = 0; i < 4; ++i) column.elements[i] = by_row[i].elements[j];
       if (at.col + j < tile.n)
-        store_four(args, args.address<Out>(tile.out, at.batch, at.row, at.col + j), 1, column, rows);
+        store_four(args, MIRRORED ? address(at.col + j, at.row) : address(at.row, at.col + j), 1, column, rows);
     }
   }
 
