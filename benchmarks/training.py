@@ -1,6 +1,6 @@
 """The figures of docs/training.md. Needs a GPU, Transformers and PEFT.
 
-    python benchmarks/training.py loss gram muon lora
+    python benchmarks/training.py loss gram muon lora float32
     python benchmarks/training.py curve --plot docs/training.png
 
 Each line races PyTorch against gemmery on its default backend. Whole models are in models.py.
@@ -9,6 +9,7 @@ Each line races PyTorch against gemmery on its default backend. Whole models are
 import argparse
 import contextlib
 import copy
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,21 +35,24 @@ def losses() -> Races:
     def step(loss: Callable[..., Tensor], *operands: Tensor) -> object:
         return torch.autograd.grad(loss(*operands), operands[:2])
 
-    for tokens, classes, k in (
-        (8192, 128256, 2048),
-        (4096, 128256, 4096),
-        (16384, 50257, 768),
-        (2048, 151936, 1024),
-        (32768, 32000, 4096),
+    for tokens, ignored, classes, k in (
+        (8192, 0, 128256, 2048),
+        (8192, 6144, 128256, 2048),
+        (4096, 0, 128256, 4096),
+        (16384, 0, 50257, 768),
+        (2048, 0, 151936, 1024),
+        (32768, 0, 32000, 4096),
     ):
         x, head = random(tokens, k).requires_grad_(), random(classes, k).mul_(2 / k**0.5).requires_grad_()
-        operands = x, head, torch.randint(classes, (tokens,), device="cuda")
+        target = torch.randint(classes, (tokens,), device="cuda")
+        operands = x, head, target.index_fill(0, torch.randperm(tokens, device="cuda")[:ignored], -100)
         steps = (partial(step, loss, *operands) for loss in (two_calls, gemmery.linear_cross_entropy))
-        yield f"{tokens} tokens, {classes} classes, K = {k}", *steps
+        yield f"{tokens} tokens, {ignored} ignored, {classes} classes, K = {k}", *steps
 
 
 def grams() -> Races:
-    for x in (random(4096, 4096), random(4096, 14336), random(16, 1024, 4096), random(16384, 2048).mT):
+    by_rows = random(4096, 4096), random(4096, 14336), random(16, 1024, 4096)
+    for x in (*by_rows, random(16384, 2048).mT, random(65536, 1024).mT):
         name = "x".join(map(str, x.shape)) + ("" if x.is_contiguous() else ", transposed")
         yield name, partial(torch.matmul, x, x.mT), partial(gemmery.matmul, x, x.mT)
 
@@ -77,7 +81,25 @@ def lora() -> Races:
         yield f"{tokens} tokens, {k} to {n}", *(partial(step, m, *operands) for m in (layer, twin))
 
 
-RACES: dict[str, Callable[[], Races]] = {"loss": losses, "gram": grams, "muon": muon, "lora": lora}
+def float32() -> Races:
+    def step(model: nn.Module, x: Tensor) -> object:
+        return torch.autograd.grad(model(x), [*model.parameters()], x)
+
+    for tokens, width in ((8192, 768), (4096, 2048)):
+        blocks = ((nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(4))
+        model = nn.Sequential(*itertools.chain(*blocks)).cuda()
+        twin = gemmery.accelerate(copy.deepcopy(model, {id(x): x for x in model.parameters()}))
+        x = random(tokens, width, dtype=torch.float32)
+        yield f"Four MLPs of width {width}, {tokens} tokens", *(partial(step, m, x) for m in (model, twin))
+
+
+RACES: dict[str, Callable[[], Races]] = {
+    "loss": losses,
+    "gram": grams,
+    "muon": muon,
+    "lora": lora,
+    "float32": float32,
+}
 
 
 def race(name: str, *steps: Step) -> str:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, needs_cuda, random
 
 import gemmery
-from gemmery.ops import loss
+from gemmery.ops import loss_call
 from gemmery.ops.loss_rows import Criterion, Labels, cross_entropy_
 
 T, V, K = (300, 9001, 72) if DEVICE == "cuda" else (6, 21, 8)
@@ -81,7 +81,7 @@ def test_a_recording_has_its_three_products():
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_chunks_add_up(monkeypatch, reduction):
-    monkeypatch.setattr(loss, "_CHUNK_TOKENS", 256)
+    monkeypatch.setattr(loss_call, "CHUNK_TOKENS", 256)
     with gemmery.options(backend="own" if DEVICE == "cuda" else "vendor"):
         check(*operands(torch.bfloat16, tokens=700), reduction=reduction)
 

@@ -4,20 +4,24 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from helpers import H100, python
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import hopper
 from gemmery.families.hopper import packing, source
-from gemmery.families.hopper.arguments import arguments, workspace_offsets
+from gemmery.families.hopper.arguments import arguments
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
+from gemmery.ops import loss_sorted
 from gemmery.ops.operation import OPERATIONS
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime import nvrtc
+from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.gram import Gram
 
 pytestmark = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
@@ -69,10 +73,25 @@ def test_packing(name):
     assert_compiles_cleanly(source.pack(Case.parse(f"matmul {name} nt 255").problem))
 
 
-def test_a_triangle():
-    problem = Gram.like(Case.parse("matmul bf16 nt 4096x4096x512").problem)
-    config = next(x for x in hopper.space(problem, H100) if (x["warpgroups"], x["width"]) == (2, 256))
+@pytest.mark.parametrize("tile", [(2, 256, 1), (3, 192, 2)])
+def test_a_triangle(tile):
+    problem = Gram.like(Case.parse("matmul bf16 nt 2048x2048x4096").problem)
+    names = "warpgroups", "width", "cluster_k"
+    config = next(x for x in hopper.space(problem, H100) if tuple(map(x.get, names)) == tile)
     assert_compiles_cleanly(hopper.kernel(problem, H100, config))
+
+
+@pytest.mark.parametrize("kind", [ExponentialGemm, CountedRowsGemm, CountedKGemm])
+def test_the_products_of_a_sorted_loss(kind):
+    half, wide = (torch.empty(4096, 4096, dtype=x, device="meta") for x in (torch.bfloat16, torch.float32))
+    tensors = {"a": half, "b": half, "out": wide, "count": wide.int()[0, 0]} | {
+        ExponentialGemm: {"b": half.T, "out": half, "marks": wide.int(), "sums": wide},
+        CountedRowsGemm: {"scale_a": wide[0]},
+        CountedKGemm: {"a": half.T, "c": wide},
+    }[kind]
+    problem = loss_sorted.problem_of(kind, tensors)
+    assert list(problem.operands) == list(tensors)
+    assert_compiles_cleanly(hopper.kernel(problem, H100, planner.own_plan(problem, H100).config))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +149,7 @@ def test_the_largest_accepted_problems_fit_the_kernels_indices(line):
     assert hopper.accepts(problem, H100)
     for config in list(hopper.space(problem, H100))[::7]:
         launched, tiling = hopper.as_launched(problem, H100, config)
-        arguments(launched, H100, tiling), packing.arguments(launched, workspace_offsets(launched, tiling))
+        arguments(launched, H100, tiling), packing.arguments(launched, packing.packed(launched))
         assert SCHEDULERS[type(launched)].params(launched, tiling).tiles + 2 * H100.sms < 2**31
         assert (tiling.cols * tiling.tile_n * tiling.cluster[1]) < 2**31
         assert (tiling.rows * tiling.tile_m * tiling.cluster[0]) < 2**31

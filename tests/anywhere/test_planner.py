@@ -14,7 +14,7 @@ from gemmery import planner
 from gemmery.bench.cases import LAYOUTS, Case
 from gemmery.families import hopper
 from gemmery.families.hopper import source
-from gemmery.families.hopper.arguments import arguments, grid, shared_bytes, workspace_offsets
+from gemmery.families.hopper.arguments import arguments, grid, shared_bytes
 from gemmery.families.hopper.model import SPARE_SMS
 from gemmery.families.hopper.slabs import slabs
 from gemmery.families.hopper.tiling import Tiling
@@ -55,7 +55,6 @@ def test_every_problem_has_hopper_plans_and_they_fit(kind, layout, shape, rng):
     assert plans and all(0 < plan.estimate_us < np.inf for plan in plans)
     for plan in [plans[0], *rng.sample(plans, min(8, len(plans)))]:
         launched, tiling = hopper.as_launched(problem, H100, plan.config)
-        offsets = workspace_offsets(launched, tiling)
         values = arguments(launched, H100, tiling)
         assert shared_bytes(values) <= H100.shared_bytes >> tiling.halved
         assert values.pipeline.stages >= min(2, tiling.steps) and tiling.splits <= values.k_blocks
@@ -66,7 +65,7 @@ def test_every_problem_has_hopper_plans_and_they_fit(kind, layout, shape, rng):
             last = values.load.prefetch_stages - 1
             assert 2 * last < tiling.k_blocks // tiling.splits
         if problem.mma.planes == 1 and hopper.packed_bytes(problem):
-            assert offsets["end"] == hopper.packed_bytes(problem)
+            assert tiling.partials_bytes == 0
 
 
 @pytest.mark.parametrize(

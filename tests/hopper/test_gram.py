@@ -16,6 +16,8 @@ from gemmery.ops.operation import Operation, Settings
         ((2600, 1096), False, torch.bfloat16),
         ((7, 600, 200), True, torch.float16),
         ((1501, 72), False, torch.bfloat16),
+        ((523, 2056), False, torch.float16),
+        ((2, 520, 1100), True, torch.bfloat16),
     ],
 )
 def test_every_way_to_cover_the_triangle(shape, transposed, dtype):
@@ -25,7 +27,7 @@ def test_every_way_to_cover_the_triangle(shape, transposed, dtype):
     plans = [
         plan
         for plan in planner.ranking(choice.description.problem, choice.gpu)
-        if plan.config["width"] in (104, 184)
+        if plan.config["width"] in (104, 184) or (plan.config["warpgroups"], plan.config["width"]) == (3, 192)
     ]
     assert len(plans) > 5
     for plan in plans:

@@ -12,7 +12,7 @@ from gemmery.ops import operator, training
 from gemmery.ops.dense import laid_out_like
 from gemmery.ops.operation import Settings
 from gemmery.ops.options import Using, current_options
-from gemmery.runtime import torch_private
+from gemmery.runtime import planes, torch_private
 
 _MATMUL, _GEMM = Settings("matmul"), Settings("gemm")
 
@@ -32,15 +32,16 @@ class _Addmm(torch.autograd.Function):
         ctx.order = -1 if bias is None else 1  # `mm` saves its second operand first, and `addmm` its first
         ctx.save_for_backward(*saved[:: ctx.order], *pres)
         ctx.options, ctx.like_b, ctx.activation = current_options(), b.stride(-1), activation
-        with torch_private.no_autocast():
+        with torch_private.no_autocast(), planes.SharedPlanes() as shared:
             y = operator.run(_GEMM, (a, b) if bias is None else (a, b, None, None, None, None, bias))
+        shared.leave_in(ctx, saved)
         return y if y._base is None else y.detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         (a, b), pres = saved[:2][:: ctx.order], saved[2:]
-        with Using(ctx.options), torch_private.no_autocast():
+        with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
             a_grad = None if b is None or pres else _multiply(grad, b.t())
             pre_grads = training.backpropagated(ctx.activation, grad, b.t(), pres) if pres else ()
             b_grad = None if a is None else laid_out_like(ctx.like_b, a, grad, _multiply)

@@ -18,8 +18,9 @@ from gemmery.ops.operation import Operation
 from gemmery.ops.options import current_options
 from gemmery.planner import VENDOR, policy
 from gemmery.runtime import device as devices
-from gemmery.runtime import interpreter
+from gemmery.runtime import interpreter, planes, torch_private
 
+_PRODUCT_NODES = frozenset(f"{name}Backward0" for name in ("Mm", "Addmm", "Bmm", "Baddbmm"))
 _lock = threading.Lock()
 _library: torch.library.Library | None = None
 
@@ -28,10 +29,32 @@ def _to_pytorch(*_: object) -> None:
     """The prepared call of a product that gemmery leaves."""
 
 
+def _sharing_gradient(call: dispatch.Call) -> dispatch.Call:
+    """The backward node of a product makes two calls, and both read its gradient."""
+
+    def sharing(*args: Any) -> Any:
+        node = torch_private.backward_node()
+        if (
+            node is None
+            or node.name() not in _PRODUCT_NODES
+            or not all(x for x, _ in node.next_functions[-2:])
+        ):
+            return call(*args)
+        waiting = planes.waiting()
+        first, shared = waiting.pop(_PRODUCT_NODES, (None, None))
+        if first is not node:
+            shared = planes.SharedPlanes()
+            waiting[_PRODUCT_NODES] = node, shared
+        with shared:
+            return call(*args)
+
+    return sharing
+
+
 def _own_or_left(operation: Operation) -> dispatch.Call:
     choice = dispatch.choose(operation)
     if choice.plan.family != VENDOR:
-        return choice.prepare()
+        return _sharing_gradient(choice.prepare()) if choice.plan.precision == "bf16x6" else choice.prepare()
     return dispatch.observer.chosen(choice, _to_pytorch) if dispatch.observer else _to_pytorch
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmery.integration import graphs, rewriting_float8, rewriting_quantized
+from gemmery.integration import graphs, rewriting_float8, rewriting_planes, rewriting_quantized
 from gemmery.integration.graphs import aten, value
 from gemmery.integration.matching import EPILOGUE_STEPS, Match, product_at
 from gemmery.integration.matching_training import Fusion, fusions_at
@@ -246,6 +246,7 @@ def rewrite(graph: Graph) -> list[Node]:
     rewriter = _Rewriter(graph)
     with real_tensors():
         rewriter.run()
+        rewriting_planes.rewrite(graph, rewriter.added)
         rewriting_quantized.rewrite(graph)
         rewriting_float8.rewrite(graph)
     return rewriter.added

@@ -5,132 +5,72 @@ while it has each chunk's logits, and the backward pass applies the factor.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmery.ops import operator
-from gemmery.ops.dispatch import PLAIN_TYPES, gpu_for
+from gemmery.ops import loss_sorted, operator
+from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.gemm import gemm, matmul
+from gemmery.ops.loss_call import Call, Results, options_for
 from gemmery.ops.loss_rows import Criterion, Labels, cross_entropy_
 from gemmery.ops.operation import dtype_name, real_number
-from gemmery.ops.options import Options, Using, check_choice, current_options
-from gemmery.planner import races
-from gemmery.runtime import torch_private
+from gemmery.ops.options import Using, check_choice
+from gemmery.runtime import planes, torch_private
 from gemmery.values import dtypes
-from gemmery.values.space import ceil_div, round_up
+from gemmery.values.counted import LEAST_COUNT
 
 _NAME = "linear_cross_entropy"
-_CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its product's time
-_FLOAT16_GAIN = 2.0**14  # lifts a probability of 1e-8 among float16's normal numbers
 
 
-class _Call(NamedTuple):
-    """The operator's arguments."""
-
-    x: Tensor
-    head: Tensor
-    bias: Tensor | None
-    target: Tensor
-    class_weights: Tensor | None
-    upstream: Tensor | None  # of each token's loss
-    ignore_index: int
-    label_smoothing: float
-    softcap: float
-    temperature: float
-    summed: bool
-    wants: list[bool]  # gradients, of the first three
-
-    @property
-    def wide(self) -> torch.dtype:
-        return torch.promote_types(self.x.dtype, torch.float32)
-
-    @property
-    def pitch(self) -> int:
-        """Of the logits, whose rows start on a line of L2 unless they are aligned as they come."""
-        classes = self.head.shape[0]
-        return round_up(classes, 64) if classes % 8 else classes
-
-    @property
-    def keeps_logits(self) -> bool:
-        """Whether all of their gradient takes less memory than a chunk of it and the head's accumulators."""
-        tokens, k = self.x.shape
-        return self.wants[1] and tokens <= _CHUNK_TOKENS + k * (self.wide.itemsize // self.x.itemsize)
-
-
-def _options_for(x: Tensor) -> Options:
-    """Where gemmery's kernels have been measured, they get all of a 16-bit loss's products.
-
-    PyTorch's would need a copy to fill padded rows, and two more passes to add to float32 accumulators.
-    """
-    options = current_options()
-    gpu = gpu_for(x.device, options.backend) if options.backend == "auto" and x.itemsize == 2 else None
-    return options._replace(backend="own") if gpu and races.vouch_for(gpu) else options
-
-
-def _labels(call: _Call) -> tuple[Labels, Tensor]:
-    """Also the factor that the gradients then lack. A target out of range gets NaN for its weight."""
-    classes, smoothing, wide = len(call.head), call.label_smoothing, call.wide
-    inside = call.target.clamp(0, classes - 1)
-    own, class_weights = torch.where(inside == call.target, 1.0, math.nan).to(wide), None
-    if call.class_weights is not None:
-        class_weights = call.class_weights.to(wide).contiguous()
-        own = own * class_weights[inside]
-    own = own * (1 - smoothing) if smoothing else own
-    whole = own + smoothing * (1 if class_weights is None else class_weights.mean()) if smoothing else own
-    targets = inside.int().masked_fill_(call.target == call.ignore_index, -1)
-
-    factor = own.new_full((), 1 / call.temperature)
-    gains = torch.ones_like(own) if call.upstream is None else call.upstream.to(wide)
-    if call.x.dtype == torch.float16 and len(own):
-        largest = (gains * whole).masked_fill(targets < 0, 0).abs().amax().clamp(min=1e-30) / _FLOAT16_GAIN
-        gains, factor = gains / largest, factor * largest
-    terms = torch.stack((own, own.new_full((), smoothing / classes).expand_as(own), whole, gains), 1)
-    return Labels(targets, terms, class_weights), factor
-
-
-def _allocate(*args: Any) -> list[Tensor]:
-    """Each token's loss, the factor, and the gradients that lack it. The head's may be the logits' still."""
-    call = _Call(*args)
-    x, tokens = call.x, call.x.shape[0]
-    shapes = x.shape, ((tokens, call.pitch) if call.keeps_logits else call.head.shape), call.head.shape[:1]
-    kinds = call.wide, (x.dtype if call.keeps_logits else call.wide), call.wide
-    return [
-        x.new_empty(tokens, dtype=call.wide),
-        x.new_empty((), dtype=call.wide),
-        *(
-            x.new_empty(shape if wanted else 0, dtype=dtype)
-            for shape, dtype, wanted in zip(shapes, kinds, call.wants, strict=True)
-        ),
-    ]
-
-
-def _compute(*args: Any) -> list[Tensor]:
-    call = _Call(*args)
-    x, head, (tokens, classes) = call.x, call.head, (len(call.x), len(call.head))
-    losses, _, x_grad, held, bias_grad = _allocate(*args)
-    wants_x, wants_head, wants_bias = call.wants
-    chunks = 1 if call.keeps_logits else max(1, ceil_div(tokens, _CHUNK_TOKENS))
-    step = round_up(ceil_div(tokens, chunks), 256) or 1
-    workspace = held if call.keeps_logits else x.new_empty(min(step, tokens), call.pitch)
-    criterion = Criterion(call.label_smoothing, call.softcap, call.temperature)
-    with Using(_options_for(x)), torch_private.no_autocast(), torch.no_grad():
-        labels, factor = _labels(call)
-        if wants_bias:
-            bias_grad.zero_()
-        for first in range(0, tokens, step):
-            rows, padded = slice(first, first + step), workspace[: tokens - first]
+def _in_order(call: Call, labels: Labels, workspace: Tensor, found: Results) -> None:
+    """Fills in all results but the factor, for any call and any GPU. The softmax is a pass of its own."""
+    x, head, step, (tokens, classes) = call.x, call.head, call.chunk_tokens, (len(call.x), len(call.head))
+    losses, (wants_x, wants_head, wants_bias) = found.losses, call.wants
+    if wants_bias:
+        found.bias_grad.zero_()
+    for first in range(0, tokens, step):
+        rows, padded = slice(first, min(first + step, tokens)), workspace[: tokens - first]
+        with planes.SharedPlanes():
             logits = gemm(x[rows], head.T, bias=call.bias, out=padded[:, :classes])
-            cross_entropy_(padded, classes, labels.of(rows), criterion, any(call.wants), losses[rows])
+            cross_entropy_(padded, classes, labels.of(rows), call.criterion, any(call.wants), losses[rows])
             if wants_x:
-                matmul(logits, head, out=x_grad[rows], out_dtype=call.wide)
+                matmul(logits, head, out=found.x_grad[rows], out_dtype=call.wide)
             if wants_head and not call.keeps_logits:
-                gemm(logits.T, x[rows], held if first else None, out=held, out_dtype=call.wide)
-            if wants_bias:
-                bias_grad += logits.sum(0, dtype=call.wide)
-    return [losses, factor, x_grad, held, bias_grad]
+                gemm(logits.T, x[rows], found.held if first else None, out=found.held, out_dtype=call.wide)
+        if wants_bias:
+            found.bias_grad.add_(logits.sum(0, dtype=call.wide))
+    if call.sortable:
+        torch.arange(tokens, out=found.places)
+        if call.keeps_logits:
+            found.rows.copy_(x)
+            found.counts.fill_(max(tokens, LEAST_COUNT))
+
+
+def _compute(*args: Any) -> tuple[Tensor, ...]:
+    call, found = Call(*args), Results.blank(*args)
+    x, size = call.x, min(call.chunk_tokens, len(call.x))
+    workspace = found.held if call.keeps_logits else x.new_empty(size, call.pitch)
+    with Using(options_for(x)), torch_private.no_autocast(), torch.no_grad():
+        labels, factor = call.labels()
+        if call.sortable and (gpu := loss_sorted.gpu_for(x := x.contiguous(), call.head)):
+            loss_sorted.compute(call._replace(x=x), gpu, labels, workspace, found)
+        else:
+            _in_order(call, labels, workspace, found)
+        if call.sortable:
+            found.x_grad[-1:].zero_()
+    return tuple(found._replace(factor=factor))
+
+
+def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, classes: int) -> Tensor:
+    """Of a sortable call that has kept its logits."""
+    logits = held[:, :classes]
+    with Using(options_for(rows)), torch_private.no_autocast():
+        if gpu := loss_sorted.gpu_for(rows, held):
+            return loss_sorted.head_gradient(gpu, logits, rows, counts, factor)
+        return gemm(logits.T, rows, scale_a=factor)
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -140,42 +80,51 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    call = _Call(*inputs)
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:5], *output[1:])
-    ctx.scalars, ctx.options = call[6:], _options_for(call.x)
+    ctx.scalars, ctx.options = inputs[6:], options_for(inputs[0])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
+def _gradients(call: Call, found: Results, factor: Tensor) -> list[Tensor | None]:
+    x, (wants_x, wants_head, wants_bias), x_grad, head_grad = call.x, call.wants, None, None
+    if call.keeps_logits and call.sortable:
+        multiply = _head_operator if _needs_operators(x) else _head_gradient
+        head_grad = multiply(found.held, found.rows, found.counts, factor, call.head.shape[0])
+    elif call.keeps_logits:
+        logits = found.held[:, : call.head.shape[0]]
+        wide = x.dtype == torch.float64  # scales are float32
+        head_grad = matmul(logits.T, x) * factor if wide else gemm(logits.T, x, scale_a=factor)
+    elif wants_head:
+        head_grad = _scaled(found.held, factor, x.dtype)
+    if wants_x:
+        x_grad = _scaled(found.x_grad, factor, x.dtype)
+        x_grad = x_grad.index_select(0, found.places) if call.sortable else x_grad
+    return [x_grad, head_grad, _scaled(found.bias_grad, factor, x.dtype) if wants_bias else None]
+
+
 def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
-        return (None,) * len(_Call._fields)
-    *inputs, factor, x_grad, held, bias_grad = ctx.saved_tensors
-    call = _Call(*inputs, None, *ctx.scalars)._replace(wants=list(ctx.needs_input_grad[:3]))  # type: ignore[call-arg]
+        return (None,) * len(Call._fields)
+    saved = ctx.saved_tensors
+    call = Call(*saved[:5], None, *ctx.scalars)._replace(wants=list(ctx.needs_input_grad[:3]))  # type: ignore[call-arg]
     with Using(ctx.options), torch_private.no_autocast():
         if torch.is_grad_enabled():
-            return *_differentiable_gradients(call, upstream), *[None] * 9
-        if call.summed:
-            factor = factor * upstream[:1].sum()  # all tokens have the same
+            grads = _differentiable_gradients(call, upstream)
+        elif call.summed:
+            found = Results(upstream, *saved[5:])
+            grads = _gradients(call, found, found.factor * upstream[:1].sum())  # all tokens have the same
         else:
-            factor, x_grad, held, bias_grad = _run(*call._replace(upstream=upstream))[1:]
-        x, (wants_x, wants_head, wants_bias), head_grad = call.x, call.wants, None
-        if wants_head and call.keeps_logits:
-            logits = held[:, : call.head.shape[0]]
-            wide = x.dtype == torch.float64  # scales are float32
-            head_grad = matmul(logits.T, x) * factor if wide else gemm(logits.T, x, scale_a=factor)
-        elif wants_head:
-            head_grad = _scaled(held, factor, x.dtype)
-        x_grad = _scaled(x_grad, factor, x.dtype) if wants_x else None
-        return x_grad, head_grad, _scaled(bias_grad, factor, x.dtype) if wants_bias else None, *[None] * 9
+            found = Results(*_run(*call._replace(upstream=upstream)))
+            grads = _gradients(call, found, found.factor)
+    return *grads, *[None] * 9
 
 
-def _two_calls(call: _Call) -> Tensor:
+def _two_calls(call: Call) -> Tensor:
     """Each token's loss as PyTorch computes it, from the whole logits."""
-    criterion = Criterion(call.label_smoothing, call.softcap, call.temperature)
     return F.cross_entropy(
-        criterion.squashed(F.linear(call.x, call.head, call.bias).to(call.wide)),
+        call.criterion.squashed(F.linear(call.x, call.head, call.bias).to(call.wide)),
         call.target,
         None if call.class_weights is None else call.class_weights.to(call.wide),
         ignore_index=call.ignore_index,
@@ -184,7 +133,7 @@ def _two_calls(call: _Call) -> Tensor:
     )
 
 
-def _differentiable_gradients(call: _Call, upstream: Tensor) -> list[Tensor | None]:
+def _differentiable_gradients(call: Call, upstream: Tensor) -> list[Tensor | None]:
     wanted = [x for x, wants in zip(call, call.wants, strict=False) if wants]
     found = iter(torch.autograd.grad(_two_calls(call), wanted, upstream, create_graph=True))  # type: ignore[arg-type]
     return [next(found) if wants else None for wants in call.wants]
@@ -196,7 +145,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         _remember(ctx, args, results := _compute(*args))
-        return tuple(results)
+        return results
 
     backward = staticmethod(_backward)
 
@@ -206,19 +155,30 @@ _library = torch.library.Library("gemmery", "FRAGMENT")
 _library.define(
     f"{_NAME}(Tensor x, Tensor head, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? upstream, "
     "int ignore_index, float label_smoothing, float softcap, float temperature, bool summed, bool[] wants) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"-> ({', '.join(['Tensor'] * len(Results._fields))})",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _operator = getattr(torch.ops.gemmery, _NAME).default
-_library.impl(_NAME, lambda *args: tuple(_compute(*args)), "CompositeExplicitAutograd")
-_library.impl(_NAME, lambda *args: tuple(_allocate(*args)), "Meta")
+_library.impl(_NAME, _compute, "CompositeExplicitAutograd")
+_library.impl(_NAME, lambda *args: tuple(Results.blank(*args)), "Meta")
 torch.library.register_autograd(_operator, _backward, setup_context=_remember, lib=_library)
+_library.define(
+    "head_gradient(Tensor held, Tensor rows, Tensor counts, Tensor factor, SymInt classes) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_head_operator = torch.ops.gemmery.head_gradient.default
+_library.impl("head_gradient", _head_gradient, "CompositeExplicitAutograd")
+_library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[1]), "Meta")
+
+
+def _needs_operators(x: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling() or x.is_meta:
+        return True
+    return operator.watched() and not operator.recorded_alone()
 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:
-    if torch.compiler.is_dynamo_compiling() or args[0].is_meta:
-        return _operator(*args)
-    return (_operator if operator.watched() and not operator.recorded_alone() else _Eager.apply)(*args)
+    return (_operator if _needs_operators(args[0]) else _Eager.apply)(*args)
 
 
 def _needs_two_calls(tensors: list[Tensor]) -> bool:
@@ -319,7 +279,7 @@ def linear_cross_entropy(
     layer = rows, named["linear_weight"], named.get("linear_bias")
     wants = [summed and torch.is_grad_enabled() and x is not None and x.requires_grad for x in layer]
     args = *layer, targets, weight, None, ignore_index, *criterion, summed, wants
-    losses = _two_calls(_Call(*args)) if _needs_two_calls([*named.values()]) else _run(*args)[0]
+    losses = _two_calls(Call(*args)) if _needs_two_calls([*named.values()]) else _run(*args)[0]
     if reduction != "mean":
         return losses.sum() if summed else losses.view(target.shape).clone()
     counted = targets != ignore_index

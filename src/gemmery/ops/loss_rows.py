@@ -1,5 +1,6 @@
 """From rows of logits to their losses and, in place, their gradients: by gemmery's kernel or by PyTorch."""
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from gemmery.ops.options import current_options
 from gemmery.planner import VENDOR
 from gemmery.runtime import device as devices
 from gemmery.runtime import triton_kernel, triton_launcher
+from gemmery.search.family import Launch
+from gemmery.values.gpu import Gpu
 
 _STRIP_ELEMENTS = 1 << 24  # that PyTorch widens at a time
 
@@ -57,6 +60,16 @@ def _by_pytorch(logits: Tensor, labels: Labels, criterion: Criterion, gradient: 
     return losses.masked_fill(ignored, 0)[:, 0]
 
 
+def launch_for(
+    describe: Callable[..., triton_kernel.Call], device: torch.device, gpu: Gpu, *settings: Hashable
+) -> Launch:
+    """For the kernel `describe(gpu, *settings)`. The device must be the current one."""
+    key = describe, device, *settings
+    return dispatch.thread.calls.get(key) or dispatch.remember(
+        key, triton_launcher.bind(describe(gpu, *settings), gpu)
+    )
+
+
 def cross_entropy_(
     padded: Tensor, classes: int, labels: Labels, criterion: Criterion, gradient: bool, losses: Tensor
 ) -> None:
@@ -75,10 +88,7 @@ def cross_entropy_(
     rows = softmax.Rows(
         dtype_name(padded.dtype), tokens, classes, pitch, criterion.softcap > 0, smoothed, weighted, gradient
     )
-    key = rows, padded.device
     with devices.selected(padded.device):
-        launch = dispatch.thread.calls.get(key) or dispatch.remember(
-            key, triton_launcher.bind(softmax.kernel(rows, gpu), gpu)
-        )
+        launch = launch_for(softmax.kernel, padded.device, gpu, rows)
         tensors = padded, labels.targets, labels.terms, labels.class_weights if weighted else losses, losses
         launch(tensors, 1 / criterion.temperature, criterion.softcap)

@@ -22,7 +22,7 @@ from gemmery.ops.operation import (
     unpack,
 )
 from gemmery.ops.options import Using, current_options
-from gemmery.runtime import torch_private
+from gemmery.runtime import planes, torch_private
 from gemmery.runtime.torch_private import (
     autocasting,
     dispatch_mode_count,
@@ -174,16 +174,19 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     kind, inputs = BY_FUNCTION[ctx.settings.function], dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
     wanted = list(itertools.compress(kind.INPUTS, ctx.needs_input_grad))
     grad = grads if kind.SEVERAL and not isinstance(grads[0], (list, tuple)) else grads[0]
-    with Using(ctx.options), torch_private.no_autocast():
+    with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
         found = kind.gradients(ctx.settings, inputs, (ctx.alpha, ctx.beta), grad, wanted, run)
     return *(found[role] if role in wanted else None for role in kind.INPUTS), *[None] * SCALAR_ARGUMENTS
 
 
 def _forward(ctx: Any, *args: Any) -> Any:
     """Gives None wherever `dispatch.run` does."""
-    result = _compute(*args)
+    with planes.SharedPlanes() as shared:
+        result = _compute(*args)
     if result is not None:
         _remember(ctx, args, result)
+        wants_a, wants_b = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1:3])
+        shared.leave_in(ctx, (args[0] if wants_b else None, args[1] if wants_a else None))
     return result
 
 

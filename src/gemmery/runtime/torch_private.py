@@ -70,6 +70,12 @@ def hooked(module: torch.nn.Module) -> bool:
         return True
 
 
+# Where a backward pass is. Without an answer, nothing is shared from one of its products to the next.
+backward_pass = find("_C._current_graph_task_id", lambda: -1)
+backward_node = find("_C._current_autograd_node", lambda: None)
+after_backward_pass = find("autograd.Variable._execution_engine.queue_callback", lambda _: None)
+version = operator.attrgetter("_version")
+
 # Products that have no public name.
 int_mm, scaled_mm, addmm_activation = find("_int_mm"), find("_scaled_mm"), find("_addmm_activation")
 

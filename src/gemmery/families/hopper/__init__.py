@@ -14,6 +14,7 @@ from gemmery.search.family import Launch, with_operands_swapped
 from gemmery.values import dtypes
 from gemmery.values.binary import Binary
 from gemmery.values.children import EmbeddedGemm
+from gemmery.values.counted import CountedGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
@@ -80,6 +81,8 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     if isinstance(problem, MultiGemm) and (packed_bytes(problem) or any(x.empty for x in problem.parts)):
         return False
     if isinstance(problem, Gram) and not _mirrors(problem):
+        return False
+    if isinstance(problem, CountedGemm) and packed_bytes(problem):
         return False
     if isinstance(problem, TrainingGemm) and not training.suits(problem):
         return False

@@ -1,11 +1,10 @@
-"""The run-time values of a launch: `Arguments` in arguments.cuh, the grid, shared memory and workspace."""
+"""The run-time values of a launch: `Arguments` in arguments.cuh, the grid and shared memory."""
 
 import functools
-import itertools
 from typing import Any
 
 from gemmery.families.hopper import packing
-from gemmery.families.hopper.operands import by_output, packed_bytes, tma_operands
+from gemmery.families.hopper.operands import by_output, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.schedulers import raster_group_rows
 from gemmery.families.hopper.structs import (
@@ -20,7 +19,8 @@ from gemmery.families.hopper.structs import (
     strides,
     struct,
 )
-from gemmery.families.hopper.tiling import BARRIER_BYTES, Tiling, can_transpose
+from gemmery.families.hopper.tiling import BARRIER_BYTES, ROW_BYTES, Tiling, can_transpose
+from gemmery.values.counted import LEAST_COUNT, CountedKGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
@@ -46,8 +46,8 @@ LoadParams = struct(
     lead_stages=I32,
 )
 StoreParams = struct("StoreParams", staging_buffers=I32, evict_first=I32, transposed=I32, vectorized=I32)
-SplitParams = struct("SplitParams", row_quads=Divisor, owned_rows=Divisor, inbox_at=I32, partials_at=I32)
-PlaneParams = struct("PlaneParams", exponents_at=I32 * 3, pack_blocks=I32 * 2)
+SplitParams = struct("SplitParams", row_quads=Divisor, owned_rows=Divisor, inbox_at=I32)
+PlaneParams = struct("PlaneParams", exponents=POINTER * 3, pack_blocks=I32 * 2)
 
 
 @functools.cache
@@ -83,12 +83,6 @@ def arguments_type(problem: Problem) -> Any:
     return _arguments_type(len(tma_operands(problem)) - 1, len(problem.outputs), len(problem.operands))
 
 
-def workspace_offsets(problem: Problem, tiling: Tiling) -> dict[str, int]:
-    """Where each piece of the workspace starts, in bytes, and under "end" its size."""
-    sizes = packing.workspace_sizes(problem) | {"partials": int(tiling.partials_bytes), "end": 0}
-    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
-
-
 def _clusters(t: Tiling) -> int:
     """Without a split, no more than run at once: each goes on to further tiles."""
     return int(t.tiles if t.splits > 1 else min(t.tiles, t.capacity << t.halved))
@@ -102,11 +96,16 @@ def shared_bytes(args: Struct) -> int:
     return args.pipeline.barriers_at + BARRIER_BYTES
 
 
-def claims_tiles(args: Struct, t: Tiling) -> bool:
+def claims_tiles(problem: Problem, args: Struct, t: Tiling) -> bool:
     """Whether clusters should claim their tiles from a counter.
 
     A tile must outlast the pipeline, as scheduler.cuh explains, and the claim's round trip to L2.
     """
+    if (
+        isinstance(problem, CountedKGemm)
+        and LEAST_COUNT * element_bytes(problem) <= args.pipeline.stages * ROW_BYTES
+    ):
+        return False
     return t.tiles > _clusters(t) and args.k_blocks >= args.load.lead_stages + 2 * args.pipeline.stages
 
 
@@ -169,7 +168,6 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     pipeline_bytes = stages * int(t.stage_bytes)
     buffers = 2 if t.splits == 1 and pipeline_bytes + 2 * t.tail_bytes <= t.free_bytes else 1
     reduction_bytes = pipeline_bytes + t.partial_bytes if has_inbox else t.exchange_bytes
-    offsets, operands = workspace_offsets(problem, t), tma_operands(problem)
     return arguments_type(problem)(
         m=problem.m,
         n=problem.n,
@@ -189,11 +187,9 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
             row_quads=divisor(t.tile_n // 4),
             owned_rows=divisor(t.owned_rows),
             inbox_at=pipeline_bytes if has_inbox else 0,
-            partials_at=offsets["partials"] // 128,
         ),
         planes=PlaneParams(
-            exponents_at=[offsets[f"{x.role} exponents"] // 128 for x in operands[:3]],
-            pack_blocks=[packing.blocks_per_batch(problem, x) for x in operands[:2]],
+            pack_blocks=[packing.blocks_per_batch(problem, x) for x in tma_operands(problem)[:2]]
         ),
         strides=[strides(x.strides) for x in problem.operands.values()],
     )

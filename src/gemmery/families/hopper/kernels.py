@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gemmery.families.hopper.operands import a_tiles, b_tiles
 from gemmery.values import dtypes
 from gemmery.values.children import ResidueGemm
+from gemmery.values.counted import SUMMED_CLASSES, ExponentialGemm
 from gemmery.values.gram import Gram
 from gemmery.values.problem import Problem
 from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
@@ -41,15 +42,21 @@ _PLANE_KERNELS: _Table = {
     (count, split): [_widths(32, 128, 32)] for count in (1, 2) for split in (False, True)
 }
 # A triangle's tiles seldom come to a whole wave, so it has one more size to fill one with.
-_TRIANGLE_KERNELS = _KERNELS | {(3, True): [(192,)]}
+_TRIANGLE_KERNELS: _Table = _KERNELS | {(3, True): [(192,)]}
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
 _OWN_EPILOGUES: dict[type[Problem], str] = {
     ResidueGemm: "residues",
     KeepingGemm: "keeping",
     KeepingGatedGemm: "keeping",
     BackpropagatingGemm: "backpropagating",
+    ExponentialGemm: "exponentials",
 }
-_SOLE_TILES = {"float64": (2, 128), "keeping": (2, 256), "backpropagating": (2, 256)}  # by epilogue
+_SOLE_TILES = {  # by epilogue
+    "float64": (2, 128),
+    "keeping": (2, 256),
+    "backpropagating": (2, 256),
+    "exponentials": (2, SUMMED_CLASSES),
+}
 
 
 class Kind(NamedTuple):

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from gemmery.families.hopper import counters, head_start, packing, source
-from gemmery.families.hopper.arguments import arguments, claims_tiles, grid, shared_bytes, workspace_offsets
-from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
+from gemmery.families.hopper.arguments import arguments, claims_tiles, grid, shared_bytes
+from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
+from gemmery.families.hopper.packer import Packer
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.slabs import slabs
 from gemmery.families.hopper.structs import Struct
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
-from gemmery.runtime import device, driver, torch_private
+from gemmery.runtime import device, driver, planes, torch_private
 from gemmery.search.family import Launch
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
@@ -22,28 +23,10 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
 PointAt = Callable[[int], None]
+Multiply = Callable[..., None]  # takes the tensors' addresses, alpha, beta, and any packed operands' copies
 
 _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _REDUCE_THREADS = 128
-
-
-def _packer(problem: Problem, offsets: dict[str, int]) -> Callable[[list[int], int], None]:
-    """Packs every operand that needs it, given the tensors' and the workspace's addresses."""
-    parameters = driver.Parameters.holding(bytes(packing.arguments(problem, offsets)))
-    cubin = source.pack(problem).cubin()
-    steps = [
-        driver.launcher(driver.load(cubin, name), parameters, blocks, threads)
-        for name, blocks, threads in packing.kernels(problem)
-    ]
-    indices = [list(problem.operands).index(x.role) for x in packing.packed(problem)]
-    indices += [0] * (3 - len(indices))
-
-    def pack(pointers: list[int], workspace: int) -> None:
-        struct.pack_into("4P", parameters.memory, 0, *(pointers[i] for i in indices), workspace)
-        for step in steps:
-            step()
-
-    return pack
 
 
 def _boxes(problem: Problem, t: Tiling, args: Struct) -> Iterator[tuple[TmaOperand, int, int]]:
@@ -83,11 +66,8 @@ def _output_map(
     return driver.tensor_map(parameters, index, _TMA_ELEMENTS[size], shape, strides_bytes, box)
 
 
-def _launcher(
-    cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu
-) -> Callable[[list[int], float, float], None]:
-    """A function of the tensors' addresses, alpha and beta."""
-    roles, offsets = list(problem.operands), workspace_offsets(problem, tiling)
+def _launcher(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Multiply:
+    roles, packed = list(problem.operands), packing.packed(problem)
     args = arguments(problem, gpu, tiling)
     # `gemm` takes the first two of these, and `reduce_partials` all four.
     parameters = driver.Parameters.holding(
@@ -106,13 +86,15 @@ def _launcher(
     for x, index, rows in _boxes(problem, tiling, args):
         point_at = _operand_map(problem, x, rows, parameters, index)
         if x.packed_bytes:
-            packed_maps.append((point_at, offsets[x.role]))
+            packed_maps.append((point_at, packed.index(x)))
         else:
             maps.append((point_at, roles.index(x.role)))
     if args.store.vectorized and tiling.splits == 1:
         for i, role in enumerate(problem.outputs, len(tma_operands(problem))):
             maps.append((_output_map(problem, role, args.store.transposed, parameters, i), roles.index(role)))
-    pack = _packer(problem, offsets) if packed_maps else None
+    write_exponents = functools.partial(
+        struct.Struct(f"{len(packed)}P").pack_into, parameters.memory, type(args).planes.offset
+    )
 
     blocks, threads = grid(tiling), source.threads(tiling)
     multiply = driver.launcher(gemm, parameters, blocks, threads, shared_bytes(args), tiling.cluster)
@@ -134,20 +116,21 @@ def _launcher(
         )  # a thread then takes four rows
         adders = blocks[0] * blocks[1], ceil_div(quads, _REDUCE_THREADS), 1
         reduce = driver.launcher(driver.load(cubin, "reduce_partials"), parameters, adders, _REDUCE_THREADS)
-    workspace_bytes, claiming = offsets["end"], claims_tiles(args, tiling)
+    workspace_bytes, claiming = int(tiling.partials_bytes), claims_tiles(problem, args, tiling)
     allocate = device.allocator((workspace_bytes,), torch.uint8, device.default())
     current_stream = functools.partial(torch_private.raw_stream, torch.cuda.current_device())
 
-    def launch(pointers: list[int], alpha: float, beta: float) -> None:
+    def launch(pointers: list[int], alpha: float, beta: float, copies: Sequence[torch.Tensor] = ()) -> None:
         base, stream = 0, current_stream()
         if workspace_bytes:
             # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
             workspace = allocate()
             base = workspace.data_ptr()
-        if pack:
-            pack(pointers, base)
-            for point_at, offset in packed_maps:
-                point_at(base + offset)
+        if copies:
+            addresses = [copy.data_ptr() for copy in copies]
+            write_exponents(*[address + x.packed_bytes for address, x in zip(addresses, packed, strict=True)])
+            for point_at, index in packed_maps:
+                point_at(addresses[index])
         for point_at, index in maps:
             point_at(pointers[index])
         write(alpha, beta, *pointers, base, counters.for_stream(stream) if claiming else counters.NONE)
@@ -162,15 +145,22 @@ def _launcher(
     return launch
 
 
-def build(problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
-    cubin, pieces = source.gemm(problem, tiling).cubin(), slabs(problem, tiling)
-    if len(pieces) == 1:
-        whole = _launcher(cubin, problem, tiling, gpu)
-        return lambda tensors, alpha, beta: whole([tensor.data_ptr() for tensor in tensors], alpha, beta)
+def _packing_first(problem: Problem, multiply: Multiply) -> Callable[[list[int], float, float], None]:
+    if not packed_bytes(problem):
+        return multiply
+    packer = Packer(problem)
+    return lambda pointers, alpha, beta: multiply(pointers, alpha, beta, packer.afresh(pointers))
+
+
+def _slab_by_slab(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
+    pieces = slabs(problem, tiling)
     starts = {
-        piece: _launcher(cubin, piece, Tiling(piece, gpu, tiling.choices), gpu)
+        piece: _packing_first(piece, _launcher(cubin, piece, Tiling(piece, gpu, tiling.choices), gpu))
         for piece in {slab.problem for slab in pieces}
     }
+    if len(pieces) == 1:
+        (whole,) = starts.values()
+        return lambda tensors, alpha, beta: whole([tensor.data_ptr() for tensor in tensors], alpha, beta)
     steps = [(starts[slab.problem], slab.offsets_bytes) for slab in pieces]
 
     def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
@@ -178,5 +168,21 @@ def build(problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
             start(
                 [x.data_ptr() + offset for x, offset in zip(tensors, offsets_bytes, strict=True)], alpha, beta
             )
+
+    return launch
+
+
+def build(problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
+    cubin = source.gemm(problem, tiling).cubin()
+    alone = _slab_by_slab(cubin, problem, tiling, gpu)
+    if not packing.shares_planes(problem):
+        return alone
+    whole = functools.cache(lambda: (Packer(problem), _launcher(cubin, problem, tiling, gpu)))
+
+    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+        if (shared := planes.thread.shared) is None:
+            return alone(tensors, alpha, beta)
+        packer, multiply = whole()
+        return multiply([x.data_ptr() for x in tensors], alpha, beta, packer.sharing(tensors, shared))
 
     return launch

@@ -1,17 +1,18 @@
-"""The host's side of `cuda/pack.cu`: its share of the workspace, its arguments and its grids."""
+"""The host's side of `cuda/pack.cu`: the sizes of its copies, its arguments and its grids."""
 
-from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
+from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.structs import I32, I64, POINTER, Strides, Struct, strides, struct
+from gemmery.values.children import EmbeddedGemm
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
 THREADS = 256
 EXPONENT_LINES = 16  # that a block of `find_exponents` takes
+_MOST_SHARED_BYTES = 1 << 30  # of a product's planes. Sharing needs them whole, where slabs would bound them.
 
 PackJob = struct(
     "PackJob",
     source=Strides,
-    copy_at=I64,
     exponents_at=I64,
     pitch_bytes=I64,
     batches=I32,
@@ -20,7 +21,7 @@ PackJob = struct(
     k_major=I32,
     blocks=I32,
 )
-PackArguments = struct("PackArguments", operands=POINTER * 3, workspace=POINTER, jobs=PackJob * 3)
+PackArguments = struct("PackArguments", operands=POINTER * 3, copies=POINTER * 3, jobs=PackJob * 3)
 
 
 def packed(problem: Problem) -> list[TmaOperand]:
@@ -32,22 +33,24 @@ def blocks_per_batch(problem: Problem, x: TmaOperand) -> int:
     return ceil_div(x.rows * ceil_div(x.cols * element_bytes(problem), 16), THREADS) if x.packed_bytes else 0
 
 
-def workspace_sizes(problem: Problem) -> dict[str, int]:
-    """In bytes. fp16x3 keeps an int for each row of A and column of B, and bf16x6 a byte for each block."""
-    sizes = {x.role: x.packed_bytes for x in tma_operands(problem)}
-    for x in tma_operands(problem):
-        per_batch = {"fp16x3": 4 * x.lines, "bf16x6": blocks_per_batch(problem, x)}
-        sizes[f"{x.role} exponents"] = round_up(x.batches * per_batch.get(problem.precision or "", 0), 128)
-    return sizes
+def copy_bytes(problem: Problem, x: TmaOperand) -> int:
+    """Exponents follow the planes: fp16x3's int for each line, or bf16x6's byte for each block."""
+    per_batch = {"fp16x3": 4 * x.lines, "bf16x6": blocks_per_batch(problem, x)}
+    return x.packed_bytes + round_up(x.batches * per_batch.get(problem.precision or "", 0), 128)
 
 
-def arguments(problem: Problem, offsets: dict[str, int]) -> Struct:
+def shares_planes(problem: Problem) -> bool:
+    """fp16x3 scales along K, and an embedded operand has signs, so their planes serve one product."""
+    plain = problem.precision == "bf16x6" and not isinstance(problem, EmbeddedGemm)
+    return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
+
+
+def arguments(problem: Problem, operands: list[TmaOperand]) -> Struct:
     """All but the addresses."""
     jobs = [
         PackJob(
             source=strides(x.source.strides),
-            copy_at=offsets[x.role],
-            exponents_at=offsets[f"{x.role} exponents"],
+            exponents_at=x.packed_bytes,
             pitch_bytes=x.pitch_bytes,
             batches=x.batches,
             rows=x.rows,
@@ -55,14 +58,13 @@ def arguments(problem: Problem, offsets: dict[str, int]) -> Struct:
             k_major=x.k_major,
             blocks=blocks_per_batch(problem, x),
         )
-        for x in packed(problem)
+        for x in operands
     ]
     return PackArguments(jobs=jobs)
 
 
-def kernels(problem: Problem) -> list[tuple[str, tuple[int, int, int], int]]:
+def kernels(problem: Problem, operands: list[TmaOperand]) -> list[tuple[str, tuple[int, int, int], int]]:
     """The name, grid and threads of each launch, in order."""
-    operands = packed(problem)
     blocks = max(x.batches * blocks_per_batch(problem, x) for x in operands)
     groups = max(x.batches * ceil_div(x.lines, EXPONENT_LINES) for x in operands)
     find_exponents = "find_exponents", (groups, len(operands), 1), 1024

@@ -9,6 +9,7 @@ from gemmery.families.hopper.operands import SwappedGate, by_output
 from gemmery.families.hopper.structs import I32, Divisor, Struct, divisor, struct
 from gemmery.families.hopper.tiling import Tiling
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
+from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.gram import Gram
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
 from gemmery.values.space import ceil_div
@@ -34,6 +35,7 @@ Triangle = struct(
     cluster_rows=Divisor,
     batch_tiles=Divisor,
 )
+CountedRowsParams = struct("CountedRowsParams", raster=Raster, cluster_rows=Divisor)
 Weight = struct("Weight", first_col=I32, n=I32, out=I32, bias=I32)
 
 
@@ -93,6 +95,11 @@ def _multi_params(problem: Problem, t: Tiling) -> Struct:
 
 
 _DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
+_COUNTED_ROWS = Scheduler(
+    "schedulers/counted_rows.cuh",
+    lambda _: CountedRowsParams,
+    lambda _, t: CountedRowsParams(raster=raster(t), cluster_rows=divisor(t.tile_m * t.cluster[0])),
+)
 SCHEDULERS: dict[type[Problem], Scheduler] = {
     Gemm: _DENSE,
     GatedGemm: _DENSE,
@@ -102,6 +109,9 @@ SCHEDULERS: dict[type[Problem], Scheduler] = {
     KeepingGemm: _DENSE,
     KeepingGatedGemm: _DENSE,
     BackpropagatingGemm: _DENSE,
+    CountedRowsGemm: _COUNTED_ROWS,
+    ExponentialGemm: _COUNTED_ROWS,
+    CountedKGemm: _DENSE._replace(header="schedulers/counted_k.cuh"),
     Gram: Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t)),
     MultiGemm: Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params),
 }

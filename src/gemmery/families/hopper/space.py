@@ -10,6 +10,7 @@ from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.tiling import NARROW, Grid, Tiling, can_transpose
 from gemmery.values import dtypes
+from gemmery.values.counted import CountedKGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
 from gemmery.values.operand import Operand
@@ -98,7 +99,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     if tile := kind.sole_tile:
         pairs = problem.a.dtype != "float64" and gpu.clusters[1] > 0
         return Space.of(_NAMES, [(*tile, 0, *x, 1, 0, 0) for x in (_SHARING[1:] if pairs else _SHARING[:1])])
-    splitting = not problem.batch_invariant and may_split(problem, gpu)
+    splitting = may_split(problem, gpu) and not (problem.batch_invariant or isinstance(problem, CountedKGemm))
     swapping = problem.m > 128 and (can_transpose(problem) or _can_swap_gate(problem))
     swapping &= not problem.block_scaled
     most_warpgroups = min(3, (problem.m + 63) // 64)
@@ -119,7 +120,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     room = g.capacity << g.halved
     needed = (g.width >= np.minimum(96, g.n)) | (g.tiles <= 2 * room)
     filling = ~split | ((g.tiles <= room) & (2 * g.splits <= g.k_blocks))
-    # The workspace holds packed operands or partials, never both. Partials take 18 MB at most.
+    # A launch has packed copies or partials, never both. Partials take 21 MB at most.
     repacked = problem.mma.planes == 1 and packed_bytes(problem) > 0
     sliceable = (g.sliced == 0) | ((g.slices > 2 - g.swapped) & (not repacked))
     # Part of a GPU, such as a green context, may have no room for a large cluster.

@@ -1,4 +1,4 @@
-"""The Triton kernel between a fused loss's products, on any GPU. It has no choices, and so no plan."""
+"""The Triton kernels between a fused loss's products. They have no choices, and so no plan."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Form:
     overlaps: bool
 
 
-def kernel(rows: Rows, gpu: Gpu) -> triton_kernel.Call:
+def kernel(gpu: Gpu, rows: Rows) -> triton_kernel.Call:
     """Long rows get the largest blocks, so that few are in flight, and their second reading is from L2."""
     logits = Operand(rows.dtype, 0, rows.pitch, 1)
     wide = Operand("float64" if rows.dtype == "float64" else "float32", 0, 0, 1, 4)

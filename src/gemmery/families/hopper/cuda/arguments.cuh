@@ -24,7 +24,7 @@ constexpr int CONSUMERS = 128 * WARPGROUPS;
 // transposes the output, each has a wgmma of its own.
 constexpr int PRODUCTS = GATED ? 2 : 1, A_TILES = CAN_TRANSPOSE ? PRODUCTS : 1, B_TILES = PRODUCTS / A_TILES;
 constexpr int ACCUMULATORS = A_TILES * MAX_WIDTH / 2;  // of each thread
-constexpr int A = 0, B = 1, OUT = 2, B2 = 3;  // indices in `Arguments::data`
+constexpr int A = 0, B = 1, OUT = 2, B2 = 3, TOKEN_COUNT = 3;  // indices in `Arguments::data`
 
 // Division by multiplication, exact below 2^31.
 struct Divisor {
@@ -61,12 +61,11 @@ struct SplitParams {
   Divisor row_quads;   // a tile's columns, in fours
   Divisor owned_rows;  // of a tile, for each block of a cluster
   int inbox_at;        // in shared memory, or 0 if the partials do not fit beside the stages
-  int partials_at;     // in the workspace
 };
 
 struct PlaneParams {
-  int exponents_at[3];  // of A, B and B2, in the workspace
-  int pack_blocks[2];   // that packed each batch of A and B
+  const char* exponents[3];  // of A, B and B2
+  int pack_blocks[2];        // that packed each batch of A and B
 };
 
 struct Arguments {
@@ -74,7 +73,7 @@ struct Arguments {
   TensorMap edges[1 + B_MAPS];                // of `a` and each `b`, with boxes that end where the operand does
   float alpha, beta;
   char* data[TENSORS];
-  char* workspace;
+  char* workspace;  // for split K's partials
   int counter;  // see scheduler.cuh
   int m, n, k, k_blocks;
   int width;  // of the wgmma
@@ -92,9 +91,6 @@ struct Arguments {
     const Strides& s = strides[tensor];
     return (T*)data[tensor] + batch * s.batch + row * s.row + col * s.col;
   }
-
-  // Places in the workspace are counted in units of 128 bytes.
-  template <class T> INLINE T* scratch(int at) const { return (T*)(workspace + 128 * (i64)at); }
 };
 
 // An element of the output, or a tile in the grid of tiles.

@@ -10,7 +10,7 @@
 // One operand, seen as the rows of its copy. One of the two axes is K.
 struct PackJob {
   Strides source;
-  i64 copy_at, exponents_at;  // in the workspace, in bytes
+  i64 exponents_at;  // in its copy, after the planes
   i64 pitch_bytes;
   int batches, rows, cols;
   int k_major;
@@ -19,7 +19,7 @@ struct PackJob {
 
 struct PackArguments {
   const Element* operands[3];
-  char* workspace;
+  char* copies[3];
   PackJob jobs[3];
 };
 
@@ -113,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
   const bool complex = EMBEDDED_B && blockIdx.y == 1;
   const i64 offset = batch * job.source.batch + (row & ~int(complex)) * job.source.row + col * job.source.col;
   const Element* from = args.operands[blockIdx.y] + offset;
-  char* to = args.workspace + job.copy_at + batch * PLANES * plane_bytes + row * job.pitch_bytes + 16 * (i64)vector;
+  char* copy = args.copies[blockIdx.y];
+  char* to = copy + batch * PLANES * plane_bytes + row * job.pitch_bytes + 16 * (i64)vector;
   // At the two ends of an operand, an aligned vector could reach outside its memory.
   const i64 span = (job.batches - 1) * job.source.batch + (job.rows - 1 - complex) * job.source.row + job.cols;
   const bool at_an_end = offset < VECTOR || offset + (READS + 1) * VECTOR > span;
@@ -137,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
         float x = complex && row % 2 ? four[(i ^ 1) % 4] : four[i % 4];
         if (complex) x = job.k_major ? with_embedded_sign(x, i, row) : with_embedded_sign(x, row, i);
         if constexpr (SCALED_PLANES) {
-          const int* exponents = (const int*)(args.workspace + job.exponents_at);
+          const int* exponents = (const int*)(copy + job.exponents_at);
           const i64 line = job.k_major ? (i64)batch * job.rows + row
                                        : (i64)batch * job.cols + min(col + i, job.cols - 1);
           const float scaled = times_power_of_two(x, -exponents[line]);
@@ -150,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
       write_planes(values, to, plane_bytes);
     }
   }
-  if constexpr (BLOCK_EXPONENTS) write_block_exponent((unsigned char*)args.workspace + job.exponents_at, peak);
+  if constexpr (BLOCK_EXPONENTS) write_block_exponent((unsigned char*)copy + job.exponents_at, peak);
 }
 
 #if SCALED_PLANES
@@ -182,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(1024) find_exponents(const __grid_c
   if (k_step != 1 || lane % 32 == 0) atomicMax(&peaks[mine], peak);
   __syncthreads();
   if (threadIdx.x < LINES && first + threadIdx.x < lines) {
-    int* exponents = (int*)(args.workspace + job.exponents_at) + (i64)batch * lines;
+    int* exponents = (int*)(args.copies[blockIdx.y] + job.exponents_at) + (i64)batch * lines;
     exponents[first + threadIdx.x] = max(peaks[threadIdx.x] >> 23, 1u) - 127 - 14;
   }
 }

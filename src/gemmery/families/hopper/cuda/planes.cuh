@@ -20,7 +20,7 @@ INLINE float recompute(const Arguments& args, Coord at, int b_tensor) {
 
 // An e such that every finite element of one batch of an operand is below 2^e. These lanes share the search.
 INLINE int exponent_bound(const Arguments& args, int operand, int batch, u32 lanes) {
-  const uint4* exponents = args.scratch<uint4>(args.planes.exponents_at[operand]);
+  const uint4* exponents = (const uint4*)args.planes.exponents[operand];
   const int blocks = args.planes.pack_blocks[min(operand, B)], end = ((batch + 1) * blocks + 15) / 16;
   const int rank = __popc(lanes & ((1u << (threadIdx.x % 32)) - 1));
   u32 four = 0;  // a running maximum in each byte
@@ -50,9 +50,9 @@ template <int COUNT, class Locate>
 INLINE void unscale_planes(const Arguments& args, const Tile& tile, Acc (&acc)[COUNT], Locate coord) {
   const auto b_tile = [](int i) { return i / (COUNT / B_TILES); };
   if constexpr (SCALED_PLANES) {
-    const int* rows = args.scratch<int>(args.planes.exponents_at[A]) + tile.a_batch * (i64)tile.m;
+    const int* rows = (const int*)args.planes.exponents[A] + tile.a_batch * (i64)tile.m;
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      const int* cols = args.scratch<int>(args.planes.exponents_at[B + b_tile(i)]) + tile.b_batch * (i64)tile.n;
+      const int* cols = (const int*)args.planes.exponents[B + b_tile(i)] + tile.b_batch * (i64)tile.n;
       const Coord at = coord(i);
       acc[i] = times_power_of_two(acc[i], rows[min(at.row, tile.m - 1)] + cols[min(at.col, tile.n - 1)]);
     }

@@ -13,7 +13,11 @@ struct Raster {
     const int batch = batch_tiles.divmod(index);
     const int group = group_tiles.divmod(index);
     const int step = group == last_group ? last_group_rows.divmod(index) : group_rows.divmod(index);
-    const int row = group * group_rows.value + index, col = group % 2 ? cols - 1 - step : step;
+    return in_group(batch, group, index, step, place);
+  }
+
+  INLINE Coord in_group(int batch, int group, int own_row, int step, ClusterPlace place) const {
+    const int row = group * group_rows.value + own_row, col = group % 2 ? cols - 1 - step : step;
     return {batch, int(row * place.shape.x + place.index.x), int(col * place.shape.y + place.index.y)};
   }
 };

@@ -15,7 +15,7 @@ INLINE int partial_pitch(const Arguments& args) { return args.width | 8; }
 
 INLINE Acc* partial_in_workspace(const Arguments& args, int block, int split, int splits) {
   const int size = min(TILE_M, args.m) * partial_pitch(args);
-  return args.scratch<Acc>(args.split.partials_at) + (block * splits + split) * size;
+  return (Acc*)args.workspace + (block * splits + split) * size;
 }
 
 // For each of this thread's rows that exists, calls `writer(row)`, and that with (col, x, y) for each pair.
@@ -62,7 +62,7 @@ template <int BURST, class PartialOf>
 INLINE void reduce(const Arguments& args, const Tile& tile, int first_row, int rows, int splits, PartialOf partial_of,
                    u32 worker, u32 workers) {
   if constexpr (CAN_TRANSPOSE || MIRRORED)
-    if (MIRRORED || args.store.transposed)
+    if (args.store.transposed || MIRRORED)
       return reduce_transposed(args, tile, first_row, rows, splits, partial_of, worker, workers);
   ROLLED for (int quad = worker; quad < rows * (int)args.split.row_quads.value; quad += workers) {
     int quad_in_row = quad;

@@ -1,0 +1,94 @@
+"""The fused loss with its softmax inside its products, which skip the ignored tokens.
+
+The first product's epilogue writes the softmax's numerators. Dividing a token's by their sum commutes with
+the other two products: it scales a row of the input's gradient, and a row of the input for the head's.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gemmery import planner
+from gemmery.families import hopper
+from gemmery.families.softmax import sorting
+from gemmery.ops import dispatch, operator
+from gemmery.ops.loss_call import Call, Results
+from gemmery.ops.loss_rows import Labels, launch_for
+from gemmery.ops.operation import operand_of
+from gemmery.ops.options import Options, current_options
+from gemmery.planner import ahead, stored
+from gemmery.runtime import device as devices
+from gemmery.runtime import triton_kernel
+from gemmery.search.family import Launch
+from gemmery.values.counted import SUMMED_CLASSES, CountedGemm, CountedKGemm, CountedRowsGemm, ExponentialGemm
+from gemmery.values.gpu import Gpu
+from gemmery.values.space import ceil_div
+
+_OWN = Options("own")
+
+
+def gpu_for(*tensors: Tensor) -> Gpu | None:
+    """None unless its kernels can read these tensors, and nothing has asked to see or plan the products."""
+    if current_options()._replace(precision=None) != _OWN or operator.watched() or stored.locked():
+        return None
+    gpu = dispatch.gpu_for(tensors[0].device, _OWN.backend)
+    runs = gpu and gpu.arch == "sm_90" and not hopper.missing(gpu) and triton_kernel.installed()
+    readable = all(x.is_contiguous() and x.numel() and x.data_ptr() % 16 == 0 for x in tensors)
+    return gpu if runs and readable else None
+
+
+def problem_of(kind: type[CountedGemm], tensors: dict[str, Tensor]) -> CountedGemm:
+    """A vector has a number for each row, and `count` is one number."""
+    operands = {role: operand_of(x, 0, *(*x.stride(), 0, 0)[:2]) for role, x in tensors.items()}
+    return kind.of(1, *tensors["out"].shape, tensors["a"].shape[1], operands)  # type: ignore[call-arg]
+
+
+def _build(problem: CountedGemm, gpu: Gpu) -> Launch:
+    if (plan := planner.own_plan(problem, gpu)) is None:
+        raise RuntimeError(f"gemmery.linear_cross_entropy: no kernel takes {problem}")
+    ahead.notice(problem, gpu, _OWN.backend)
+    return plan.build(problem, gpu)
+
+
+def multiply(kind: type[CountedGemm], gpu: Gpu, alpha: float = 1, /, **tensors: Tensor) -> None:
+    """The tensors come by role, in a launch's order."""
+    key = dispatch.key_of((kind, *tensors), given := [*tensors.values()], None)
+    launch = dispatch.thread.calls.get(key) or dispatch.remember(key, _build(problem_of(kind, tensors), gpu))
+    launch(given, alpha, 1)
+
+
+def compute(call: Call, gpu: Gpu, labels: Labels, workspace: Tensor, found: Results) -> None:
+    """Fills in all results but the factor."""
+    x, head, step, keeps = call.x, call.head, call.chunk_tokens, call.keeps_logits
+    (tokens, k), classes, (wants_x, wants_head, _) = x.shape, len(head), call.wants
+    rows = found.rows if keeps else torch.empty_like(x)
+    counts = found.counts if keeps else found.places.new_empty(ceil_div(tokens, step), 4)
+    marks, scales = found.places.new_empty(tokens, 4), torch.empty_like(found.losses)
+    sums = scales.new_empty(len(workspace), 2 * ceil_div(classes, SUMMED_CLASSES))
+    ranks = (labels.targets >= 0).cumsum(0, dtype=torch.int32)
+    with devices.selected(x.device):
+        sort = launch_for(sorting.sort_tokens, x.device, gpu, tokens, step, k)
+        sort((x, head, labels.targets, ranks, found.losses, rows, marks, found.places, counts), 1, 1)
+        for i, first in enumerate(range(0, tokens, step)):
+            size = min(step, tokens - first)
+            own_rows, own_marks, own_scales = (t[first : first + size] for t in (rows, marks, scales))
+            numerators, count, gain = workspace[:size, :classes], counts[i, 0], 1 / call.temperature
+            tensors = {"a": own_rows, "b": head.T, "out": numerators, "count": count}
+            multiply(ExponentialGemm, gpu, gain * math.log2(math.e), **tensors, marks=own_marks, sums=sums)
+            sizes = size, classes, call.pitch, k
+            normalize = launch_for(sorting.normalize_rows, x.device, gpu, *sizes, wants_head, keeps)
+            normalize((workspace, sums, own_marks, labels.terms, found.losses, own_rows, own_scales), gain, 1)
+            if wants_x:
+                out = found.x_grad[first : first + size]
+                multiply(CountedRowsGemm, gpu, a=numerators, b=head, out=out, count=count, scale_a=own_scales)
+            if wants_head and not keeps:
+                addend = {"c": found.held} if first else {}
+                multiply(CountedKGemm, gpu, a=numerators.T, b=own_rows, out=found.held, count=count, **addend)
+
+
+def head_gradient(gpu: Gpu, logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor) -> Tensor:
+    out = rows.new_empty(logits.shape[1], rows.shape[1])
+    with devices.selected(rows.device):
+        multiply(CountedKGemm, gpu, a=logits.T, b=rows, out=out, count=counts[0, 0], scale_a=factor)
+    return out

@@ -1,0 +1,172 @@
+"""The loss whose softmax is in its products. Without a Hopper GPU, PyTorch stands in for those three."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, needs_cuda, random
+
+import gemmery
+from gemmery.ops import dispatch, loss_call, loss_sorted
+from gemmery.values.counted import SUMMED_CLASSES, CountedKGemm, ExponentialGemm
+
+T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
+ROUNDING = 2**-8 / math.sqrt(3)  # the most that one to bfloat16 costs, in norm
+
+
+def stand_in(kind, gpu, alpha=1, /, *, a, b, out, count, scale_a=1, c=0, marks=None, sums=None):
+    if not count:
+        return
+    if kind is CountedKGemm:
+        out.copy_(a[:, :count].float() @ b[:count].float() * scale_a + c)
+        return
+    z = a.float() @ b.float()
+    if kind is not ExponentialGemm:
+        out.copy_(z * scale_a[:, None])
+        return
+    z[torch.arange(z.shape[1], device=DEVICE) == marks[:, 1:2]] = -torch.inf
+    for i, tile in enumerate(z.split(SUMMED_CLASSES, 1)):
+        offset = marks[:, :1].view(torch.float32)
+        offset = offset.where(((tile - offset) * alpha).exp2().sum(1, True) <= 2**32, tile.amax(1, True))
+        sums[: len(z), 2 * i : 2 * i + 2] = torch.cat(
+            (tile.sub_(offset).mul_(alpha).exp2_().sum(1, True), offset), 1
+        )
+    out.copy_(z)
+
+
+@pytest.fixture(autouse=True)
+def products(monkeypatch):
+    """The types of the products that have run."""
+    seen, multiply = [], loss_sorted.multiply
+    if not loss_sorted.gpu_for(torch.ones(1, device=DEVICE)):
+        multiply = stand_in
+        monkeypatch.setattr(loss_sorted, "gpu_for", lambda x, *_: dispatch.gpu_for(x.device, "own"))
+
+    def noting(kind, *args, **tensors):
+        seen.append(kind)
+        if "c" not in tensors:
+            tensors["out"].fill_(torch.nan)  # nothing may rely on what a product skips
+        multiply(kind, *args, **tensors)
+
+    monkeypatch.setattr(loss_sorted, "multiply", noting)
+    return seen
+
+
+def operands(spread=2.0, tokens=T, ignored_share=0.7):
+    target = torch.randint(V, (tokens,), device=DEVICE)
+    target[torch.rand(tokens, device=DEVICE) < ignored_share] = -100
+    target[-2:] = torch.tensor([0, V - 1])
+    layer = random(tokens, K), random(V, K) * (spread / K**0.5)
+    return *(x.bfloat16().requires_grad_() for x in layer), target
+
+
+def exact(x, head, target, temperature=1, weight=None, reduction="mean"):
+    logits = F.linear(x.double(), head.double()) / temperature
+    return F.cross_entropy(logits, target, None if weight is None else weight.double(), reduction=reduction)
+
+
+def check(x, head, target, function=gemmery.linear_cross_entropy, **settings):
+    """Logits are never rounded, so the errors are far below those of PyTorch's two calls."""
+    ours, theirs = function(x, head, target, **settings), exact(x, head, target, **settings)
+    torch.testing.assert_close(ours.double(), theirs, rtol=2e-5, atol=2e-5)
+    upstream, learning = torch.rand_like(ours) + 0.5, [t for t in (x, head) if t.requires_grad]
+    grads = torch.autograd.grad(ours, learning, upstream)
+    wide = [t.detach().double().requires_grad_(t.requires_grad) for t in (x, head)]
+    expected = torch.autograd.grad(
+        exact(*wide, target, **settings), [t for t in wide if t.requires_grad], upstream.double()
+    )
+    for grad, wanted in zip(grads, expected, strict=True):
+        assert (grad - wanted).norm() <= 2 * ROUNDING * wanted.norm()
+    return grads
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_three_products_give_the_loss_and_its_gradients(products, reduction):
+    x, head, target = operands()
+    x_grad, _ = check(x, head, target, reduction=reduction, temperature=0.7, weight=random(V).abs())
+    assert not x_grad[target < 0].any()
+    assert len(products) == 3 + (reduction == "none")
+
+
+@pytest.mark.parametrize("spread", [15.0, 3000.0])
+def test_logits_far_above_the_targets(spread):
+    check(*operands(spread, ignored_share=0.2), reduction="sum")
+
+
+def test_a_confident_token_keeps_its_small_gradient():
+    x, head, target = operands(spread=0.1, ignored_share=0)
+    with torch.no_grad():
+        head[target[-1]] = 25 * x[-1] / x[-1].float().square().sum()
+    ours, theirs = (
+        torch.autograd.grad(f(x, head, target), x)[0][-1] for f in (gemmery.linear_cross_entropy, exact)
+    )
+    assert 0 < theirs.norm() < 1e-6 and (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_one_gradient_takes_two_products(products, frozen):
+    *layer, target = operands()
+    layer[frozen].requires_grad_(False)
+    check(*layer, target)
+    assert len(products) == 2
+
+
+@pytest.mark.parametrize("ignored_share", [0, 0.6, 1] if DEVICE == "cuda" else [0.6])
+def test_chunks_add_up(monkeypatch, products, ignored_share):
+    """The last chunk has a single token, and with enough of them ignored it has no work."""
+    step = 1024 if DEVICE == "cuda" else 3
+    monkeypatch.setattr(loss_call.Call, "chunk_tokens", step)
+    monkeypatch.setattr(loss_call.Call, "keeps_logits", False)
+    check(*operands(tokens=3 * step + 1, ignored_share=ignored_share))
+    assert len(products) == 12
+
+
+def test_every_token_ignored():
+    x, head, target = operands()
+    loss = gemmery.linear_cross_entropy(x, head, target.fill_(-100), reduction="sum")
+    assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, (x, head)))
+
+
+def test_nan_and_targets_out_of_range_reach_only_their_tokens():
+    x, head, target = operands(ignored_share=0)
+    with torch.no_grad():
+        x[1, 0] = x[2, 0] = torch.nan
+        target[2], target[3], target[4] = -100, V, -1
+        losses = gemmery.linear_cross_entropy(x, head, target, reduction="none")
+    assert losses.isnan().nonzero().flatten().tolist() == [1, 3, 4]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_without_a_break(products, dynamic):
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    check(
+        *operands(),
+        torch.compile(gemmery.linear_cross_entropy, backend=backend, fullgraph=True, dynamic=dynamic),
+    )
+    assert len(products) == 3
+
+
+def test_other_kernels_give_the_same_results(monkeypatch, products):
+    x, head, target = operands()
+    ours = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), (x, head))
+    monkeypatch.setattr(loss_sorted, "gpu_for", lambda *_: None)
+    with gemmery.options(backend="vendor"):
+        theirs = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), (x, head))
+    assert len(products) == 3
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours, theirs, strict=True))
+
+
+@needs_cuda
+def test_a_graph_counts_the_tokens_at_each_replay():
+    x, head, target = operands(ignored_share=0.9)
+
+    def gradients():
+        leaves = [t.detach().requires_grad_() for t in (x, head)]
+        return torch.autograd.grad(gemmery.linear_cross_entropy(*leaves, target), leaves)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = gradients()
+    target.abs_()
+    graph.replay()
+    assert all(map(torch.equal, found, gradients()))
