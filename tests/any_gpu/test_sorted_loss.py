@@ -1,5 +1,6 @@
 """The loss whose softmax is in its products. Without a Hopper GPU, PyTorch stands in for those three."""
 
+import itertools
 import math
 
 import pytest
@@ -9,22 +10,27 @@ from helpers import DEVICE, needs_cuda, random
 
 import gemmery
 from gemmery.ops import dispatch, loss_call, loss_sorted
-from gemmery.values.counted import SUMMED_CLASSES, CountedKGemm, ExponentialGemm
+from gemmery.values.counted import COUNTED_CLASSES, SUMMED_CLASSES, CountedKGemm, ExponentialGemm
 
 T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
 ROUNDING = 2**-8 / math.sqrt(3)  # the most that one to bfloat16 costs, in norm
 
 
-def stand_in(kind, gpu, alpha=1, /, *, a, b, out, count, scale_a=1, c=0, marks=None, sums=None):
-    if not count:
+def stand_in(kind, gpu, alpha=1, /, *, a, b, out, counts, b2=None, scale_a=1, c=0, marks=None, sums=None):
+    if not (count := counts[0]):
         return
     if kind is CountedKGemm:
-        out.copy_(a[:, :count].float() @ b[:count].float() * scale_a + c)
+        z = a[:, :count].float() @ b[:count].float()
+        for i, (end, first) in enumerate(itertools.pairwise([*counts[1:].tolist(), 0])):
+            rows = slice(i * COUNTED_CLASSES, (i + 1) * COUNTED_CLASSES)
+            z[rows] += a[rows, first:end].float() @ b2[first:end].float()
+        out.copy_(z * scale_a + c)
         return
     z = a.float() @ b.float()
     if kind is not ExponentialGemm:
-        out.copy_(z * scale_a[:, None])
+        out.copy_(z * scale_a[: len(z), None])
         return
+    marks = marks[: len(z)]
     z[torch.arange(z.shape[1], device=DEVICE) == marks[:, 1:2]] = -torch.inf
     for i, tile in enumerate(z.split(SUMMED_CLASSES, 1)):
         offset = marks[:, :1].view(torch.float32)
@@ -92,6 +98,16 @@ def test_three_products_give_the_loss_and_its_gradients(products, reduction):
 @pytest.mark.parametrize("spread", [15.0, 3000.0])
 def test_logits_far_above_the_targets(spread):
     check(*operands(spread, ignored_share=0.2), reduction="sum")
+
+
+@pytest.mark.parametrize("ignored_share", [0, 0.5])
+def test_an_untrained_heads_gradient_is_rounded_once(ignored_share):
+    """The targets' terms are nearly all of it. Most targets are a few frequent classes, as in text."""
+    x, head, target = operands(spread=0.5, tokens=T + 30, ignored_share=ignored_share)
+    target[::2] = target[::2].where(target[::2] < 0, target[::2] % 100)
+    ours = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), head)[0]
+    theirs = torch.autograd.grad(exact(x, wide := head.double(), target), wide)[0]
+    assert (ours - theirs).norm() < 1.02 * (theirs.bfloat16() - theirs).norm()
 
 
 def test_a_confident_token_keeps_its_small_gradient():

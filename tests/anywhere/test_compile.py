@@ -84,10 +84,10 @@ def test_a_triangle(tile):
 @pytest.mark.parametrize("kind", [ExponentialGemm, CountedRowsGemm, CountedKGemm])
 def test_the_products_of_a_sorted_loss(kind):
     half, wide = (torch.empty(4096, 4096, dtype=x, device="meta") for x in (torch.bfloat16, torch.float32))
-    tensors = {"a": half, "b": half, "out": wide, "count": wide.int()[0, 0]} | {
+    tensors = {"a": half, "b": half, "out": wide, "counts": wide.int()[0]} | {
         ExponentialGemm: {"b": half.T, "out": half, "marks": wide.int(), "sums": wide},
         CountedRowsGemm: {"scale_a": wide[0]},
-        CountedKGemm: {"a": half.T, "c": wide},
+        CountedKGemm: {"a": half.T, "b2": half, "c": wide},
     }[kind]
     problem = loss_sorted.problem_of(kind, tensors)
     assert list(problem.operands) == list(tensors)

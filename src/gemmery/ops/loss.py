@@ -45,8 +45,8 @@ def _in_order(call: Call, labels: Labels, workspace: Tensor, found: Results) -> 
     if call.sortable:
         torch.arange(tokens, out=found.places)
         if call.keeps_logits:
-            found.rows.copy_(x)
-            found.counts.fill_(max(tokens, LEAST_COUNT))
+            found.rows[0].copy_(x)
+            found.counts.zero_()[0].fill_(max(tokens, LEAST_COUNT))
 
 
 def _compute(*args: Any) -> tuple[Tensor, ...]:
@@ -70,7 +70,7 @@ def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, c
     with Using(options_for(rows)), torch_private.no_autocast():
         if gpu := loss_sorted.gpu_for(rows, held):
             return loss_sorted.head_gradient(gpu, logits, rows, counts, factor)
-        return gemm(logits.T, rows, scale_a=factor)
+        return gemm(logits.T, rows[0], scale_a=factor)
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -168,7 +168,7 @@ _library.define(
 )
 _head_operator = torch.ops.gemmery.head_gradient.default
 _library.impl("head_gradient", _head_gradient, "CompositeExplicitAutograd")
-_library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[1]), "Meta")
+_library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[2]), "Meta")
 
 
 def _needs_operators(x: Tensor) -> bool:

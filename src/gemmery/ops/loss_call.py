@@ -10,6 +10,7 @@ from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.loss_rows import Criterion, Labels
 from gemmery.ops.options import Options, current_options
 from gemmery.planner import races
+from gemmery.values.counted import COUNTED_CLASSES
 from gemmery.values.space import ceil_div, round_up
 
 CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its product's time
@@ -107,8 +108,8 @@ class Results(NamedTuple):
     held: Tensor  # the head's gradient, or the logits' if the call keeps them
     bias_grad: Tensor
     places: Tensor  # each token's row of `x_grad`, whose extra row is zeros
-    rows: Tensor  # what kept logits are to be multiplied by, in place of x
-    counts: Tensor  # its first element says how many of those rows come before the zeros
+    rows: Tensor  # what kept logits are to be multiplied by in place of x, and its remainders
+    counts: Tensor  # as a `CountedGemm` takes them. The rows that they leave out are zeros.
 
     @classmethod
     def blank(cls, *args: Any) -> "Results":
@@ -126,6 +127,6 @@ class Results(NamedTuple):
             x.new_empty(tokens, call.pitch) if call.keeps_logits else new(wants_head, wide, classes, k),
             new(wants_bias, wide, classes),
             new(sortable, torch.int32, tokens),
-            new(sortable and call.keeps_logits, x.dtype, tokens, k),
-            new(sortable and call.keeps_logits, torch.int32, 1, 4),
+            new(sortable and call.keeps_logits, x.dtype, 2, tokens, k),
+            new(sortable, torch.int32, 1 + ceil_div(classes, COUNTED_CLASSES)),
         )

@@ -2,11 +2,11 @@
 
 The first product's epilogue writes the softmax's numerators. Dividing a token's by their sum commutes with
 the other two products: it scales a row of the input's gradient, and a row of the input for the head's.
+Tokens are sorted by target, which lets the head's product make up for that row's rounding where it matters.
 """
 
 import math
 
-import torch
 from torch import Tensor
 
 from gemmery import planner
@@ -39,7 +39,7 @@ def gpu_for(*tensors: Tensor) -> Gpu | None:
 
 
 def problem_of(kind: type[CountedGemm], tensors: dict[str, Tensor]) -> CountedGemm:
-    """A vector has a number for each row, and `count` is one number."""
+    """A vector runs along the rows."""
     operands = {role: operand_of(x, 0, *(*x.stride(), 0, 0)[:2]) for role, x in tensors.items()}
     return kind.of(1, *tensors["out"].shape, tensors["a"].shape[1], operands)  # type: ignore[call-arg]
 
@@ -60,35 +60,44 @@ def multiply(kind: type[CountedGemm], gpu: Gpu, alpha: float = 1, /, **tensors: 
 
 def compute(call: Call, gpu: Gpu, labels: Labels, workspace: Tensor, found: Results) -> None:
     """Fills in all results but the factor."""
-    x, head, step, keeps = call.x, call.head, call.chunk_tokens, call.keeps_logits
-    (tokens, k), classes, (wants_x, wants_head, _) = x.shape, len(head), call.wants
-    rows = found.rows if keeps else torch.empty_like(x)
-    counts = found.counts if keeps else found.places.new_empty(ceil_div(tokens, step), 4)
-    marks, scales = found.places.new_empty(tokens, 4), torch.empty_like(found.losses)
-    sums = scales.new_empty(len(workspace), 2 * ceil_div(classes, SUMMED_CLASSES))
-    ranks = (labels.targets >= 0).cumsum(0, dtype=torch.int32)
+    x, head, step, keeps, gain = call.x, call.head, call.chunk_tokens, call.keeps_logits, 1 / call.temperature
+    (tokens, k), classes, most, (wants_x, wants_head, _) = x.shape, len(head), len(workspace), call.wants
+    both_rows = found.rows if keeps else x.new_empty(1 + wants_head, most, k)
+    marks, scales, counts = found.places.new_empty(most, 2), found.losses.new_empty(most), found.counts
+    sums = scales.new_empty(most, 2 * ceil_div(classes, SUMMED_CLASSES))
+    targets, order = labels.targets.sort(descending=True, stable=True)
     with devices.selected(x.device):
-        sort = launch_for(sorting.sort_tokens, x.device, gpu, tokens, step, k)
-        sort((x, head, labels.targets, ranks, found.losses, rows, marks, found.places, counts), 1, 1)
-        for i, first in enumerate(range(0, tokens, step)):
+        for first in range(0, tokens, step):
             size = min(step, tokens - first)
-            own_rows, own_marks, own_scales = (t[first : first + size] for t in (rows, marks, scales))
-            numerators, count, gain = workspace[:size, :classes], counts[i, 0], 1 / call.temperature
-            tensors = {"a": own_rows, "b": head.T, "out": numerators, "count": count}
-            multiply(ExponentialGemm, gpu, gain * math.log2(math.e), **tensors, marks=own_marks, sums=sums)
+            numerators, rows, remainders = (
+                workspace[:size, :classes],
+                both_rows[0, :size],
+                both_rows[-1, :size],
+            )
+            gather = launch_for(sorting.gather_rows, x.device, gpu, size, first, tokens, classes, k)
+            gather((x, head, targets, order, found.places, rows, marks, counts), 1, 1)
+            operands = {"a": rows, "b": head.T, "out": numerators, "counts": counts}
+            multiply(ExponentialGemm, gpu, gain * math.log2(math.e), **operands, marks=marks, sums=sums)
             sizes = size, classes, call.pitch, k
             normalize = launch_for(sorting.normalize_rows, x.device, gpu, *sizes, wants_head, keeps)
-            normalize((workspace, sums, own_marks, labels.terms, found.losses, own_rows, own_scales), gain, 1)
+            read = workspace, sums, marks, order[first:], labels.terms
+            normalize((*read, found.losses, rows, remainders, scales), gain, 1)
             if wants_x:
                 out = found.x_grad[first : first + size]
-                multiply(CountedRowsGemm, gpu, a=numerators, b=head, out=out, count=count, scale_a=own_scales)
+                multiply(CountedRowsGemm, gpu, a=numerators, b=head, out=out, counts=counts, scale_a=scales)
             if wants_head and not keeps:
-                addend = {"c": found.held} if first else {}
-                multiply(CountedKGemm, gpu, a=numerators.T, b=own_rows, out=found.held, count=count, **addend)
+                operands = {
+                    "a": numerators.T,
+                    "b": rows,
+                    "out": found.held,
+                    "counts": counts,
+                    "b2": remainders,
+                }
+                multiply(CountedKGemm, gpu, **operands, **{"c": found.held} if first else {})
 
 
 def head_gradient(gpu: Gpu, logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor) -> Tensor:
-    out = rows.new_empty(logits.shape[1], rows.shape[1])
+    out = rows.new_empty(logits.shape[1], rows.shape[2])
     with devices.selected(rows.device):
-        multiply(CountedKGemm, gpu, a=logits.T, b=rows, out=out, count=counts[0, 0], scale_a=factor)
+        multiply(CountedKGemm, gpu, a=logits.T, b=rows[0], out=out, counts=counts, b2=rows[1], scale_a=factor)
     return out

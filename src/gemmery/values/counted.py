@@ -1,6 +1,7 @@
-"""The products of a fused loss whose ignored tokens come last. `count`, an int32, says how many come first.
+"""The products of a fused loss whose tokens are sorted by falling target, so that the ignored ones come last.
 
-Only the GPU reads it. It is 0, which leaves the output as it is, or at least LEAST_COUNT.
+Only the GPU reads `counts`, a vector of int32. Its first element says how many tokens to multiply: at least
+LEAST_COUNT, or 0 to leave the output as it is. Element 1 + i counts the targets from i * COUNTED_CLASSES on.
 """
 
 from dataclasses import dataclass
@@ -8,35 +9,44 @@ from dataclasses import dataclass
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
 
-LEAST_COUNT = 512
-SUMMED_CLASSES = 256
+LEAST_COUNT, COUNTED_CLASSES, SUMMED_CLASSES = 512, 64, 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class CountedGemm(Problem):
-    count: Operand
+    counts: Operand
 
 
 @dataclass(frozen=True, kw_only=True)
 class CountedRowsGemm(CountedGemm):
-    """epilogue(a @ b), for whole tiles that cover `count` rows."""
+    """epilogue(a @ b), with a row for each token. It writes whole tiles."""
 
     op = "counted_rows"
 
 
 @dataclass(frozen=True, kw_only=True)
 class CountedKGemm(CountedGemm):
-    """epilogue(a @ b), over whole stages that cover `count` terms."""
+    """epilogue(a @ b), with a term for each token and a row for each class. It reads whole stages.
+
+    `b2` is what rounding took from `b`. It is added back for the large terms: those of each row's targets.
+    """
 
     op = "counted_k"
+    B_ROLES = ("b", "b2")
+
+    b2: Operand
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExponentialGemm(CountedRowsGemm):
     """2 ** (alpha * (a @ b - offset)), and 0 at each row's target.
 
-    A row of `marks` starts with its offset, in float32's bits, and its target. For every SUMMED_CLASSES of
-    its columns, `sums` gets their sum and their offset. That is their largest logit if the row's own offset
+    A row of `marks` has its offset, in float32's bits, and its target. For every SUMMED_CLASSES of its
+    columns, `sums` gets their sum and their offset. That is their largest logit if the row's own offset
     would make the sum too large.
     """
 

@@ -16,6 +16,7 @@ from gemmery.families.hopper.tiling import Tiling, can_transpose
 from gemmery.runtime import nvrtc
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
+from gemmery.values.counted import COUNTED_CLASSES
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -203,6 +204,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         PIECE_BYTES=PIECE_BYTES,
         MIRRORED=kind.mirrored,
         TILE_COUNTERS=TILE_COUNTERS,
+        COUNTED_CLASSES=COUNTED_CLASSES,
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"
     if problem.mma.unit == "float8":

@@ -8,36 +8,48 @@ from gemmery.families.rounding import narrow, widen
 
 
 @triton.jit
-def sort_tokens(
+def _count(
+    counts: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, first: tl.tensor, form: tl.constexpr
+) -> None:
+    """Gives this count to the groups of classes above `low`, up to and with `high`."""
+    for start in range(low + 1, high + 1, 128):
+        groups = start + tl.arange(0, 128)
+        tl.store(counts + 1 + groups, count, groups <= high)
+    if (low < 0) & (high >= 0):  # the first chunk must write the head's gradient even if it has no token
+        tl.store(counts, tl.where((count > 0) | (first == 0), tl.maximum(count, form.least_count), 0))
+
+
+@triton.jit
+def gather_rows(
     tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
 ) -> None:
-    x, head, targets, ranks, losses, rows, marks, places, counts = tensors
-    tokens, chunk_tokens, k = sizes
-    token = tl.program_id(0).to(tl.int64)
+    x, head, targets, order, places, rows, marks, counts = tensors
+    tokens, first, all_tokens, classes, k = sizes
+    row = tl.program_id(0)
+    place = first + row
     if form.overlaps:
         gdc_wait()
-    target, rank, counted = tl.load(targets + token), tl.load(ranks + token), tl.load(ranks + tokens - 1)
-    place = tl.where(target >= 0, rank - 1, counted + token - rank)
+    target, token = tl.load(targets + place), tl.load(order + place)
 
     block = tl.arange(0, form.block)
     terms = tl.zeros(block.shape, tl.float32)
-    for first in range(0, k, form.block):
-        cols = first + block
+    for start in range(0, k, form.block):
+        cols = start + block
         wanted = (cols < k) & (target >= 0)
-        row = tl.load(x + token * k + cols, wanted, 0)
+        values = tl.load(x + token * k + cols, wanted, 0)
         weights = tl.load(head + target.to(tl.int64) * k + cols, wanted, 0)
-        terms += widen(row, tl.float32) * widen(weights, tl.float32)
-        tl.store(rows + place * k + cols, row, cols < k)
+        terms += widen(values, tl.float32) * widen(weights, tl.float32)
+        tl.store(rows + row.to(tl.int64) * k + cols, values, cols < k)
     offset = tl.where(target >= 0, tl.sum(terms), float("inf"))  # all of whose numerators are zero
+    tl.store(marks + 2 * row, offset.to(tl.int32, bitcast=True))
+    tl.store(marks + 2 * row + 1, target)
+    tl.store(places + token, tl.where(target >= 0, place, all_tokens))
 
-    tl.store(marks + 4 * place, offset.to(tl.int32, bitcast=True))
-    tl.store(marks + 4 * place + 1, target)
-    tl.store(marks + 4 * place + 2, token)
-    tl.store(places + token, tl.where(target >= 0, place, tokens))
-    tl.store(losses + token, 0)
-    if token % chunk_tokens == 0:
-        count = tl.where((counted > token) | (token == 0), tl.maximum(counted - token, form.least_count), 0)
-        tl.store(counts + 4 * (token // chunk_tokens), count)
+    before = tl.load(targets + place - 1, row > 0, classes - 1)
+    group = tl.where(target >= 0, target // form.counted_classes, -1)
+    _count(counts, group, tl.where(before >= 0, before // form.counted_classes, -1), row, first, form)
+    if row == tokens - 1:
+        _count(counts, tl.full((), -1, tl.int32), group, tokens, first, form)
 
 
 @triton.jit
@@ -59,22 +71,23 @@ def normalize_rows(
     tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
 ) -> None:
     """`alpha` multiplies the logits."""
-    numerators, all_sums, marks, terms, losses, rows, scales = tensors
+    numerators, all_sums, marks, order, terms, losses, rows, remainders, scales = tensors
     classes, pitch, k = sizes
     place, gain = tl.program_id(0).to(tl.int64), tl.full((), alpha, tl.float32)
     tiles, tile = tl.cdiv(classes, form.summed_classes), tl.arange(0, form.most_tiles)
     row, sums = numerators + place * pitch, all_sums + place * 2 * tiles
     if form.overlaps:
         gdc_wait()
-    target, token = tl.load(marks + 4 * place + 1), tl.load(marks + 4 * place + 2).to(tl.int64)
+    target, token = tl.load(marks + 2 * place + 1), tl.load(order + place)
+    scale = tl.full((), 0, tl.float32)
     if target < 0:
-        tl.store(scales + place, 0)
+        tl.store(losses + token, 0)
         if form.clears:
             for first in range(0, classes, form.block):
                 cols = first + tl.arange(0, form.block)
                 tl.store(row + cols, narrow(tl.zeros(cols.shape, tl.float32), tl.bfloat16), cols < pitch)
     else:
-        picked = tl.load(marks + 4 * place).to(tl.float32, bitcast=True)
+        picked = tl.load(marks + 2 * place).to(tl.float32, bitcast=True)
         own, upstream = tl.load(terms + 4 * token), tl.load(terms + 4 * token + 3)
         offsets = tl.load(sums + 2 * tile + 1, tile < tiles, picked)
         peak = tl.max(offsets)
@@ -88,9 +101,13 @@ def normalize_rows(
         rounded = narrow(-others, tl.bfloat16)
         tl.store(row + target, rounded)
         scale = own * upstream / total * tl.where(others > 0, -others / widen(rounded, tl.float32), 1)
-        tl.store(scales + place, scale)
-        if form.scales_rows:
-            for first in range(0, k, form.block):
-                at = first + tl.arange(0, form.block)
-                scaled = widen(tl.load(rows + place * k + at, at < k, 0), tl.float32) * scale
-                tl.store(rows + place * k + at, narrow(scaled, tl.bfloat16), at < k)
+    tl.store(scales + place, scale)
+    if form.scales_rows:
+        for first in range(0, k, form.block):
+            at = first + tl.arange(0, form.block)
+            scaled = widen(tl.load(rows + place * k + at, at < k, 0), tl.float32) * scale
+            kept = narrow(scaled, tl.bfloat16)
+            tl.store(rows + place * k + at, kept, at < k)
+            tl.store(
+                remainders + place * k + at, narrow(scaled - widen(kept, tl.float32), tl.bfloat16), at < k
+            )

@@ -24,7 +24,7 @@ constexpr int CONSUMERS = 128 * WARPGROUPS;
 // transposes the output, each has a wgmma of its own.
 constexpr int PRODUCTS = GATED ? 2 : 1, A_TILES = CAN_TRANSPOSE ? PRODUCTS : 1, B_TILES = PRODUCTS / A_TILES;
 constexpr int ACCUMULATORS = A_TILES * MAX_WIDTH / 2;  // of each thread
-constexpr int A = 0, B = 1, OUT = 2, B2 = 3, TOKEN_COUNT = 3;  // indices in `Arguments::data`
+constexpr int A = 0, B = 1, OUT = 2, B2 = 3, COUNTS = 3;  // indices in `Arguments::data`
 
 // Division by multiplication, exact below 2^31.
 struct Divisor {
@@ -103,6 +103,7 @@ struct Tile : Coord {
   int m, n;              // where its output's rows and columns end
   int width;             // of its wgmmas
   int k, k_blocks;       // its K range: the first element, and the number of stages
+  int wrap;              // what a WrappingLoader adds to a negative k
   int a_batch, b_batch;  // which matrix of each operand
   int map;               // which tensor map of B and of the output
   int out, bias;         // indices in `Arguments::data`; the bias's is -1 if there is none

@@ -1,5 +1,9 @@
-// The tiles of a product over its first terms, whose number an earlier kernel has written.
+// The tiles of a head's gradient, as `CountedKGemm` describes it. An earlier kernel has counted its tokens.
+//
+// A tile first takes the stages of the tokens whose targets are its rows, with B's remainders in B's place.
+// Those come at negative K.
 #pragma once
+#include "loader.cuh"
 #include "raster.cuh"
 
 struct TileOrder {
@@ -8,7 +12,7 @@ struct TileOrder {
 
   const Arguments& args;
   const Raster& raster;
-  const int k_blocks = min((*(const int*)args.data[TOKEN_COUNT] + BLOCK_K - 1) / BLOCK_K, args.k_blocks);
+  const int k_blocks = min((counts()[0] + BLOCK_K - 1) / BLOCK_K, args.k_blocks);
 
   INLINE TileOrder(const Arguments& args, const Params& raster) : args(args), raster(raster) {}
 
@@ -16,7 +20,24 @@ struct TileOrder {
 
   INLINE Tile locate(int index, ClusterPlace place) const {
     Tile tile(args, raster.locate(index, place));
-    tile.k_blocks = k_blocks;
+    const int top = tile.row - place.index.x * TILE_M;  // a cluster shares its stages
+    const int first = targets_from(top + place.shape.x * TILE_M), end = targets_from(top);
+    tile.wrap = (end + BLOCK_K - 1) & -BLOCK_K;
+    tile.k = first < end ? (first & -BLOCK_K) - tile.wrap : 0;
+    tile.k_blocks = k_blocks - tile.k / BLOCK_K;
     return tile;
   }
+
+ private:
+  INLINE const int* counts() const { return (const int*)args.data[COUNTS]; }
+  INLINE int targets_from(int row) const { return row < args.m ? counts()[1 + (u32)row / COUNTED_CLASSES] : 0; }
 };
+
+template <int OPERAND> struct WrappingLoader : DenseLoader<OPERAND> {
+  template <class Visit> INLINE void for_each_box(Tile tile, int k, Visit visit) const {
+    tile.map = k < 0;
+    DenseLoader<OPERAND>::for_each_box(tile, k < 0 ? k + tile.wrap : k, visit);
+  }
+};
+
+#define LOADER WrappingLoader

@@ -16,7 +16,7 @@ struct TileOrder {
   int rows;  // in clusters
 
   INLINE TileOrder(const Arguments& args, const Params& params) : args(args), raster(params.raster) {
-    int end = min(*(const int*)args.data[TOKEN_COUNT], args.m) + params.cluster_rows.value - 1;
+    int end = min(*(const int*)args.data[COUNTS], args.m) + params.cluster_rows.value - 1;
     rows = params.cluster_rows.divmod(end);
   }
 
