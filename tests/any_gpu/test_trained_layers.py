@@ -4,6 +4,7 @@ Only Hopper has those epilogues. Elsewhere these tests have PyTorch compute the 
 """
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from gemmery.integration import rewriting
 from gemmery.ops import dispatch
 from gemmery.planner import stored
 
-ROWS, WIDTH = (150, 264) if DEVICE == "cuda" else (3, 8)
+ROWS, WIDTH = (150, 288) if DEVICE == "cuda" else (3, 8)
 DTYPE = torch.bfloat16
 FUSED = ("keeping", "keeping_gated", "backpropagating")
 
@@ -56,7 +57,7 @@ def calls(monkeypatch):
     if DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0):
         monkeypatch.setattr(dispatch, "runs_own", lambda *_: True)
         monkeypatch.setattr(
-            rewriting, "_winning_plan", lambda s, x: s.function in FUSED or winning_plan(s, x)
+            rewriting, "_winning_plan", lambda s, x: s.function in (*FUSED, "concat") or winning_plan(s, x)
         )
     torch.compiler.reset()
     with config.patch(shape_padding=False, fx_graph_cache=False):
@@ -92,6 +93,30 @@ def fused(calls):
 def test_both_passes_are_fused(make, forward, wrap, calls):
     check(make(), wrap)
     assert fused(calls) == [forward, "backpropagating"]
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, n) for n in (128, 64, 64, 192))
+
+    def forward(self, x):
+        mixed = torch.cat([layer(x).sin() for layer in self.layers], -1).cumsum(-1)
+        return mixed[..., -WIDTH:]
+
+
+@pytest.mark.parametrize(
+    ("make", "wrap"),
+    [
+        (Gated, lambda model: model),
+        (Gated, torch.compile),
+        (Projections, partial(torch.compile, dynamic=True)),
+    ],
+    ids=["eager", "compiled", "four layers"],
+)
+def test_a_shared_inputs_gradient_is_one_product(make, wrap, calls):
+    check(make(), wrap)
+    assert calls.count("concat") == 1
 
 
 def test_an_activation_is_known_by_its_values_under_dynamic_shapes(calls):

@@ -96,9 +96,14 @@ def test_the_products_of_a_sorted_loss(kind):
 
 @pytest.mark.parametrize(
     ("kind", "epilogue"),
-    [("keeping", ("bias", "gelu")), ("keeping_gated", ("silu",)), ("backpropagating", ("silu",))],
+    [
+        ("keeping", ("bias", "gelu")),
+        ("keeping_gated", ("silu",)),
+        ("backpropagating", ("silu",)),
+        ("concat", ()),
+    ],
 )
-def test_the_epilogues_of_training(kind, epilogue):
+def test_the_products_of_training(kind, epilogue):
     call = OPERATIONS[kind].example(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue))
     problem = call.describe(Options("own")).problem
     assert_compiles_cleanly(hopper.kernel(problem, H100, hopper.space(problem, H100)[0]))

@@ -12,6 +12,7 @@ from gemmery.integration import graphs
 from gemmery.integration.aten import TRANSLATORS
 from gemmery.integration.graphs import aten, value
 from gemmery.ops.operation import BY_FUNCTION, Settings
+from gemmery.values.concat import ConcatGemm
 from gemmery.values.problem import GatedGemm
 
 _TRANSLATORS = {getattr(aten, name).default: translate for name, translate in TRANSLATORS.items()}
@@ -134,9 +135,22 @@ def _with_residual(match: Match) -> Match | None:
     return None
 
 
-EPILOGUE_STEPS: list[Callable[[Match], Match | None]] = [
-    _with_bias,
-    _with_activation,
-    _with_gate,
-    _with_residual,
-]
+def _with_product(match: Match) -> Match | None:
+    _, *views = chain = graphs.past_reshapes(match.result)
+    plain = match.settings.function == ConcatGemm.op or (match.is_layer and "bias" not in match.inputs)
+    if not plain or (found := graphs.other_operand(chain[-1], aten.add.Tensor)) is None:
+        return None
+    add, term = found
+    other = product_at(graphs.before_reshapes(term))
+    if not (other and other.is_layer and "bias" not in other.inputs and graphs.only_user(term) is add):
+        return None
+    if (more := graphs.past_reshapes(other.result))[-1] is not term:
+        return None
+    suffix = ConcatGemm.SUFFIXES[len(match.inputs) // 2]
+    inputs = {role + suffix: other.inputs[role] for role in "ab"}
+    return match.extended([*views, *more, add], inputs, function=ConcatGemm.op)
+
+
+Step = Callable[[Match], Match | None]
+EPILOGUE_STEPS: list[Step] = [_with_bias, _with_activation, _with_gate, _with_residual]
+SUM_STEPS: list[Step] = [_with_product for _ in ConcatGemm.SUFFIXES[1:]]

@@ -1,6 +1,6 @@
 """The Inductor pass: puts gemmery's operators in place of the products that it wins, and leaves all else.
 
-What follows a product joins its epilogue, and products that share an input become one.
+What follows a product joins its epilogue, and products that share an input or a sum become one.
 """
 
 import operator
@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from gemmery.integration import graphs, rewriting_float8, rewriting_planes, rewriting_quantized
 from gemmery.integration.graphs import aten, value
-from gemmery.integration.matching import EPILOGUE_STEPS, Match, product_at
+from gemmery.integration.matching import EPILOGUE_STEPS, SUM_STEPS, Match, Step, product_at
 from gemmery.integration.matching_training import Fusion, fusions_at
 from gemmery.ops import compiled, dispatch
 from gemmery.ops.operation import BY_FUNCTION, Settings
@@ -97,9 +97,9 @@ class _Rewriter:
             self.graph.erase_node(node)
             self._erase(tuple(x for x in sources if not x.users and x.target in graphs.DISPOSABLE))
 
-    def _epilogues(self, match: Match) -> Iterator[Match]:
+    def _extensions(self, match: Match, steps: list[Step]) -> Iterator[Match]:
         """Longer and longer ones."""
-        for step in EPILOGUE_STEPS:
+        for step in steps:
             if longer := step(match):
                 if len({self._stretch[x] for x in longer.nodes}) > 1:
                     return
@@ -222,11 +222,12 @@ class _Rewriter:
     def run(self) -> None:
         for match in self._products():
             self.narrow(match)
-        # An activation or a residual saves a pass over memory, so it comes first. A bias alone can wait.
-        for match in self._products():
-            fused = (x for x in reversed([*self._epilogues(match)]) if not x.is_layer)
-            if winner := next((x for x in fused if _winning_plan(x.settings, x.inputs)), None):
-                self.replace(winner)
+        # A sum, an activation or a residual saves a pass over memory, so it comes first. A bias can wait.
+        for steps in (SUM_STEPS, EPILOGUE_STEPS):
+            for match in self._products():
+                fused = (x for x in reversed([*self._extensions(match, steps)]) if not x.is_layer)
+                if winner := next((x for x in fused if _winning_plan(x.settings, x.inputs)), None):
+                    self.replace(winner)
         for match in self._products():
             any(self.fuse(match.result, fusion) for fusion in fusions_at(match))
         siblings = defaultdict(list)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmery.ops import axes
 from gemmery.ops.axes import Axis
+from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import laid_out_like
 from gemmery.ops.gemm import linear
 from gemmery.ops.operation import (
@@ -56,6 +57,10 @@ def multi_linear(
             together = quantized.multi_linear(x, some, their_biases)
             results += together or tuple(linear(x, *pair) for pair in zip(some, their_biases, strict=True))
     return results
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return torch.atleast_2d(x).flatten(0, -2)
 
 
 def _benchmark(p: Product) -> Product:
@@ -182,13 +187,13 @@ class MultiOperation(Operation):
         run: Run,
     ) -> dict[str, Tensor]:
         gemm, found = Settings("gemm", precision=settings.precision), dict(zip(_BIASES, grad, strict=False))
-        for role, part in zip(_WEIGHTS, grad, strict=False):
-            weight = inputs[role]
-            if "a" in wanted:  # each product adds to the one before
-                found["a"] = run(gemm, (part, weight, None, None, None, found.get("a")))
-            if role in wanted:
-                rows = (torch.atleast_2d(x).flatten(0, -2) for x in (part, inputs["a"]))
-                found[role] = laid_out_like(weight.stride(-1), *rows, lambda *pair: run(gemm, pair))  # type: ignore[call-arg]
+        parts = {role: _as_rows(part) for role, part in zip(_WEIGHTS, grad, strict=False)}
+        if "a" in wanted:
+            total = sum_of_products(run, [(x, inputs[role]) for role, x in parts.items()], settings.precision)
+            found["a"] = total.view(*grad[0].shape[:-1], total.shape[1])
+        for role in (role for role in parts if role in wanted):
+            rows = parts[role], _as_rows(inputs["a"])
+            found[role] = laid_out_like(inputs[role].stride(-1), *rows, lambda *pair: run(gemm, pair))
         return found
 
     @classmethod

@@ -87,6 +87,12 @@ def operand_of(tensor: Tensor, batch_stride: int, row_stride: int, col_stride: i
     return Operand(dtype_name(tensor.dtype), *strides, alignment_bytes, conjugate=tensor.is_conj())
 
 
+def matrix_of(tensor: Tensor) -> Operand:
+    """A vector is a row."""
+    matrix = torch.atleast_2d(tensor)
+    return operand_of(tensor, 0, *(matrix.stride(i) * (matrix.shape[i] > 1) for i in (0, 1)))
+
+
 def real_number(function: str, name: str, value: object) -> float:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"gemmery.{function}: {name} must be a real number, not {type(value).__name__}")

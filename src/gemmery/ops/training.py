@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gemmery.ops import dispatch, operator
 from gemmery.ops.activations import ACTIVATE, pre_gradients
+from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import laid_out_like
-from gemmery.ops.operation import Description, Operation, Run, Settings, Shape, Way, operand_of
+from gemmery.ops.operation import Description, Operation, Run, Settings, Shape, Way, matrix_of
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime import torch_private
@@ -54,10 +55,7 @@ class _Training(Operation):
         return ((self.inputs["a"].shape[0], self.inputs["b"].shape[1]),) * (len(self.RESULTS) - (not gated))
 
     def describe(self, options: Options) -> Description:
-        (m, n), operands = self.shapes[0], {}
-        for role, x in self.inputs.items():
-            matrix = torch.atleast_2d(x)
-            operands[role] = operand_of(x, 0, *(matrix.stride(i) * (matrix.shape[i] > 1) for i in (0, 1)))
+        (m, n), operands = self.shapes[0], {role: matrix_of(x) for role, x in self.inputs.items()}
         result = Operand(operands["a"].dtype, 0, n * (m > 1), int(n > 1))
         operands |= dict.fromkeys(self.RESULTS[: len(self.shapes)], result)
         settings = {"activation": self.settings.activation, "batch_invariant": options.batch_invariant}
@@ -120,13 +118,12 @@ class KeepingOperation(_Training):
             parts = pre_gradients(settings.activation, out_grad, inputs["pre"], inputs.get("pre2"))
             grads = [part if x is None else part + x for part, x in zip(parts, grads, strict=True)]
         grads = [torch.zeros_like(inputs["pre"]) if x is None else x for x in grads]
-        found = {"bias": grads[0]}
-        for role, part in zip(cls.PROBLEM.B_ROLES, grads, strict=True):
-            b = inputs[role]
-            if "a" in wanted:  # each product adds to the one before
-                found["a"] = run(_GEMM, (part, b.mT, None, None, None, found.get("a")))
-            if role in wanted:
-                found[role] = laid_out_like(b.stride(-1), inputs["a"], part, lambda *pair: run(_GEMM, pair))
+        found, by_role = {"bias": grads[0]}, dict(zip(cls.PROBLEM.B_ROLES, grads, strict=True))
+        if "a" in wanted:
+            found["a"] = sum_of_products(run, [(part, inputs[role].mT) for role, part in by_role.items()])
+        for role in (role for role in by_role if role in wanted):
+            rows = inputs["a"], by_role[role]
+            found[role] = laid_out_like(inputs[role].stride(-1), *rows, lambda *pair: run(_GEMM, pair))
         return found
 
 

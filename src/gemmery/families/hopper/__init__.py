@@ -14,6 +14,7 @@ from gemmery.search.family import Launch, with_operands_swapped
 from gemmery.values import dtypes
 from gemmery.values.binary import Binary
 from gemmery.values.children import EmbeddedGemm
+from gemmery.values.concat import ConcatGemm
 from gemmery.values.counted import CountedGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
@@ -40,6 +41,7 @@ _DTYPES = {*dtypes.FLOATS, "int8", "float8_e4m3fn", "float8_e5m2"}
 _MOST_BLOCK_SCALED_ROWS = 128
 _AMORTISING_SIZE = 640  # each packed element is then used this many times
 _LEAST_GRAM_DEPTH = 512  # below it, writing the output takes the time, and a triangle saves none of that
+_LEAST_GRAM_FLOPS = 2.5e9  # of a small one. A shorter product is mostly latency.
 # The kernels count rows, tiles and packed vectors in signed 32 bits. Half of that range leaves room for
 # padding, and for the tile that a cluster claims past the last one.
 _INDEX_LIMIT = 2**30
@@ -52,17 +54,21 @@ def _indices_fit(problem: Problem) -> bool:
     return max(problem.m, problem.n, 2 * problem.k, 3 * problem.batch, tiles, vectors) < _INDEX_LIMIT
 
 
-def _weights_match(problem: Problem) -> bool:
-    """One kernel reads all of the weights in one way, and all of the biases."""
-    _, *weights = tma_operands(problem)
+def _operands_match(problem: Problem) -> bool:
+    """One kernel reads each side's operands in one way, and all of the biases."""
+    ways = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
     biases = {x.dtype for part in by_output(problem).values() if (x := part.epilogue.bias)}
-    return len({(x.batches, x.k_major, x.source.dtype) for x in weights}) == 1 and len(biases) <= 1
+    return len(ways) == 2 and len(biases) <= 1
 
 
 def _mirrors(problem: Gram) -> bool:
     """Only 16-bit elements can be stored transposed, and slabs are not triangles."""
     halves = {problem.a.dtype, problem.out.dtype} <= {*dtypes.HALVES}
     return halves and problem.out.col_stride == 1 and not packed_bytes(problem)
+
+
+def _has_whole_stages(problem: ConcatGemm) -> bool:
+    return all(x.k and x.k * x.a.element_bytes % ROW_BYTES == 0 for x in problem.parts.values())
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
@@ -82,21 +88,26 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         return False
     if isinstance(problem, Gram) and not _mirrors(problem):
         return False
-    if isinstance(problem, CountedGemm) and packed_bytes(problem):
+    if isinstance(problem, CountedGemm | ConcatGemm) and packed_bytes(problem):
+        return False
+    if isinstance(problem, ConcatGemm) and not _has_whole_stages(problem):
         return False
     if isinstance(problem, TrainingGemm) and not training.suits(problem):
         return False
-    return problem.k > 0 and _indices_fit(problem) and _weights_match(problem)
+    return problem.k > 0 and _indices_fit(problem) and _operands_match(problem)
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool | None:
-    if isinstance(problem, MultiGemm) and problem.a.dtype in dtypes.HALVES:
+    if isinstance(problem, MultiGemm | ConcatGemm) and problem.a.dtype in dtypes.HALVES:
         return True  # one launch, against PyTorch's one for each weight
     if isinstance(problem, TrainingGemm):
         return training.pays(problem, gpu)
     if problem.block_scaled:  # measured to win where B's bytes set the time
         return problem.m <= _MOST_BLOCK_SCALED_ROWS
-    return problem.k >= _LEAST_GRAM_DEPTH if isinstance(problem, Gram) else None
+    if isinstance(problem, Gram):
+        fills = problem.batch * problem.m * problem.n > gpu.sms * 128 * 128
+        return problem.k >= _LEAST_GRAM_DEPTH and (fills or problem.flops >= _LEAST_GRAM_FLOPS)
+    return None
 
 
 def missing(gpu: Gpu) -> str | None:

@@ -1,8 +1,9 @@
 """How each operand reaches TMA: where it lies, or as a packed copy in the workspace."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gemmery.values.concat import ConcatGemm
 from gemmery.values.operand import Operand
 from gemmery.values.problem import GatedGemm, MultiGemm, Problem
 from gemmery.values.space import round_up
@@ -101,7 +102,10 @@ def _describe(problem: Problem, role: str, lines: int, matrix: Operand) -> TmaOp
 
 @functools.lru_cache(64)
 def tma_operands(problem: Problem) -> tuple[TmaOperand, ...]:
-    """In the order of the kernel's tensor maps: A, each B, and any second A."""
+    """In the order of the kernel's tensor maps: A, each B, and any second A; or one pair after another."""
+    if isinstance(problem, ConcatGemm):
+        parts = problem.parts.items()
+        return tuple(replace(x, role=x.role + suffix) for suffix, part in parts for x in tma_operands(part))
     weights = (
         _describe(problem, role + suffix, part.n, part.operands[role].transposed())
         for suffix, part in by_output(problem).items()

@@ -9,6 +9,7 @@ from gemmery.families.hopper.operands import SwappedGate, by_output
 from gemmery.families.hopper.structs import I32, Divisor, Struct, divisor, struct
 from gemmery.families.hopper.tiling import Tiling
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
+from gemmery.values.concat import ConcatGemm
 from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.gram import Gram
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
@@ -36,6 +37,7 @@ Triangle = struct(
     batch_tiles=Divisor,
 )
 CountedRowsParams = struct("CountedRowsParams", raster=Raster, cluster_rows=Divisor)
+ConcatParams = struct("ConcatParams", raster=Raster, seams=I32 * 2)
 Weight = struct("Weight", first_col=I32, n=I32, out=I32, bias=I32)
 
 
@@ -94,6 +96,11 @@ def _multi_params(problem: Problem, t: Tiling) -> Struct:
     return _multi_params_type(len(weights))(raster=raster(t), weights=weights)
 
 
+def _concat_params(problem: Problem, t: Tiling) -> Struct:
+    assert isinstance(problem, ConcatGemm)
+    return ConcatParams(raster=raster(t), seams=(problem.parts[""].k, problem.k - problem.k3))
+
+
 _DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
 _COUNTED_ROWS = Scheduler(
     "schedulers/counted_rows.cuh",
@@ -112,6 +119,7 @@ SCHEDULERS: dict[type[Problem], Scheduler] = {
     CountedRowsGemm: _COUNTED_ROWS,
     ExponentialGemm: _COUNTED_ROWS,
     CountedKGemm: _DENSE._replace(header="schedulers/counted_k.cuh"),
+    ConcatGemm: Scheduler("schedulers/concat.cuh", lambda _: ConcatParams, _concat_params),
     Gram: Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t)),
     MultiGemm: Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params),
 }

@@ -103,7 +103,7 @@ struct Tile : Coord {
   int m, n;              // where its output's rows and columns end
   int width;             // of its wgmmas
   int k, k_blocks;       // its K range: the first element, and the number of stages
-  int wrap;              // what a WrappingLoader adds to a negative k
+  int2 seams;            // places in K, for a loader that joins several ranges of it
   int a_batch, b_batch;  // which matrix of each operand
   int map;               // which tensor map of B and of the output
   int out, bias;         // indices in `Arguments::data`; the bias's is -1 if there is none

@@ -33,11 +33,11 @@ template <int OPERAND> struct DenseLoader {
 
   // Calls `visit(map, offset, coordinates)` for each TMA box of the stage that starts at element `k`.
   // A box is 128 bytes wide, so an operand whose rows run along M or N takes several.
-  template <class Visit> INLINE void for_each_box(const Tile& tile, int k, Visit visit) const {
+  template <class Visit> INLINE void for_each_box(const Tile& tile, int k, Visit visit, int later_maps = 0) const {
     const int first = OPERAND == A ? tile.row : tile.col, batch = OPERAND == A ? tile.a_batch : tile.b_batch;
     const int count = lines(tile);
     UNROLL for (int i = 0; i < TILES * PLANES; ++i) {
-      const int index = OPERAND == A && i % TILES == 0 ? 0 : 1 + tile.map + i % TILES;
+      const int index = later_maps + (OPERAND == A && i % TILES == 0 ? 0 : 1 + tile.map + i % TILES);
       const TensorMap& whole = index == 0 ? args.a : args.b[index - 1];
       const int z = batch * PLANES + i / TILES, offset = i * (plane_bytes / TILES);
       if constexpr (K_MAJOR) {
