@@ -138,6 +138,12 @@ def test_chunks_add_up(monkeypatch, products, ignored_share):
     assert len(products) == 12
 
 
+@needs_cuda
+@pytest.mark.parametrize("tokens", [2, 64, 65])
+def test_a_few_tokens(tokens):
+    check(*operands(tokens=tokens, ignored_share=0))
+
+
 def test_every_token_ignored():
     x, head, target = operands()
     loss = gemmery.linear_cross_entropy(x, head, target.fill_(-100), reduction="sum")

@@ -161,7 +161,8 @@ def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -
 
 def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     """All but what changes with each call: tensor maps, alpha, beta, addresses and the counter."""
-    stages = int(min(t.stages, t.steps * ceil_div(t.tiles, _clusters(t))))
+    most_steps = t.steps * (2 if isinstance(problem, CountedKGemm) else 1)  # it may take each stage again
+    stages = int(min(t.stages, most_steps * ceil_div(t.tiles, _clusters(t))))
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS
     if has_inbox:
         stages = int(min(stages, (t.free_bytes - t.partial_bytes) // t.stage_bytes))
