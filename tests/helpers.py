@@ -68,8 +68,12 @@ def plans_for(call):
 
 
 def varied_plans(call, each=1):
+    return varied(plans_for(call), each)
+
+
+def varied(plans, each=1):
     """Some Hopper plans for each combination of warpgroups, sharing, splitting and residence."""
-    plans, groups = [plan for plan in plans_for(call) if plan.family == "hopper"], {}
+    plans, groups = [plan for plan in plans if plan.family == "hopper"], {}
     Random(0).shuffle(plans)
     for plan in plans:
         groups.setdefault(

@@ -67,9 +67,9 @@ def operands(spread=2.0, tokens=T, ignored_share=0.7):
     return *(x.bfloat16().requires_grad_() for x in layer), target
 
 
-def exact(x, head, target, temperature=1, weight=None, reduction="mean"):
+def exact(x, head, target, temperature=1, weight=None, **settings):
     logits = F.linear(x.double(), head.double()) / temperature
-    return F.cross_entropy(logits, target, None if weight is None else weight.double(), reduction=reduction)
+    return F.cross_entropy(logits, target, None if weight is None else weight.double(), **settings)
 
 
 def check(x, head, target, function=gemmery.linear_cross_entropy, **settings):
@@ -130,18 +130,24 @@ def test_one_gradient_takes_two_products(products, frozen):
 
 @pytest.mark.parametrize("ignored_share", [0, 0.6, 1] if DEVICE == "cuda" else [0.6])
 def test_chunks_add_up(monkeypatch, products, ignored_share):
-    """The last chunk has a single token, and with enough of them ignored it has no work."""
+    """They span two windows of the sort. The last has a single token, and some may have none that counts."""
     step = 1024 if DEVICE == "cuda" else 3
     monkeypatch.setattr(loss_call.Call, "chunk_tokens", step)
     monkeypatch.setattr(loss_call.Call, "keeps_logits", False)
-    check(*operands(tokens=3 * step + 1, ignored_share=ignored_share))
-    assert len(products) == 12
+    check(*operands(tokens=5 * step + 1, ignored_share=ignored_share))
+    assert len(products) == 18
 
 
 @needs_cuda
 @pytest.mark.parametrize("tokens", [2, 64, 65])
 def test_a_few_tokens(tokens):
     check(*operands(tokens=tokens, ignored_share=0))
+
+
+def test_a_class_as_the_target_to_ignore_and_targets_with_gaps():
+    x, head, target = operands(ignored_share=0)
+    target[1::3] = 77
+    check(x, head, target.repeat_interleave(2)[::2], ignore_index=77)
 
 
 def test_every_token_ignored():
@@ -154,7 +160,7 @@ def test_nan_and_targets_out_of_range_reach_only_their_tokens():
     x, head, target = operands(ignored_share=0)
     with torch.no_grad():
         x[1, 0] = x[2, 0] = torch.nan
-        target[2], target[3], target[4] = -100, V, -1
+        target[2], target[3], target[4] = -100, V, 2**32
         losses = gemmery.linear_cross_entropy(x, head, target, reduction="none")
     assert losses.isnan().nonzero().flatten().tolist() == [1, 3, 4]
 

@@ -15,7 +15,7 @@ from gemmery.ops import loss_sorted, operator
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.gemm import gemm, matmul
 from gemmery.ops.loss_call import Call, Results, options_for
-from gemmery.ops.loss_rows import Criterion, Labels, cross_entropy_
+from gemmery.ops.loss_rows import Criterion, cross_entropy_
 from gemmery.ops.operation import dtype_name, real_number
 from gemmery.ops.options import Using, check_choice
 from gemmery.runtime import planes, torch_private
@@ -25,10 +25,11 @@ from gemmery.values.counted import LEAST_COUNT
 _NAME = "linear_cross_entropy"
 
 
-def _in_order(call: Call, labels: Labels, workspace: Tensor, found: Results) -> None:
-    """Fills in all results but the factor, for any call and any GPU. The softmax is a pass of its own."""
+def _in_order(call: Call, workspace: Tensor, found: Results) -> None:
+    """For any call and any GPU. The softmax is a pass of its own."""
     x, head, step, (tokens, classes) = call.x, call.head, call.chunk_tokens, (len(call.x), len(call.head))
     losses, (wants_x, wants_head, wants_bias) = found.losses, call.wants
+    labels = call.labels(found.factor)
     if wants_bias:
         found.bias_grad.zero_()
     for first in range(0, tokens, step):
@@ -54,14 +55,13 @@ def _compute(*args: Any) -> tuple[Tensor, ...]:
     x, size = call.x, min(call.chunk_tokens, len(call.x))
     workspace = found.held if call.keeps_logits else x.new_empty(size, call.pitch)
     with Using(options_for(x)), torch_private.no_autocast(), torch.no_grad():
-        labels, factor = call.labels()
         if call.sortable and (gpu := loss_sorted.gpu_for(x := x.contiguous(), call.head)):
-            loss_sorted.compute(call._replace(x=x), gpu, labels, workspace, found)
+            loss_sorted.compute(call._replace(x=x), gpu, workspace, found)
         else:
-            _in_order(call, labels, workspace, found)
+            _in_order(call, workspace, found)
         if call.sortable:
             found.x_grad[-1:].zero_()
-    return tuple(found._replace(factor=factor))
+    return tuple(found)
 
 
 def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, classes: int) -> Tensor:

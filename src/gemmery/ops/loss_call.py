@@ -16,7 +16,7 @@ from gemmery.values.space import ceil_div, round_up
 CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its product's time
 _FLOAT16_GAIN = 2.0**14  # lifts a probability of 1e-8 among float16's normal numbers
 # Sorting takes a few passes over the input, and saves one over the logits.
-_LEAST_SORTED_CLASSES, _LEAST_CLASSES_PER_K = 4096, 4
+_LEAST_SORTED_CLASSES, _LEAST_CLASSES_PER_K = 4096, 7
 
 
 def options_for(x: Tensor) -> Options:
@@ -76,8 +76,8 @@ class Call(NamedTuple):
         large = classes >= _LEAST_SORTED_CLASSES and classes >= _LEAST_CLASSES_PER_K * k
         return plain and self.x.dtype == torch.bfloat16 and large and k % 8 == 0
 
-    def labels(self) -> tuple[Labels, Tensor]:
-        """Also the factor that the gradients then lack. A target out of range gets NaN for its weight."""
+    def labels(self, factor: Tensor) -> Labels:
+        """Sets the factor that the gradients then lack. A target out of range gets NaN for its weight."""
         classes, smoothing, wide = len(self.head), self.label_smoothing, self.wide
         inside = self.target.clamp(0, classes - 1)
         own, class_weights = torch.where(inside == self.target, 1.0, math.nan).to(wide), None
@@ -88,15 +88,16 @@ class Call(NamedTuple):
         whole = own + smoothing * (1 if class_weights is None else class_weights.mean()) if smoothing else own
         targets = inside.int().masked_fill_(self.target == self.ignore_index, -1)
 
-        factor = own.new_full((), 1 / self.temperature)
+        factor.fill_(1 / self.temperature)
         gains = torch.ones_like(own) if self.upstream is None else self.upstream.to(wide)
         if self.x.dtype == torch.float16 and len(own):
             largest = (gains * whole).masked_fill(targets < 0, 0).abs().amax().clamp(
                 min=1e-30
             ) / _FLOAT16_GAIN
-            gains, factor = gains / largest, factor * largest
+            gains = gains / largest
+            factor.mul_(largest)
         terms = torch.stack((own, own.new_full((), smoothing / classes).expand_as(own), whole, gains), 1)
-        return Labels(targets, terms, class_weights), factor
+        return Labels(targets, terms, class_weights)
 
 
 class Results(NamedTuple):

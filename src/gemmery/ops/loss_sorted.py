@@ -6,7 +6,9 @@ Tokens are sorted by target, which lets the head's product make up for that row'
 """
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from gemmery import planner
@@ -14,7 +16,7 @@ from gemmery.families import hopper
 from gemmery.families.softmax import sorting
 from gemmery.ops import dispatch, operator
 from gemmery.ops.loss_call import Call, Results
-from gemmery.ops.loss_rows import Labels, launch_for
+from gemmery.ops.loss_rows import launch_for
 from gemmery.ops.operation import operand_of
 from gemmery.ops.options import Options, current_options
 from gemmery.planner import ahead, stored
@@ -34,7 +36,7 @@ def gpu_for(*tensors: Tensor) -> Gpu | None:
         return None
     gpu = dispatch.gpu_for(tensors[0].device, _OWN.backend)
     runs = gpu and gpu.arch == "sm_90" and not hopper.missing(gpu) and triton_kernel.installed()
-    readable = all(x.is_contiguous() and x.numel() and x.data_ptr() % 16 == 0 for x in tensors)
+    readable = all(x.is_contiguous() and x.numel() and not (x.data_ptr() % 16 or x.is_neg()) for x in tensors)
     return gpu if runs and readable else None
 
 
@@ -58,15 +60,23 @@ def multiply(kind: type[CountedGemm], gpu: Gpu, alpha: float = 1, /, **tensors: 
     launch(given, alpha, 1)
 
 
-def compute(call: Call, gpu: Gpu, labels: Labels, workspace: Tensor, found: Results) -> None:
-    """Fills in all results but the factor."""
+def compute(call: Call, gpu: Gpu, workspace: Tensor, found: Results) -> None:
     x, head, step, keeps, gain = call.x, call.head, call.chunk_tokens, call.keeps_logits, 1 / call.temperature
     (tokens, k), classes, most, (wants_x, wants_head, _) = x.shape, len(head), len(workspace), call.wants
+    targets, order, counts = torch.empty_like(found.places), torch.empty_like(found.places), found.counts
     both_rows = found.rows if keeps else x.new_empty(1 + wants_head, most, k)
-    marks, scales, counts = found.places.new_empty(most, 2), found.losses.new_empty(most), found.counts
+    marks, scales = order.new_empty(most, 2), found.losses.new_empty(most)
     sums = scales.new_empty(most, 2 * ceil_div(classes, SUMMED_CLASSES))
-    targets, order = labels.targets.sort(descending=True, stable=True)
+    factors = [scales if t is None else t.float().contiguous() for t in (call.class_weights, call.upstream)]
+    flags = call.class_weights is not None, call.upstream is not None, wants_head, keeps
+    found.factor.fill_(gain)
+
+    def launch(kernel: Any, sizes: tuple[int, ...], *tensors: Tensor, alpha: float = 1) -> None:
+        launch_for(kernel, x.device, gpu, *sizes)(tensors, alpha, 1)
+
     with devices.selected(x.device):
+        given = call.target.contiguous()
+        launch(sorting.sort_tokens, (tokens, step, classes), given, targets, order, alpha=call.ignore_index)
         for first in range(0, tokens, step):
             size = min(step, tokens - first)
             numerators, rows, remainders = (
@@ -74,26 +84,30 @@ def compute(call: Call, gpu: Gpu, labels: Labels, workspace: Tensor, found: Resu
                 both_rows[0, :size],
                 both_rows[-1, :size],
             )
-            gather = launch_for(sorting.gather_rows, x.device, gpu, size, first, tokens, classes, k)
-            gather((x, head, targets, order, found.places, rows, marks, counts), 1, 1)
+            sizes: tuple[int, ...] = size, first, tokens, classes, k
+            launch(sorting.gather_rows, sizes, x, head, targets, order, found.places, rows, marks, counts)
             operands = {"a": rows, "b": head.T, "out": numerators, "counts": counts}
             multiply(ExponentialGemm, gpu, gain * math.log2(math.e), **operands, marks=marks, sums=sums)
-            sizes = size, classes, call.pitch, k
-            normalize = launch_for(sorting.normalize_rows, x.device, gpu, *sizes, wants_head, keeps)
-            read = workspace, sums, marks, order[first:], labels.terms
-            normalize((*read, found.losses, rows, remainders, scales), gain, 1)
+            sizes, read = (
+                (size, classes, call.pitch, k, *flags),
+                (workspace, sums, marks, order[first:], *factors),
+            )
+            launch(sorting.normalize_rows, sizes, *read, found.losses, rows, remainders, scales, alpha=gain)
             if wants_x:
                 out = found.x_grad[first : first + size]
                 multiply(CountedRowsGemm, gpu, a=numerators, b=head, out=out, counts=counts, scale_a=scales)
             if wants_head and not keeps:
-                operands = {
-                    "a": numerators.T,
-                    "b": rows,
-                    "out": found.held,
-                    "counts": counts,
-                    "b2": remainders,
-                }
-                multiply(CountedKGemm, gpu, **operands, **{"c": found.held} if first else {})
+                addend = {"c": found.held} if first else {}
+                multiply(
+                    CountedKGemm,
+                    gpu,
+                    a=numerators.T,
+                    b=rows,
+                    out=found.held,
+                    counts=counts,
+                    b2=remainders,
+                    **addend,
+                )
 
 
 def head_gradient(gpu: Gpu, logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor) -> Tensor:

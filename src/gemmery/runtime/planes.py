@@ -85,7 +85,9 @@ def _is_parameter(x: Tensor) -> bool:
 
 
 def _half_is_free(device: torch.device) -> bool:
-    """PyTorch's allocator holds on to its peak, so this speaks for all of a step that has run before."""
+    """PyTorch's own allocator holds on to its peak, so this speaks for all of a step that has run before."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     return 2 * (total_bytes - free_bytes) <= total_bytes * torch.cuda.get_per_process_memory_fraction(device)
 

@@ -8,6 +8,40 @@ from gemmery.families.rounding import narrow, widen
 
 
 @triton.jit
+def _keys(
+    given: tl.tensor, tokens: tl.tensor, end: tl.tensor, ignore_index: tl.tensor, classes: tl.tensor
+) -> tl.tensor:
+    target = tl.load(given + tokens, tokens < end, 0)
+    key = tl.where((target >= 0) & (target < classes), target, classes).to(tl.int32)
+    return tl.where((target.to(tl.float64) == ignore_index) | (tokens >= end), -1, key)
+
+
+@triton.jit
+def sort_tokens(
+    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
+) -> None:
+    """Each token counts those that go before it. That is one launch, where a radix sort is a dozen."""
+    given, targets, order = tensors
+    all_tokens, window, classes = sizes
+    start, ignore_index = tl.program_id(1) * window, tl.full((), alpha, tl.float64)
+    end = tl.minimum(start + window, all_tokens)
+    tokens = start + tl.program_id(0) * form.block + tl.arange(0, form.block)
+    if form.overlaps:
+        gdc_wait()
+    keys = _keys(given, tokens, end, ignore_index, classes)
+    ahead = tl.zeros((keys.shape[0], 128), tl.int32)
+    for first in range(start, end, 128):
+        others = first + tl.arange(0, 128)
+        earlier = (others[None, :] < tokens[:, None]).to(tl.int32)  # which win ties
+        ahead += (_keys(given, others, end, ignore_index, classes)[None, :] + earlier > keys[:, None]).to(
+            tl.int32
+        )
+    places = start + tl.sum(ahead, 1)
+    tl.store(targets + places, keys, tokens < end)
+    tl.store(order + places, tokens, tokens < end)
+
+
+@triton.jit
 def _count(
     counts: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, first: tl.tensor, form: tl.constexpr
 ) -> None:
@@ -29,7 +63,8 @@ def gather_rows(
     place = first + row
     if form.overlaps:
         gdc_wait()
-    target, token = tl.load(targets + place), tl.load(order + place)
+    key, token = tl.load(targets + place), tl.load(order + place).to(tl.int64)
+    target = tl.minimum(key, classes - 1)
 
     block = tl.arange(0, form.block)
     terms = tl.zeros(block.shape, tl.float32)
@@ -41,11 +76,12 @@ def gather_rows(
         terms += widen(values, tl.float32) * widen(weights, tl.float32)
         tl.store(rows + row.to(tl.int64) * k + cols, values, cols < k)
     offset = tl.where(target >= 0, tl.sum(terms), float("inf"))  # all of whose numerators are zero
+    offset = tl.where(key == classes, float("nan"), offset)
     tl.store(marks + 2 * row, offset.to(tl.int32, bitcast=True))
     tl.store(marks + 2 * row + 1, target)
     tl.store(places + token, tl.where(target >= 0, place, all_tokens))
 
-    before = tl.load(targets + place - 1, row > 0, classes - 1)
+    before = tl.minimum(tl.load(targets + place - 1, row > 0, classes), classes - 1)
     group = tl.where(target >= 0, target // form.counted_classes, -1)
     _count(counts, group, tl.where(before >= 0, before // form.counted_classes, -1), row, first, form)
     if row == tokens - 1:
@@ -71,7 +107,7 @@ def normalize_rows(
     tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
 ) -> None:
     """`alpha` multiplies the logits."""
-    numerators, all_sums, marks, order, terms, losses, rows, remainders, scales = tensors
+    numerators, all_sums, marks, order, class_weights, upstream, losses, rows, remainders, scales = tensors
     classes, pitch, k = sizes
     place, gain = tl.program_id(0).to(tl.int64), tl.full((), alpha, tl.float32)
     tiles, tile = tl.cdiv(classes, form.summed_classes), tl.arange(0, form.most_tiles)
@@ -88,19 +124,21 @@ def normalize_rows(
                 tl.store(row + cols, narrow(tl.zeros(cols.shape, tl.float32), tl.bfloat16), cols < pitch)
     else:
         picked = tl.load(marks + 2 * place).to(tl.float32, bitcast=True)
-        own, upstream = tl.load(terms + 4 * token), tl.load(terms + 4 * token + 3)
+        weight = tl.load(class_weights + target) if form.weighted else 1.0
         offsets = tl.load(sums + 2 * tile + 1, tile < tiles, picked)
         peak = tl.max(offsets)
         others = tl.sum(tl.load(sums + 2 * tile, tile < tiles, 0) * tl.exp((offsets - peak) * gain))
         total = others + tl.exp((picked - peak) * gain)
-        tl.store(losses + token, own * ((peak - picked) * gain + tl.log(total)))
+        tl.store(losses + token, weight * ((peak - picked) * gain + tl.log(total)))
 
         if peak > picked:
             _rescale(row, sums, peak, gain, sizes, form)
         # The target's term is the largest, so the row's scale makes up for its rounding.
         rounded = narrow(-others, tl.bfloat16)
         tl.store(row + target, rounded)
-        scale = own * upstream / total * tl.where(others > 0, -others / widen(rounded, tl.float32), 1)
+        scale = weight / total * tl.where(others > 0, -others / widen(rounded, tl.float32), 1)
+        if form.has_upstream:
+            scale *= tl.load(upstream + token)
     tl.store(scales + place, scale)
     if form.scales_rows:
         for first in range(0, k, form.block):

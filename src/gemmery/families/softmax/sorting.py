@@ -1,10 +1,16 @@
 """The Triton kernels of a loss whose softmax is in its products. All their tensors are contiguous.
 
-Each runs on a chunk of the tokens, once those are sorted. `gather_rows` comes before an `ExponentialGemm`.
+`sort_tokens` runs once, and sorts each window of tokens by falling target. `alpha` is the target to ignore.
+
+    given       int64: each token's target
+    targets     int32: gets them in their new order, with -1 if ignored and `classes` if out of range
+    order       int32: gets the token at each new place
+
+`gather_rows` comes before each chunk's `ExponentialGemm`.
 
     x, head     (all tokens, k) and (classes, k)
-    targets     of all tokens in their new order, as `Rows` describes them
-    order       int64: the token at each new place
+    targets     and
+    order       of all tokens
     places      int32: gets each token's new place, or the number of all tokens if it is ignored
     rows        (tokens, k): gets x in the new order, with zeros for the ignored tokens
     marks       (tokens, 2) and
@@ -15,8 +21,9 @@ Each runs on a chunk of the tokens, once those are sorted. `gather_rows` comes b
     numerators  (tokens, pitch). It fills in each target's element.
     sums, marks that product's
     order       the chunk's
-    terms       of all tokens in their old order, as `Rows` describes them
-    losses      likewise
+    weights     (classes,), read only if `weighted`
+    upstream    the gradient of each token's loss, read only if `has_upstream`
+    losses      of all tokens. Like `upstream`, it has their old order.
     rows        which it may multiply by their scales
     remainders  which then get what rounding takes from them
     scales      (tokens,)
@@ -24,16 +31,17 @@ Each runs on a chunk of the tokens, once those are sorted. `gather_rows` comes b
 
 from dataclasses import dataclass
 
-from gemmery.runtime import triton_kernel
-from gemmery.runtime.triton_kernel import Call, Varying
+from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.values.counted import COUNTED_CLASSES, LEAST_COUNT, SUMMED_CLASSES
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
 from gemmery.values.space import ceil_div
 
-_MODULE, _BLOCK, _WARPS = "gemmery.families.softmax.sorted_kernels", 2048, 4
+_MODULE, _WARPS = "gemmery.families.softmax.sorted_kernels", 4
+_SORTED_TOKENS = 16  # by one block
+_WINDOW_CHUNKS = 4  # sorting takes the square of a window's tokens
 _HALF = Operand("bfloat16", 0, 0, 1)
-_FLOAT, _INT, _LONG = (Operand(dtype, 0, 0, 1, 8) for dtype in ("float32", "int32", "int64"))
+_FLOAT, _INT, _LONG = (Operand(dtype, 0, 0, 1, 4) for dtype in ("float32", "int32", "int64"))
 
 
 @dataclass(frozen=True)
@@ -42,26 +50,35 @@ class Form:
 
     overlaps: bool
     most_tiles: int = 0
+    weighted: bool = False
+    has_upstream: bool = False
     scales_rows: bool = False
     clears: bool = False  # the numerators of ignored tokens, which the product may have skipped
-    block: int = _BLOCK
+    block: int = 2048
     least_count: int = LEAST_COUNT
     counted_classes: int = COUNTED_CLASSES
     summed_classes: int = SUMMED_CLASSES
 
 
-def gather_rows(gpu: Gpu, tokens: int, first: int, all_tokens: int, classes: int, k: int) -> Call:
-    tensors = _HALF, _HALF, _INT, _LONG, _INT, _HALF, _INT, _INT
-    sizes = *map(Varying, (tokens, first, all_tokens, classes)), k
-    return Call(
-        _MODULE, "gather_rows", tensors, sizes, Form(triton_kernel.overlaps(gpu)), (tokens, 1, 1), _WARPS, 1
+def sort_tokens(gpu: Gpu, all_tokens: int, chunk_tokens: int, classes: int) -> Call:
+    window = min(_WINDOW_CHUNKS * chunk_tokens, all_tokens)
+    sizes, form = (
+        tuple(map(Varying, (all_tokens, window, classes))),
+        Form(overlaps(gpu), block=_SORTED_TOKENS),
     )
+    grid = ceil_div(window, _SORTED_TOKENS), ceil_div(all_tokens, window), 1
+    return Call(_MODULE, "sort_tokens", (_LONG, _INT, _INT), sizes, form, grid, _WARPS, 1)
 
 
-def normalize_rows(
-    gpu: Gpu, tokens: int, classes: int, pitch: int, k: int, scales_rows: bool, clears: bool
-) -> Call:
-    tensors = _HALF, _FLOAT, _INT, _LONG, _FLOAT, _FLOAT, _HALF, _HALF, _FLOAT
+def gather_rows(gpu: Gpu, tokens: int, first: int, all_tokens: int, classes: int, k: int) -> Call:
+    tensors = _HALF, _HALF, _INT, _INT, _INT, _HALF, _INT, _INT
+    sizes = *map(Varying, (tokens, first, all_tokens, classes)), k
+    return Call(_MODULE, "gather_rows", tensors, sizes, Form(overlaps(gpu)), (tokens, 1, 1), _WARPS, 1)
+
+
+def normalize_rows(gpu: Gpu, tokens: int, classes: int, pitch: int, k: int, *flags: bool) -> Call:
+    """The flags are those of `Form`, from `weighted` to `clears`."""
+    tensors = _HALF, _FLOAT, _INT, _INT, _FLOAT, _FLOAT, _FLOAT, _HALF, _HALF, _FLOAT
     most_tiles = 1 << (ceil_div(classes, SUMMED_CLASSES) - 1).bit_length()
-    form = Form(triton_kernel.overlaps(gpu), most_tiles, scales_rows, clears)
+    form = Form(overlaps(gpu), most_tiles, *flags)
     return Call(_MODULE, "normalize_rows", tensors, (classes, pitch, k), form, (tokens, 1, 1), _WARPS, 1)
