@@ -135,7 +135,8 @@ def curves(plot: Path) -> str:
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).long().cuda()
     starts = torch.randint(len(text) - 256, (CURVE_STEPS, 32, 1), device="cuda")
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, **sizes)).cuda().train()
+    # Most classes never occur. They make the head large enough for the softmax to go into its products.
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=4096, **sizes)).cuda().train()
 
     def train(learner: nn.Module, autocasts: bool = True) -> Tensor:
         optimizer, found = torch.optim.AdamW(learner.parameters(), 5e-4, (0.9, 0.95)), []

@@ -213,6 +213,26 @@ def test_the_triton_kernels(arch, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+SORTED_LOSS = """
+from gemmery.bench.inspection import parse_target
+from gemmery.families.softmax import sorting
+from gemmery.runtime import triton_compiler
+
+gpu = parse_target("sm_90")
+for call in (
+    sorting.sort_tokens(gpu, 5000, 2560, 50257),
+    sorting.gather_rows(gpu, 2560, 0, 5000, 50257, 768),
+    sorting.normalize_rows(gpu, 2560, 50257, 50304, 768, True, True, True, True),
+):
+    print(triton_compiler.binary(call, gpu).name)
+"""
+
+
+def test_the_triton_kernels_of_a_sorted_loss():
+    done = python("-c", SORTED_LOSS)
+    assert done.stdout.split() == ["sort_tokens", "gather_rows", "normalize_rows"], done.stderr
+
+
 PLANS_OF_PLANS = """
 import sys
 from gemmery import planner

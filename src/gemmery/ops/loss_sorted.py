@@ -6,7 +6,7 @@ Tokens are sorted by target, which lets the head's product make up for that row'
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -60,54 +60,66 @@ def multiply(kind: type[CountedGemm], gpu: Gpu, alpha: float = 1, /, **tensors: 
     launch(given, alpha, 1)
 
 
+class _Softmax:
+    """Sorts a call's tokens, and then takes them a chunk at a time through one set of buffers."""
+
+    def __init__(self, call: Call, gpu: Gpu, workspace: Tensor, found: Results) -> None:
+        self.call, self.gpu, self.workspace, self.found = call, gpu, workspace, found
+        (tokens, k), classes, most = call.x.shape, len(call.head), len(workspace)
+        self.targets, self.order = torch.empty_like(found.places), torch.empty_like(found.places)
+        self.rows = found.rows if call.keeps_logits else call.x.new_empty(1 + call.wants[1], most, k)
+        self.marks, self.scales = found.places.new_empty(most, 2), found.losses.new_empty(most)
+        self.sums = self.scales.new_empty(most, 2 * ceil_div(classes, SUMMED_CLASSES))
+        self.weights = [
+            t if t is None else t.float().contiguous() for t in (call.class_weights, call.upstream)
+        ]
+        sort = self._launch(sorting.sort_tokens, tokens, call.chunk_tokens, classes)
+        sort((call.target.contiguous(), self.targets, self.order), call.ignore_index, 1)
+
+    def _launch(self, kernel: Callable[..., triton_kernel.Call], *settings: int) -> Launch:
+        return launch_for(kernel, self.workspace.device, self.gpu, *settings)
+
+    def chunk(self, first: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Its numerators, and for the head's gradient its scaled rows and their remainders."""
+        call, found, marks, gain = self.call, self.found, self.marks, 1 / self.call.temperature
+        (tokens, k), classes = call.x.shape, len(call.head)
+        numerators, rows, remainders = (
+            self.workspace[:size, :classes],
+            self.rows[0, :size],
+            self.rows[-1, :size],
+        )
+
+        gather = self._launch(sorting.gather_rows, size, first, tokens, classes, k)
+        gather((call.x, call.head, self.targets, self.order, found.places, rows, marks, found.counts), 1, 1)
+        operands = {"a": rows, "b": call.head.T, "out": numerators, "counts": found.counts}
+        multiply(ExponentialGemm, self.gpu, gain * math.log2(math.e), **operands, marks=marks, sums=self.sums)
+
+        flags = *(t is not None for t in self.weights), call.wants[1], call.keeps_logits
+        normalize = self._launch(sorting.normalize_rows, size, classes, call.pitch, k, *flags)
+        read = self.sums, marks, self.order[first:], *(self.scales if t is None else t for t in self.weights)
+        normalize((numerators, *read, found.losses, rows, remainders, self.scales), gain, 1)
+        return numerators, rows, remainders
+
+
 def compute(call: Call, gpu: Gpu, workspace: Tensor, found: Results) -> None:
-    x, head, step, keeps, gain = call.x, call.head, call.chunk_tokens, call.keeps_logits, 1 / call.temperature
-    (tokens, k), classes, most, (wants_x, wants_head, _) = x.shape, len(head), len(workspace), call.wants
-    targets, order, counts = torch.empty_like(found.places), torch.empty_like(found.places), found.counts
-    both_rows = found.rows if keeps else x.new_empty(1 + wants_head, most, k)
-    marks, scales = order.new_empty(most, 2), found.losses.new_empty(most)
-    sums = scales.new_empty(most, 2 * ceil_div(classes, SUMMED_CLASSES))
-    factors = [scales if t is None else t.float().contiguous() for t in (call.class_weights, call.upstream)]
-    flags = call.class_weights is not None, call.upstream is not None, wants_head, keeps
-    found.factor.fill_(gain)
-
-    def launch(kernel: Any, sizes: tuple[int, ...], *tensors: Tensor, alpha: float = 1) -> None:
-        launch_for(kernel, x.device, gpu, *sizes)(tensors, alpha, 1)
-
-    with devices.selected(x.device):
-        given = call.target.contiguous()
-        launch(sorting.sort_tokens, (tokens, step, classes), given, targets, order, alpha=call.ignore_index)
+    tokens, step, counts, (wants_x, wants_head, _) = len(call.x), call.chunk_tokens, found.counts, call.wants
+    found.factor.fill_(1 / call.temperature)
+    with devices.selected(call.x.device):
+        softmax = _Softmax(call, gpu, workspace, found)
         for first in range(0, tokens, step):
-            size = min(step, tokens - first)
-            numerators, rows, remainders = (
-                workspace[:size, :classes],
-                both_rows[0, :size],
-                both_rows[-1, :size],
-            )
-            sizes: tuple[int, ...] = size, first, tokens, classes, k
-            launch(sorting.gather_rows, sizes, x, head, targets, order, found.places, rows, marks, counts)
-            operands = {"a": rows, "b": head.T, "out": numerators, "counts": counts}
-            multiply(ExponentialGemm, gpu, gain * math.log2(math.e), **operands, marks=marks, sums=sums)
-            sizes, read = (
-                (size, classes, call.pitch, k, *flags),
-                (workspace, sums, marks, order[first:], *factors),
-            )
-            launch(sorting.normalize_rows, sizes, *read, found.losses, rows, remainders, scales, alpha=gain)
+            numerators, rows, remainders = softmax.chunk(first, min(step, tokens - first))
             if wants_x:
-                out = found.x_grad[first : first + size]
-                multiply(CountedRowsGemm, gpu, a=numerators, b=head, out=out, counts=counts, scale_a=scales)
-            if wants_head and not keeps:
-                addend = {"c": found.held} if first else {}
-                multiply(
-                    CountedKGemm,
-                    gpu,
-                    a=numerators.T,
-                    b=rows,
-                    out=found.held,
-                    counts=counts,
-                    b2=remainders,
-                    **addend,
-                )
+                operands = {"a": numerators, "b": call.head, "out": found.x_grad[first : first + len(rows)]}
+                multiply(CountedRowsGemm, gpu, **operands, counts=counts, scale_a=softmax.scales)
+            if wants_head and not call.keeps_logits:
+                operands = {
+                    "a": numerators.T,
+                    "b": rows,
+                    "out": found.held,
+                    "counts": counts,
+                    "b2": remainders,
+                }
+                multiply(CountedKGemm, gpu, **operands, **{"c": found.held} if first else {})
 
 
 def head_gradient(gpu: Gpu, logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor) -> Tensor:

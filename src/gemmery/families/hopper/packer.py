@@ -34,12 +34,12 @@ class Packer:
             driver.launcher(driver.load(cubin, name), parameters, blocks, threads)
             for name, blocks, threads in packing.kernels(self._problem, operands)
         ]
-        write = functools.partial(struct.Struct(f"{len(chosen)}P").pack_into, parameters.memory)
-        indices, copies_at = [self._indices[i] for i in chosen], packing.PackArguments.copies.offset
+        write = functools.partial(struct.Struct("2P").pack_into, parameters.memory)
+        jobs = [(job * packing.PackJob.size_bytes(), self._indices[i]) for job, i in enumerate(chosen)]
 
         def pack(pointers: list[int], copies: list[Tensor]) -> None:
-            write(0, *[pointers[i] for i in indices])
-            write(copies_at, *[copy.data_ptr() for copy in copies])
+            for (job_at, index), copy in zip(jobs, copies, strict=True):
+                write(job_at, pointers[index], copy.data_ptr())
             for step in steps:
                 step()
 

@@ -12,6 +12,8 @@ _MOST_SHARED_BYTES = 1 << 30  # of a product's planes. Sharing needs them whole,
 
 PackJob = struct(
     "PackJob",
+    operand=POINTER,
+    copy=POINTER,
     source=Strides,
     exponents_at=I64,
     pitch_bytes=I64,
@@ -21,7 +23,7 @@ PackJob = struct(
     k_major=I32,
     blocks=I32,
 )
-PackArguments = struct("PackArguments", operands=POINTER * 3, copies=POINTER * 3, jobs=PackJob * 3)
+PackArguments = struct("PackArguments", jobs=PackJob * 3)
 
 
 def packed(problem: Problem) -> list[TmaOperand]:

@@ -29,13 +29,12 @@ def sort_tokens(
     if form.overlaps:
         gdc_wait()
     keys = _keys(given, tokens, end, ignore_index, classes)
-    ahead = tl.zeros((keys.shape[0], 128), tl.int32)
-    for first in range(start, end, 128):
-        others = first + tl.arange(0, 128)
+    ahead = tl.zeros((keys.shape[0], 512), tl.int32)
+    for first in range(start, end, 512):
+        others = first + tl.arange(0, 512)
         earlier = (others[None, :] < tokens[:, None]).to(tl.int32)  # which win ties
-        ahead += (_keys(given, others, end, ignore_index, classes)[None, :] + earlier > keys[:, None]).to(
-            tl.int32
-        )
+        their_keys = _keys(given, others, end, ignore_index, classes)
+        ahead += (their_keys[None, :] + earlier > keys[:, None]).to(tl.int32)
     places = start + tl.sum(ahead, 1)
     tl.store(targets + places, keys, tokens < end)
     tl.store(order + places, tokens, tokens < end)
@@ -146,6 +145,5 @@ def normalize_rows(
             scaled = widen(tl.load(rows + place * k + at, at < k, 0), tl.float32) * scale
             kept = narrow(scaled, tl.bfloat16)
             tl.store(rows + place * k + at, kept, at < k)
-            tl.store(
-                remainders + place * k + at, narrow(scaled - widen(kept, tl.float32), tl.bfloat16), at < k
-            )
+            lost = narrow(scaled - widen(kept, tl.float32), tl.bfloat16)
+            tl.store(remainders + place * k + at, lost, at < k)

@@ -9,6 +9,8 @@
 
 // One operand, seen as the rows of its copy. One of the two axes is K.
 struct PackJob {
+  const Element* operand;
+  char* copy;
   Strides source;
   i64 exponents_at;  // in its copy, after the planes
   i64 pitch_bytes;
@@ -18,8 +20,6 @@ struct PackJob {
 };
 
 struct PackArguments {
-  const Element* operands[3];
-  char* copies[3];
   PackJob jobs[3];
 };
 
@@ -112,9 +112,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
   // Two rows of an embedded operand's copy come from one complex row.
   const bool complex = EMBEDDED_B && blockIdx.y == 1;
   const i64 offset = batch * job.source.batch + (row & ~int(complex)) * job.source.row + col * job.source.col;
-  const Element* from = args.operands[blockIdx.y] + offset;
-  char* copy = args.copies[blockIdx.y];
-  char* to = copy + batch * PLANES * plane_bytes + row * job.pitch_bytes + 16 * (i64)vector;
+  const Element* from = job.operand + offset;
+  char* to = job.copy + batch * PLANES * plane_bytes + row * job.pitch_bytes + 16 * (i64)vector;
   // At the two ends of an operand, an aligned vector could reach outside its memory.
   const i64 span = (job.batches - 1) * job.source.batch + (job.rows - 1 - complex) * job.source.row + job.cols;
   const bool at_an_end = offset < VECTOR || offset + (READS + 1) * VECTOR > span;
@@ -138,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
         float x = complex && row % 2 ? four[(i ^ 1) % 4] : four[i % 4];
         if (complex) x = job.k_major ? with_embedded_sign(x, i, row) : with_embedded_sign(x, row, i);
         if constexpr (SCALED_PLANES) {
-          const int* exponents = (const int*)(copy + job.exponents_at);
+          const int* exponents = (const int*)(job.copy + job.exponents_at);
           const i64 line = job.k_major ? (i64)batch * job.rows + row
                                        : (i64)batch * job.cols + min(col + i, job.cols - 1);
           const float scaled = times_power_of_two(x, -exponents[line]);
@@ -151,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const __grid_constant
       write_planes(values, to, plane_bytes);
     }
   }
-  if constexpr (BLOCK_EXPONENTS) write_block_exponent((unsigned char*)copy + job.exponents_at, peak);
+  if constexpr (BLOCK_EXPONENTS) write_block_exponent((unsigned char*)job.copy + job.exponents_at, peak);
 }
 
 #if SCALED_PLANES
@@ -173,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(1024) find_exponents(const __grid_c
   wait_for_previous_kernel();
   if (batch >= job.batches) return;
 
-  const Element* line = args.operands[blockIdx.y] + batch * job.source.batch + min(first + mine, lines - 1) * line_step;
+  const Element* line = job.operand + batch * job.source.batch + min(first + mine, lines - 1) * line_step;
   u32 peak = 0;
   ROLLED for (int k = lane; k < depth; k += 8 * LANES) {
     UNROLL for (int i = 0; i < 8; ++i)
@@ -183,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(1024) find_exponents(const __grid_c
   if (k_step != 1 || lane % 32 == 0) atomicMax(&peaks[mine], peak);
   __syncthreads();
   if (threadIdx.x < LINES && first + threadIdx.x < lines) {
-    int* exponents = (int*)(args.copies[blockIdx.y] + job.exponents_at) + (i64)batch * lines;
+    int* exponents = (int*)(job.copy + job.exponents_at) + (i64)batch * lines;
     exponents[first + threadIdx.x] = max(peaks[threadIdx.x] >> 23, 1u) - 127 - 14;
   }
 }
