@@ -1,6 +1,9 @@
 """Triton's interpreter, which runs the portable kernels on a machine without a GPU.
 
 It must be switched on before Triton is imported, so it is a mode of the whole process.
+
+It gives a comparison of scalars their dtype when it broadcasts it, and Triton 3.9 refuses that as a mask. So
+kernels write `x[None] < y` in a block's mask, which compiles to the same code.
 """
 
 import os

@@ -97,7 +97,8 @@ def cross_entropy(
             raw = _block(row, last, sizes, form)[1]
             for done in range(form.block, last + 2 * form.block, form.block):
                 next_cols = (last - done) + tl.arange(0, form.block)
-                next_raw = tl.load(row + next_cols, done <= last, 0, eviction_policy="evict_first")
+                remains = tl.full((1,), done, tl.int32) <= last
+                next_raw = tl.load(row + next_cols, remains, 0, eviction_policy="evict_first")
                 z, slope = _squashed(raw, scalars, form)
                 here = (last - done + form.block) + tl.arange(0, form.block)
                 grad = share * tl.exp(z - peak) - tl.where(here == target, own, 0)

@@ -69,7 +69,7 @@ def gather_rows(
     terms = tl.zeros(block.shape, tl.float32)
     for start in range(0, k, form.block):
         cols = start + block
-        wanted = (cols < k) & (target >= 0)
+        wanted = (cols < k) & (target[None] >= 0)
         values = tl.load(x + token * k + cols, wanted, 0)
         weights = tl.load(head + target.to(tl.int64) * k + cols, wanted, 0)
         terms += widen(values, tl.float32) * widen(weights, tl.float32)

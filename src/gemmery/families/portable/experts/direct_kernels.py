@@ -38,7 +38,7 @@ def up(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, 
     )
     take_turn(form)
     expert = tl.load(tensors[4] + pair)
-    read = (cols < width) & (expert >= 0) & (expert < sizes[3])
+    read = (cols < width) & (expert[None] >= 0) & (expert[None] < sizes[3])
     token = tensors[0] + (pair // form.top).to(tl.int64) * sizes[5]
     gates, ups = _column(tensors, sizes, 1, expert, cols), _column(tensors, sizes, 1, expert, cols + width)
 

@@ -83,9 +83,8 @@ def collect(
     top: tl.constexpr = form.top
     for slot in tl.static_range(top):
         place = tl.load(places + token * top + slot)
-        row = wide(
-            tl.load(rows + place.to(tl.int64) * sizes[1] + cols * sizes[2], inside & (place >= 0), 0.0)
-        )
+        read = inside & (place[None] >= 0)
+        row = wide(tl.load(rows + place.to(tl.int64) * sizes[1] + cols * sizes[2], read, 0.0))
         if len(tensors) > 3:
             row *= wide(tl.load(tensors[3] + token * top + slot, place >= 0, 0.0))
         total += row

@@ -56,7 +56,7 @@ def _compute_tile(
         tl.arange(0, form.tile_k),
     )
     # Past the last group nothing is read, and so zeros are written.
-    real = group < sizes[3]
+    real = group[None] < sizes[3]
     rows_read, cols_read = (rows < end) & real, (cols < sizes[1]) & real
     sources = rows
     if form.order > 0:
@@ -69,7 +69,7 @@ def _compute_tile(
     acc = tl.full((form.tile_m, form.tile_n), 0, wide)
     up_acc, step = acc, tl.full((), form.tile_k, tl.int64)
     # At least one step: a path around the loop can make ptxas run Hopper's wgmmas one at a time.
-    for done in range(0, tl.maximum(tl.where(real, terms, 0), 1), form.tile_k):
+    for done in range(0, tl.maximum(tl.where(group < sizes[3], terms, 0), 1), form.tile_k):
         ks_inside = ks < terms - done
         left = tl.load(a, rows_read[:, None] & ks_inside[None, :], 0.0)
         b_inside = ks_inside[:, None] & cols_read[None, :]
