@@ -21,8 +21,8 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
 from gemmery.values.problem import Gemm
 
-Call = Callable[[Inputs, Tensor | None, float, float], Any]  # takes the inputs, out, alpha and beta
-Runner = Callable[[Settings, Inputs, Tensor | None, float, float], Any]  # such as `run`
+Call = Callable[..., Any]  # takes the inputs, out and the scalars
+Runner = Callable[..., Any]  # such as `run`
 
 _MOST_CALLS = 8192  # prepared calls that a thread keeps; each takes a few kilobytes
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -72,13 +72,13 @@ def remember(key: Any, call: Any) -> Any:
     return call
 
 
-def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
+def run(settings: Settings, inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
     """The result, or None wherever `key_of` gives that, as for a tensor that needs a gradient."""
     if (key := key_of(settings, inputs, out)) is None:
         return None
     call = thread.calls.get(key) or remember(key, prepare(Operation.of(settings, inputs, out)))
     try:
-        return call(inputs, out, alpha, beta)
+        return call(inputs, out, *scalars)
     except torch.OutOfMemoryError:
         options = current_options()
         if not policy.may_retreat(options.backend, options.batch_invariant):
@@ -86,7 +86,7 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, be
     # PyTorch's kernels need no workspace. Later calls stay with them, since each failure empties its cache.
     operation = Operation.of(settings, inputs, out)
     call = vendor_call(operation, operation.pytorch(options))
-    result = call(inputs, out, alpha, beta)
+    result = call(inputs, out, *scalars)
     remember(key, call)
     return result
 
@@ -191,12 +191,12 @@ def prepare(operation: Operation, usual: Callable[[Operation], Call] = lambda x:
     settings = operation.settings
     calls: dict[bool, Call] = {}
 
-    def comparing(inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
+    def comparing(inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
         same = inputs[0].data_ptr() == inputs[1].data_ptr()
         if same not in calls:
             now = Operation.of(settings, inputs, out)
             calls[same] = gram.prepare() if same and (gram := choose_gram(now)) else usual(now)
-        return calls[same](inputs, out, alpha, beta)
+        return calls[same](inputs, out, *scalars)
 
     return comparing
 
@@ -204,18 +204,18 @@ def prepare(operation: Operation, usual: Callable[[Operation], Call] = lambda x:
 def vendor_call(operation: Operation, way: Way) -> Call:
     compute, into, like = way.compute, way.into, operation.out
     if operation.SEVERAL:
-        return lambda inputs, _, alpha, beta: tuple(x.contiguous() for x in compute(inputs, alpha, beta))
+        return lambda inputs, _, *scalars: tuple(x.contiguous() for x in compute(inputs, *scalars))
     if like is None:
-        return lambda inputs, _, alpha, beta: compute(inputs, alpha, beta).contiguous()
+        return lambda inputs, _, *scalars: compute(inputs, *scalars).contiguous()
     clashes = (
         _clash_test(operation, like) if into and type(like) in PLAIN_TYPES and like.is_contiguous() else None
     )
 
-    def writing(inputs: Inputs, out: Any, alpha: float, beta: float) -> Tensor:
+    def writing(inputs: Inputs, out: Any, *scalars: float) -> Tensor:
         if into and clashes and not clashes(inputs, out):
             into(inputs, out)
             return out
-        return out.copy_(compute(inputs, alpha, beta))
+        return out.copy_(compute(inputs, *scalars))
 
     return writing
 
@@ -223,10 +223,10 @@ def vendor_call(operation: Operation, way: Way) -> Call:
 def _gathering_call(operation: Operation, scattered: frozenset[str]) -> Call:
     """Copies the operands whose batches no single stride reaches, as `torch.matmul` does, and starts over."""
 
-    def call(inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
+    def call(inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
         pairs = zip(operation.INPUTS, inputs, strict=False)
         gathered = [operation.gathered(role, x) if role in scattered else x for role, x in pairs]
-        result = run(operation.settings, gathered, None, alpha, beta)
+        result = run(operation.settings, gathered, None, *scalars)
         return result if out is None else out.copy_(result)
 
     return call
@@ -236,30 +236,30 @@ def _own_call(operation: Operation, launch: Launch) -> Call:
     device, settings = operation.device, operation.settings
     allocate, *further = (devices.allocator(shape, operation.dtype, device) for shape in operation.shapes)
 
-    def allocating(inputs: Inputs, _: Tensor | None, alpha: float, beta: float) -> Tensor:
+    def allocating(inputs: Inputs, _: Tensor | None, *scalars: float) -> Tensor:
         a, b, *rest = inputs
         out = allocate()
-        launch((a, b, out, *[x for x in rest if x is not None]) if rest else (a, b, out), alpha, beta)
+        launch((a, b, out, *[x for x in rest if x is not None]) if rest else (a, b, out), *scalars)
         return out
 
-    def allocating_several(inputs: Inputs, _: Tensor | None, alpha: float, beta: float) -> tuple[Tensor, ...]:
+    def allocating_several(inputs: Inputs, _: Tensor | None, *scalars: float) -> tuple[Tensor, ...]:
         a, b, *rest = inputs
         out, others = allocate(), [allocate_other() for allocate_other in further]
-        launch((a, b, out, *[x for x in rest if x is not None], *others), alpha, beta)
+        launch((a, b, out, *[x for x in rest if x is not None], *others), *scalars)
         return out, *others
 
     if operation.out is None:
         return devices.pinned_to(device, allocating_several if operation.SEVERAL else allocating)
     clashes = _clash_test(operation, operation.out)
 
-    def writing(inputs: Inputs, out: Any, alpha: float, beta: float) -> Tensor:
+    def writing(inputs: Inputs, out: Any, *scalars: float) -> Tensor:
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(
                 f"gemmery.{settings.function}: out is an inference tensor, and inference mode is off"
             )
         if clashes(inputs, out):
-            return out.copy_(run(settings, inputs, None, alpha, beta))
-        launch((*inputs[:2], out, *[x for x in inputs[2:] if x is not None]), alpha, beta)
+            return out.copy_(run(settings, inputs, None, *scalars))
+        launch((*inputs[:2], out, *[x for x in inputs[2:] if x is not None]), *scalars)
         torch.autograd.graph.increment_version(out)
         return out
 

@@ -67,7 +67,7 @@ class Description(NamedTuple):
 class Way(NamedTuple):
     """PyTorch's way to a result."""
 
-    compute: Callable[[Inputs, float, float], Any]  # takes the inputs, alpha and beta
+    compute: Callable[..., Any]  # takes the inputs and the scalars
     direct: bool = True  # PyTorch has a kernel for the product, so that nothing is widened first
     into: Callable[[Inputs, Tensor], object] | None = None  # the same without a temporary result
     # What tools race against, if `compute` pays for promises that PyTorch's own call does not make.

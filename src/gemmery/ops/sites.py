@@ -40,13 +40,13 @@ def fixed_runner() -> dispatch.Runner:
     """`run` for a place in compiled code whose tensors always have the same sizes, strides and dtypes."""
     last = threading.local()
 
-    def run_fixed(settings: Settings, inputs: Inputs, out: Tensor | None, alpha: float, beta: float) -> Any:
+    def run_fixed(settings: Settings, inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
         if (state := _state(inputs)) and getattr(last, "state", None) == state:
             try:
-                return last.call(inputs, out, alpha, beta)
+                return last.call(inputs, out, *scalars)
             except torch.OutOfMemoryError:
                 pass
-        result = dispatch.run(settings, inputs, out, alpha, beta)
+        result = dispatch.run(settings, inputs, out, *scalars)
         if state and (call := dispatch.prepared(settings, inputs, out)):
             last.state, last.call = state, call
         return result

@@ -56,20 +56,19 @@ def compiled(call: Call, gpu: Gpu) -> Any:
     function, types = function_of(call), size_types(call)
     signature = {
         "tensors": tuple("*" + _TRITON_TYPES[operand.dtype] for operand in call.tensors),
-        "alpha": "fp64",
-        "beta": "fp64",
+        "scalars": ("fp64",) * call.scalars,
         "sizes": tuple(name for name, _ in types),
         "form": "constexpr",
     }
-    for name, (index, *_, box) in zip(function.arg_names[5:], call.descriptors, strict=True):
+    for name, (index, *_, box) in zip(function.arg_names[4:], call.descriptors, strict=True):
         signature[name] = f"tensordesc<{_TRITON_TYPES[call.tensors[index].dtype]}{list(box)}>"
-    constants = {(3, i): 1 for i, (name, _) in enumerate(types) if name == "constexpr"} | {(4,): call.form}
+    constants = {(2, i): 1 for i, (name, _) in enumerate(types) if name == "constexpr"} | {(3,): call.form}
     attributes = {
         (0, i): [["tt.divisibility", operand.alignment_bytes]] + [["tt.pointer_range", 32]] * call.near
         for i, operand in enumerate(call.tensors)
     }
     attributes |= {
-        (3, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1
+        (2, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1
     }
     target = None  # the current device
     if gpu.generation:
@@ -103,7 +102,7 @@ def cubin(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
     boxes = [(x.tensor, x.box) for x in call.descriptors]
     inputs = (_fingerprint(call.module), gpu.arch, call.module, call.name, pointers, boxes, size_types(call))
     make = functools.partial(_entry, call, gpu)
-    line, code = cache.fetch((*inputs, call.form, call.options), make).split(b"\n", 1)
+    line, code = cache.fetch((*inputs, call.scalars, call.form, call.options), make).split(b"\n", 1)
     facts = json.loads(line)
     _check_room(call, gpu, facts["shared_bytes"])
     return facts, code

@@ -30,7 +30,7 @@ class Descriptor(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """A call of `module.name(tensors, alpha, beta, sizes, form, *descriptors)`. `form` is a constant."""
+    """A call of `module.name(tensors, scalars, sizes, form, *descriptors)`. `form` is a constant."""
 
     module: str
     name: str
@@ -43,6 +43,7 @@ class Call:
     hints: tuple[tuple[str, int], ...] = ()  # further options, for AMD's compiler
     near: bool = False  # no tensor spans 2 GiB, which lets AMD's buffer instructions address and mask them
     descriptors: tuple[Descriptor, ...] = ()
+    scalars: int = 2  # how many of a launch's it takes, as float64
 
     @property
     def options(self) -> dict[str, int]:

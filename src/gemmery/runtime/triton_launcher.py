@@ -63,7 +63,7 @@ def _through_driver(call: Call, gpu: Gpu) -> Launch:
     facts, code = cubin(call, gpu)
     types = [name for name, _ in size_types(call)]
     sizes = [size for size, name in zip(call.sizes, types, strict=True) if name != "constexpr"]
-    changing = "P" * len(call.tensors) + "dd"
+    changing = "P" * len(call.tensors) + "d" * call.scalars
     codes = changing + "".join(_STRUCT_CODES[name] for name in types)
     # A descriptor is a tensor map, which is pointed to below, with its shape and strides.
     places = range(len(codes), len(codes) + 7 * len(call.descriptors), 7)
@@ -81,10 +81,10 @@ def _through_driver(call: Call, gpu: Gpu) -> Launch:
         function, parameters, call.grid, gpu.lanes * call.warps, facts["shared_bytes"], overlap=overlaps(gpu)
     )
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         for point_at, index in pointers:
             point_at(tensors[index].data_ptr())
-        write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], alpha, beta)
+        write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], *scalars[: call.scalars])
         start()
 
     return launch
@@ -95,9 +95,9 @@ def _through_triton(call: Call, kernel: Any) -> Launch:
 
     start, sizes = kernel[call.grid], tuple(map(int, call.sizes))
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         described = (TensorDescriptor(tensors[i], *map(list, layout)) for i, *layout in call.descriptors)
-        start(tuple(tensors), alpha, beta, sizes, call.form, *described)
+        start(tuple(tensors), tuple(map(float, scalars[: call.scalars])), sizes, call.form, *described)
 
     return launch
 
@@ -105,15 +105,15 @@ def _through_triton(call: Call, kernel: Any) -> Launch:
 def _interpreted(call: Call) -> Launch:
     start = _through_triton(call, function_of(call))
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         with interpreter.lock, np.errstate(all="ignore"):  # its NumPy would warn of each NaN
-            start(tensors, alpha, beta)
+            start(tensors, *scalars)
 
     return launch
 
 
 def bind(call: Call, gpu: Gpu) -> Launch:
-    """A function of the call's tensors, alpha and beta that launches it."""
+    """A function of the call's tensors and scalars that launches it."""
     if interpreter.active():
         return _interpreted(call)
     if gpu.generation and devices.has_cuda_bindings():

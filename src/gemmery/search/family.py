@@ -1,7 +1,7 @@
 """The protocol that a family of kernels follows. A family is a module."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from gemmery.search.bound import Floors
 from gemmery.search.cost import Work
@@ -10,16 +10,16 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
-# Takes the problem's tensors in the order of its `operands`, then alpha and beta. It belongs to the thread
+# Takes the problem's tensors in the order of its `operands`, then its scalars. It belongs to the thread
 # that built it, and runs on the device that was current then.
-Launch = Callable[[Sequence[Any], float, float], None]
+Launch = Callable[..., None]
 
 
 def with_operands_swapped(problem: Gemm, transposed: Launch) -> Launch:
     """A launch for `problem`, from one for `problem.transposed()`."""
     roles = list(problem.operands)
     order = [roles.index(SWAPPED_ROLES.get(role, role)) for role in problem.transposed().operands]
-    return lambda tensors, alpha, beta: transposed([tensors[i] for i in order], alpha, beta)
+    return lambda tensors, *scalars: transposed([tensors[i] for i in order], *scalars)
 
 
 class Family(Protocol):

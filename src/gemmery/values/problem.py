@@ -106,6 +106,11 @@ class Problem:
         return ("out",)
 
     @property
+    def scalars(self) -> int:
+        """How many numbers a launch takes after its tensors. The usual two are alpha and beta."""
+        return 2
+
+    @property
     def fused(self) -> bool:
         """Whether it is more than a plain product."""
         return len(self.operands) > 3 or self.epilogue != Epilogue()

@@ -86,14 +86,14 @@ def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Laun
     }
     out = roles.index("out")
 
-    def launch(tensors: Sequence[Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[Tensor], *scalars: float) -> None:
         given = [_as_real(x) for x in tensors]
         used = list(given)
         for index, (length, copy) in steps.items():
             used[index] = given[index].new_empty(length)
             if copy and index != out:
                 copy((given[index], used[index]), 1, 1)
-        multiply(used, alpha, beta)
+        multiply(used, *scalars)
         if out in steps and (copy := steps[out][1]):
             copy((used[out], given[out]), 1, 1)
 

@@ -23,7 +23,7 @@ def _signed(x: tl.tensor, sign: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def copy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def copy(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """Writes each element as (re, im), and if there are four signs, as (im, re) in the row below too.
 
     `sizes` is the rows, twice the rows, twice the columns, and the strides of the source and of the target.

@@ -20,7 +20,7 @@ def _address(
 
 
 @triton.jit
-def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def axpy(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * form.block + tl.arange(0, form.block)
     inside = index < sizes[0]
     dtype: tl.constexpr = tensors[2].dtype.element_ty
@@ -29,5 +29,7 @@ def axpy(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple
     a = widen(tl.load(_address(tensors, sizes, 0, index, form.flat), inside), wide)
     b = widen(tl.load(_address(tensors, sizes, 1, index, form.flat), inside), wide)
     tl.store(
-        _address(tensors, sizes, 2, index, form.flat), narrow(tl.full((), alpha, wide) * a + b, dtype), inside
+        _address(tensors, sizes, 2, index, form.flat),
+        narrow(tl.full((), scalars[0], wide) * a + b, dtype),
+        inside,
     )

@@ -148,5 +148,5 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
 
     built = launch.build(*as_launched(problem, gpu, config), gpu)
     if config["swapped"] and isinstance(problem, GatedGemm):
-        return lambda tensors, alpha, beta: built([tensors[1], tensors[0], *tensors[2:]], alpha, beta)
+        return lambda tensors, *scalars: built([tensors[1], tensors[0], *tensors[2:]], *scalars)
     return with_operands_swapped(problem, built) if config["swapped"] and isinstance(problem, Gemm) else built

@@ -51,7 +51,7 @@ PlaneParams = struct("PlaneParams", exponents=POINTER * 3, pack_blocks=I32 * 2)
 
 
 @functools.cache
-def _arguments_type(b_maps: int, out_maps: int, tensors: int) -> Any:
+def _arguments_type(b_maps: int, out_maps: int, tensors: int, scalars: int) -> Any:
     return struct(
         "Arguments",
         64,
@@ -59,8 +59,7 @@ def _arguments_type(b_maps: int, out_maps: int, tensors: int) -> Any:
         b=TENSOR_MAP * b_maps,
         out=TENSOR_MAP * out_maps,
         edges=TENSOR_MAP * (1 + b_maps),
-        alpha=F32,
-        beta=F32,
+        scalars=F32 * scalars,
         data=POINTER * tensors,
         workspace=POINTER,
         counter=I32,
@@ -80,7 +79,8 @@ def _arguments_type(b_maps: int, out_maps: int, tensors: int) -> Any:
 
 
 def arguments_type(problem: Problem) -> Any:
-    return _arguments_type(len(tma_operands(problem)) - 1, len(problem.outputs), len(problem.operands))
+    b_maps = len(tma_operands(problem)) - 1
+    return _arguments_type(b_maps, len(problem.outputs), len(problem.operands), problem.scalars)
 
 
 def _clusters(t: Tiling) -> int:
@@ -160,7 +160,7 @@ def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -
 
 
 def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
-    """All but what changes with each call: tensor maps, alpha, beta, addresses and the counter."""
+    """All but what changes with each call: tensor maps, scalars, addresses and the counter."""
     most_steps = t.steps * (2 if isinstance(problem, CountedKGemm) else 1)  # it may take each stage again
     stages = int(min(t.stages, most_steps * ceil_div(t.tiles, _clusters(t))))
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS

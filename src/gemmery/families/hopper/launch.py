@@ -23,7 +23,7 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
 PointAt = Callable[[int], None]
-Multiply = Callable[..., None]  # takes the tensors' addresses, alpha, beta, and any packed operands' copies
+Multiply = Callable[..., None]  # takes the tensors' addresses, the scalars, and any packed operands' copies
 
 _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _REDUCE_THREADS = 128
@@ -76,9 +76,11 @@ def _launcher(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Multi
         struct.pack("3i", *tiling.cluster),
         struct.pack("i", tiling.slices),
     )
-    # From `alpha` to `counter`, the arguments change with each call.
+    # From `scalars` to `counter`, the arguments change with each call.
     write = functools.partial(
-        struct.Struct(f"2f{len(roles) + 1}Pi").pack_into, parameters.memory, type(args).alpha.offset
+        struct.Struct(f"{problem.scalars}f{len(roles) + 1}Pi").pack_into,
+        parameters.memory,
+        type(args).scalars.offset,
     )
 
     gemm = driver.load(cubin, "gemm")
@@ -120,7 +122,7 @@ def _launcher(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Multi
     allocate = device.allocator((workspace_bytes,), torch.uint8, device.default())
     current_stream = functools.partial(torch_private.raw_stream, torch.cuda.current_device())
 
-    def launch(pointers: list[int], alpha: float, beta: float, copies: Sequence[torch.Tensor] = ()) -> None:
+    def launch(pointers: list[int], *scalars: float, copies: Sequence[torch.Tensor] = ()) -> None:
         base, stream = 0, current_stream()
         if workspace_bytes:
             # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
@@ -133,7 +135,7 @@ def _launcher(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Multi
                 point_at(addresses[index])
         for point_at, index in maps:
             point_at(pointers[index])
-        write(alpha, beta, *pointers, base, counters.for_stream(stream) if claiming else counters.NONE)
+        write(*scalars, *pointers, base, counters.for_stream(stream) if claiming else counters.NONE)
         # The default stream cannot be captured, and asking for the stream is the quicker question.
         if stream and device.capturing() and device.head_starts.get():
             multiply_in_graph(pointers)
@@ -145,11 +147,11 @@ def _launcher(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Multi
     return launch
 
 
-def _packing_first(problem: Problem, multiply: Multiply) -> Callable[[list[int], float, float], None]:
+def _packing_first(problem: Problem, multiply: Multiply) -> Multiply:
     if not packed_bytes(problem):
         return multiply
     packer = Packer(problem)
-    return lambda pointers, alpha, beta: multiply(pointers, alpha, beta, packer.afresh(pointers))
+    return lambda pointers, *scalars: multiply(pointers, *scalars, copies=packer.afresh(pointers))
 
 
 def _slab_by_slab(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
@@ -160,14 +162,12 @@ def _slab_by_slab(cubin: bytes, problem: Problem, tiling: Tiling, gpu: Gpu) -> L
     }
     if len(pieces) == 1:
         (whole,) = starts.values()
-        return lambda tensors, alpha, beta: whole([tensor.data_ptr() for tensor in tensors], alpha, beta)
+        return lambda tensors, *scalars: whole([tensor.data_ptr() for tensor in tensors], *scalars)
     steps = [(starts[slab.problem], slab.offsets_bytes) for slab in pieces]
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         for start, offsets_bytes in steps:
-            start(
-                [x.data_ptr() + offset for x, offset in zip(tensors, offsets_bytes, strict=True)], alpha, beta
-            )
+            start([x.data_ptr() + offset for x, offset in zip(tensors, offsets_bytes, strict=True)], *scalars)
 
     return launch
 
@@ -179,10 +179,10 @@ def build(problem: Problem, tiling: Tiling, gpu: Gpu) -> Launch:
         return alone
     whole = functools.cache(lambda: (Packer(problem), _launcher(cubin, problem, tiling, gpu)))
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         if (shared := planes.thread.shared) is None:
-            return alone(tensors, alpha, beta)
+            return alone(tensors, *scalars)
         packer, multiply = whole()
-        return multiply([x.data_ptr() for x in tensors], alpha, beta, packer.sharing(tensors, shared))
+        return multiply([x.data_ptr() for x in tensors], *scalars, copies=packer.sharing(tensors, shared))
 
     return launch

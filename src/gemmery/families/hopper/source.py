@@ -192,6 +192,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         B_MAPS=len(tma_operands(problem)) - 1,
         OUT_MAPS=len(problem.outputs),
         TENSORS=len(problem.operands),
+        SCALARS=problem.scalars,
         WARPGROUPS=tiling.warpgroups,
         THREADS=threads(tiling),
         MIN_WIDTH=widths[0],

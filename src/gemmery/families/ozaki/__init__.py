@@ -86,13 +86,13 @@ def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
 
 
 def _block_by_block(blocks: list[Block], launches: Sequence[Launch]) -> Launch:
-    def launch(tensors: Sequence[Any], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[Any], *scalars: float) -> None:
         for block, start in zip(blocks, launches, strict=True):
             corners = [
                 tensors[i].as_strided((), (), tensors[i].storage_offset() + offset)
                 for i, offset in block.places
             ]
-            start(corners, alpha, 1 if block.accumulates else beta)
+            start(corners, *((scalars[0], 1) if block.accumulates else scalars))
 
     return launch
 
@@ -104,13 +104,13 @@ def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Laun
     split_a, split_b, combine = (triton_launcher.bind(call, gpu) for call in calls(problem, gpu))
     pieces = [(count, getattr(torch, dtype)) for count, dtype in workspace(problem, gpu)]
 
-    def launch(tensors: Sequence[Any], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[Any], *scalars: float) -> None:
         a, b, products, a_exponents, b_exponents = (
             tensors[0].new_empty(n, dtype=dtype) for n, dtype in pieces
         )
         split_a((tensors[0], a, a_exponents), 1, 1)
         split_b((tensors[1], b, b_exponents), 1, 1)
         multiply((a, b, products), 1, 1)
-        combine((*tensors, products, a_exponents, b_exponents), alpha, beta)
+        combine((*tensors, products, a_exponents, b_exponents), *scalars)
 
     return launch

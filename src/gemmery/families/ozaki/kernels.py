@@ -87,9 +87,7 @@ def _residue(x: tl.tensor, low_bits: tl.tensor, modulus: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def split(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def split(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """`tensors` is an operand, its residues as (batch, moduli, lines, padded k), and its exponents.
 
     `sizes` is lines, k, padded k and the operand's strides between batches, between lines and along K.
@@ -142,9 +140,7 @@ def _reconstruct(residues: tl.tensor, plane: tl.tensor, inside: tl.tensor, form:
 
 
 @triton.jit
-def combine(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def combine(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """`tensors` is the problem's, then the products as (batch, moduli, m, padded n), then all exponents.
 
     `sizes` is m, n, k, padded n, and the strides of each of the problem's tensors.
@@ -174,9 +170,9 @@ def combine(
         result = tl.where(infinite, sums, result)
 
     if form.has_alpha:
-        result *= tl.full((), alpha, tl.float64)
+        result *= tl.full((), scalars[0], tl.float64)
     end: tl.constexpr = form.products
     for index in tl.static_range(3, end):
         addend = tl.load(_address(tensors, sizes, index, at), inside)
-        result += addend * tl.full((), beta, tl.float64) if index == form.c else addend
+        result += addend * tl.full((), scalars[1], tl.float64) if index == form.c else addend
     tl.store(_address(tensors, sizes, 2, at), result, inside)

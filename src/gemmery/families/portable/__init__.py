@@ -59,9 +59,9 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
         getattr(torch, dtypes.accumulator(problem.a.dtype)),
     )
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         with_workspace = (*tensors, tensors[0].new_empty(count, dtype=dtype))
         for step in steps:
-            step(with_workspace, alpha, beta)
+            step(with_workspace, *scalars)
 
     return launch

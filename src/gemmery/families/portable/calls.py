@@ -110,6 +110,7 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
         tiling.warps,
         tiling.stages,
         near=gpu.lanes == 64 and all(problem.span_bytes(role) < 2**31 for role in places),
+        scalars=problem.scalars,
     )
     if tiling.instruction:
         hints = ("matrix_instr_nonkdim", tiling.instruction), ("waves_per_eu", tiling.waves_per_eu)
@@ -120,4 +121,7 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
         return [product]
     adder = replace(form, tile_m=1, tile_n=128, tile_k=0)
     programs = problem.batch * problem.m * ceil_div(problem.n, adder.tile_n)
-    return [product, Call(_MODULE, "add_parts", tensors, sizes, adder, (programs, 1, 1), warps=1, stages=1)]
+    return [
+        product,
+        Call(_MODULE, "add_parts", tensors, sizes, adder, (programs, 1, 1), 1, 1, scalars=problem.scalars),
+    ]

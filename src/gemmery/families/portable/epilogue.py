@@ -57,8 +57,7 @@ def _read(
 @triton.jit
 def finish(
     tensors: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    scalars: tl.tuple,
     sizes: tl.tuple,
     tile: tl.tuple,
     x: tl.tensor,
@@ -67,15 +66,15 @@ def finish(
 ) -> None:
     """`tile` is a batch, rows, columns and which of them exist. `second` is a @ b2, if there is one."""
     if form.op == "sum":
-        x = tl.full((), alpha, x.dtype) * x + tl.full((), beta, x.dtype) * second
+        x = tl.full((), scalars[0], x.dtype) * x + tl.full((), scalars[1], x.dtype) * second
     if form.scale_a > 0:
         x *= _read(tensors, sizes, form.scale_a, tile, x)
     if form.scale_b > 0:
         x *= _read(tensors, sizes, form.scale_b, tile, x)
     if form.has_alpha:
-        x *= tl.full((), alpha, x.dtype)
+        x *= tl.full((), scalars[0], x.dtype)
     if form.c > 0:
-        x += tl.full((), beta, x.dtype) * _read(tensors, sizes, form.c, tile, x)
+        x += tl.full((), scalars[1], x.dtype) * _read(tensors, sizes, form.c, tile, x)
     if form.bias > 0:
         x += _read(tensors, sizes, form.bias, tile, x)
     x = activate(x, form)

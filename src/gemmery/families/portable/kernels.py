@@ -169,9 +169,7 @@ def _partial(
 
 
 @triton.jit
-def product(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     tile = _begin(sizes, form)
     split = tl.program_id(1)
     start = split * sizes[3]  # K is split only if it is under 2^31
@@ -186,7 +184,7 @@ def product(
             acc2 = _restore(tensors, sizes, form.b2, tile, k_range, acc2)
 
     if not form.splits_k:
-        finish(tensors, alpha, beta, sizes, tile, acc, acc2, form)
+        finish(tensors, scalars, sizes, tile, acc, acc2, form)
     elif form.b2 == 1:
         tl.store(_partial(tensors, sizes, tile, split, form), acc, tile[3])
     else:
@@ -195,9 +193,7 @@ def product(
 
 
 @triton.jit
-def add_parts(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def add_parts(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     tile = _begin(sizes, form)
     acc = _zeros(tensors, form.tile_m, form.tile_n)
     acc2 = acc
@@ -207,4 +203,4 @@ def add_parts(
         else:
             acc += tl.load(_partial(tensors, sizes, tile, 2 * split, form), tile[3])
             acc2 += tl.load(_partial(tensors, sizes, tile, 2 * split + 1, form), tile[3])
-    finish(tensors, alpha, beta, sizes, tile, acc, acc2, form)
+    finish(tensors, scalars, sizes, tile, acc, acc2, form)

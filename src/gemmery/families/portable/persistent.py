@@ -25,8 +25,7 @@ def _load(
 @triton.jit
 def product(
     tensors: tl.tuple,
-    alpha: tl.float64,
-    beta: tl.float64,
+    scalars: tl.tuple,
     sizes: tl.tuple,
     form: tl.constexpr,
     a: tl.tensor_descriptor,

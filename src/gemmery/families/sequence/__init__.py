@@ -56,8 +56,8 @@ def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Laun
     for part, suffix, start in zip(children(problem, gpu), MultiGemm.SUFFIXES, launches, strict=False):
         steps.append((start, [roles.index(role if role == "a" else role + suffix) for role in part.operands]))
 
-    def launch(tensors: Sequence[Any], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[Any], *scalars: float) -> None:
         for start, places in steps:
-            start([tensors[i] for i in places], alpha, beta)
+            start([tensors[i] for i in places], *scalars)
 
     return launch

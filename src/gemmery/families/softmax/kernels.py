@@ -1,7 +1,7 @@
 """Cross-entropy of each row of logits, whose gradient then takes the row's place.
 
 `tensors` is the logits, targets, terms, class weights and losses, as `Rows` describes them. `sizes` is the
-number of classes and the logits' pitch. `alpha` multiplies the logits, and `beta` is their cap.
+number of classes and the logits' pitch. The scalars are the logits' factor and their cap.
 """
 
 import triton
@@ -63,14 +63,12 @@ def _statistics(
 
 
 @triton.jit
-def cross_entropy(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def cross_entropy(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     row, terms = tensors[0] + token * sizes[1], tensors[2] + 4 * token
     dtype: tl.constexpr = row.dtype.element_ty
     wide: tl.constexpr = terms.dtype.element_ty
-    scalars = tl.full((), alpha, wide), tl.full((), beta, wide)
+    scalars = tl.full((), scalars[0], wide), tl.full((), scalars[1], wide)
     if form.overlaps:
         gdc_wait()
     target = tl.load(tensors[1] + token)

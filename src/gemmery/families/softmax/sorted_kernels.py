@@ -17,13 +17,11 @@ def _keys(
 
 
 @triton.jit
-def sort_tokens(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def sort_tokens(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """Each token counts those that go before it. That is one launch, where a radix sort is a dozen."""
     given, targets, order = tensors
     all_tokens, window, classes = sizes
-    start, ignore_index = tl.program_id(1) * window, tl.full((), alpha, tl.float64)
+    start, ignore_index = tl.program_id(1) * window, tl.full((), scalars[0], tl.float64)
     end = tl.minimum(start + window, all_tokens)
     tokens = start + tl.program_id(0) * form.block + tl.arange(0, form.block)
     if form.overlaps:
@@ -53,9 +51,7 @@ def _count(
 
 
 @triton.jit
-def gather_rows(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def gather_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     x, head, targets, order, places, rows, marks, counts = tensors
     tokens, first, all_tokens, classes, k = sizes
     row = tl.program_id(0)
@@ -102,13 +98,11 @@ def _rescale(
 
 
 @triton.jit
-def normalize_rows(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
-    """`alpha` multiplies the logits."""
+def normalize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
+    """The first scalar multiplies the logits."""
     numerators, all_sums, marks, order, class_weights, upstream, losses, rows, remainders, scales = tensors
     classes, pitch, k = sizes
-    place, gain = tl.program_id(0).to(tl.int64), tl.full((), alpha, tl.float32)
+    place, gain = tl.program_id(0).to(tl.int64), tl.full((), scalars[0], tl.float32)
     tiles, tile = tl.cdiv(classes, form.summed_classes), tl.arange(0, form.most_tiles)
     row, sums = numerators + place * pitch, all_sums + place * 2 * tiles
     if form.overlaps:

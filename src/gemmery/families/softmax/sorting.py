@@ -1,6 +1,6 @@
 """The Triton kernels of a loss whose softmax is in its products. All their tensors are contiguous.
 
-`sort_tokens` runs once, and sorts each window of tokens by falling target. `alpha` is the target to ignore.
+`sort_tokens` runs once, and sorts each window of tokens by falling target. Its scalar is the ignored target.
 
     given       int64: each token's target
     targets     int32: gets them in their new order, with -1 if ignored and `classes` if out of range

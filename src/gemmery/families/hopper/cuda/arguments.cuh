@@ -71,7 +71,7 @@ struct PlaneParams {
 struct Arguments {
   TensorMap a, b[B_MAPS], out[OUT_MAPS];  // b[1] is a gate's second weight, on either side
   TensorMap edges[1 + B_MAPS];                // of `a` and each `b`, with boxes that end where the operand does
-  float alpha, beta;
+  float scalars[SCALARS];
   char* data[TENSORS];
   char* workspace;  // for split K's partials
   int counter;  // see scheduler.cuh

@@ -95,7 +95,7 @@ def build(kernel: Kernel) -> Launch:
         kernel.gathers,
     )
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]  # of a, b, out, offs, and then any order
         if copy:
             rows = copy(addresses[0], addresses[4])

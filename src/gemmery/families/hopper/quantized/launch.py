@@ -48,7 +48,7 @@ def build(t: Tiling) -> Launch:
         regions = [(pointers[roles.index(role)], problem.size_bytes(role)) for role in t.streamed]
         head_start.place(regions, t.gpu, Arguments.from_buffer_copy(parameters.memory), usual, alone)
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         pointers = [*[x.data_ptr() for x in tensors], 0]
         for point_at, index in maps:
             point_at(pointers[index])

@@ -125,9 +125,9 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     up, down = (triton_launcher.bind(call, gpu) for call in _calls(problem, gpu, config))
     hidden_size = problem.pairs * problem.n
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         with_hidden = (*tensors, tensors[0].new_empty(hidden_size))
-        up(with_hidden, alpha, beta)
-        down(with_hidden, alpha, beta)
+        up(with_hidden, *scalars)
+        down(with_hidden, *scalars)
 
     return launch

@@ -30,7 +30,7 @@ def _stream(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def up(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def up(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     pairs, width = sizes[0] * form.top, sizes[1]
     pair, cols = (
         tl.program_id(0) % pairs,
@@ -59,7 +59,7 @@ def up(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, 
 
 
 @triton.jit
-def down(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def down(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """It starts once `up` has waited for all earlier kernels, so only the hidden rows must wait."""
     token, width, slots = tl.program_id(0) % sizes[0], sizes[1], tl.arange(0, form.slots)
     cols = (tl.program_id(0) // sizes[0]) * form.tile_n + tl.arange(0, form.tile_n)

@@ -27,7 +27,7 @@ def _buckets(experts: tl.tensor, pairs: tl.tensor, sizes: tl.tuple) -> tl.tensor
 
 
 @triton.jit
-def sort(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def sort(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """A stable counting sort. Each program finds one expert's pairs, and so none waits for another.
 
     Sorted row i belongs to pair order[i], and pair j has row places[j]. That is ~row for an unknown expert.
@@ -56,9 +56,7 @@ def _part_of_token(width: tl.tensor, form: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def spread(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def spread(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """Copies each token to the rows of its pairs."""
     x, places, rows = tensors
     token, cols, inside = _part_of_token(sizes[0], form)
@@ -72,9 +70,7 @@ def spread(
 
 
 @triton.jit
-def collect(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def collect(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """Adds up the rows of each token's pairs in their order, times any scales in a fourth tensor."""
     rows, places, out = tensors[0], tensors[1], tensors[2]
     token, cols, inside = _part_of_token(sizes[0], form)
@@ -92,7 +88,7 @@ def collect(
 
 
 @triton.jit
-def gate(tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr) -> None:
+def gate(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """activation(gate) * up * scale for one sorted row, whose halves are the gate and up."""
     both, scales, order, out = tensors
     row, width = tl.program_id(0).to(tl.int64), sizes[0]
@@ -126,9 +122,7 @@ def _slope(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gate_gradients(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def gate_gradients(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     both, scales, order, grads, both_grads, scale_grads = tensors
     row, width = tl.program_id(0).to(tl.int64), sizes[0]
     take_turn(form)

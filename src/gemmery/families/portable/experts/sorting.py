@@ -76,13 +76,13 @@ def build(problem: Problem, gpu: Gpu, config: Config, *products: Launch) -> Laun
     (up, down), (sort, collect) = products, (triton_launcher.bind(call, gpu) for call in _calls(problem, gpu))
     pairs, down_biases = problem.pairs, int(problem.bias2 is not None)
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         x, gate_up, out, down_weight, experts, scale, *biases = tensors
         ends, order, places = (x.new_empty(size, dtype=torch.int32) for size in (problem.batch, pairs, pairs))
         hidden, results = x.new_empty(pairs, problem.n), x.new_empty(pairs, problem.k)
-        sort((experts, ends, order, places), alpha, beta)
-        up((x, gate_up, hidden, ends, order, *biases[down_biases:]), alpha, beta)
-        down((hidden, down_weight, results, ends, *biases[:down_biases]), alpha, beta)
-        collect((results, places, out, scale), alpha, beta)
+        sort((experts, ends, order, places), *scalars)
+        up((x, gate_up, hidden, ends, order, *biases[down_biases:]), *scalars)
+        down((hidden, down_weight, results, ends, *biases[:down_biases]), *scalars)
+        collect((results, places, out, scale), *scalars)
 
     return launch

@@ -154,4 +154,4 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     launch = triton_launcher.bind(_call(problem, gpu, config), gpu)
     if _by_rows(problem) is problem:
         return launch
-    return lambda tensors, alpha, beta: launch((tensors[1], tensors[0], *tensors[2:]), alpha, beta)
+    return lambda tensors, *scalars: launch((tensors[1], tensors[0], *tensors[2:]), *scalars)

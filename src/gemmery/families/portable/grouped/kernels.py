@@ -93,9 +93,7 @@ def _compute_tile(
 
 
 @triton.jit
-def grouped_product(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def grouped_product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     take_turn(form)
     if form.jagged == "k":
         group, row, col = tile_coordinate(tl.program_id(0), sizes, form)

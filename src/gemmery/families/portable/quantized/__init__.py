@@ -113,12 +113,12 @@ def _bind(step: Step, problem: Problem, gpu: Gpu) -> Launch:
         for role, x in zip(step.roles, step.calls[0].tensors, strict=False)
     ]
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         own = [tensors[i].view(dtype) if dtype else tensors[i] for i, dtype in picks]
         if step.partials:
             own.append(tensors[0].new_empty(step.partials, dtype=torch.float32))
         for start in starts:
-            start(own, alpha, beta)
+            start(own, *scalars)
 
     return launch
 
@@ -126,8 +126,8 @@ def _bind(step: Step, problem: Problem, gpu: Gpu) -> Launch:
 def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     launches = [_bind(step, problem, gpu) for step in steps(problem, gpu, config)]
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         for start in launches:
-            start(tensors, alpha, beta)
+            start(tensors, *scalars)
 
     return launch

@@ -101,13 +101,13 @@ def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Laun
     quantize, (_, codes, scales) = triton_launcher.bind(call, gpu), call.tensors
     codes_count, scales_count = problem.m * codes.row_stride, ceil_div(problem.k, BLOCK) * scales.col_stride
 
-    def launch(tensors: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
         x, weight, out, *rest = tensors
         a, scale_a = (
             x.new_empty(codes_count, dtype=torch.uint8),
             x.new_empty(scales_count, dtype=torch.float32),
         )
-        quantize((x, a, scale_a), alpha, beta)
-        multiply((a.view(torch.float8_e4m3fn), weight, out, scale_a, *rest), alpha, beta)
+        quantize((x, a, scale_a), *scalars)
+        multiply((a.view(torch.float8_e4m3fn), weight, out, scale_a, *rest), *scalars)
 
     return launch

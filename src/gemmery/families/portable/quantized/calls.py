@@ -1,5 +1,6 @@
 """Turns a configuration into calls of the kernels."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -122,10 +123,11 @@ def _step(
         (row_tiles * ceil_div(n, form.tile_n), splits, 1),
         "grouped_product" if form.offs else "product",
     )
-    calls = [Call(MODULE, name, tensors, sizes, form, grid, config["warps"], config["stages"])]
+    call = functools.partial(Call, scalars=problem.scalars)
+    calls = [call(MODULE, name, tensors, sizes, form, grid, config["warps"], config["stages"])]
     if form.splits_k:
         adder = replace(form, tile_m=1, tile_n=128)
-        calls.append(Call(_REDUCTION, "add_parts", tensors, sizes, adder, (m * ceil_div(n, 128), 1, 1), 1, 1))
+        calls.append(call(_REDUCTION, "add_parts", tensors, sizes, adder, (m * ceil_div(n, 128), 1, 1), 1, 1))
     return Step(calls, list(roles), form.splits_k * splits * (1 + ("b2" in places)) * m * n)
 
 

@@ -125,9 +125,7 @@ def _scaling_loop(
 
 
 @triton.jit
-def product(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     row_tiles, split = tl.cdiv(sizes[0], form.tile_m), tl.program_id(1)
     rows = (tl.program_id(0) % row_tiles) * form.tile_m + tl.arange(0, form.tile_m)
     cols = (tl.program_id(0) // row_tiles) * form.tile_n + tl.arange(0, form.tile_n)
@@ -148,7 +146,7 @@ def product(
         if sides == 2:
             tl.store(partial + sizes[0] * sizes[1], acc2, tile[3])
     else:
-        finish(tensors, alpha, beta, sizes, tile, acc, acc2, form)
+        finish(tensors, scalars, sizes, tile, acc, acc2, form)
 
 
 @triton.jit
@@ -160,9 +158,7 @@ def _end_of(tensors: tl.tuple, sizes: tl.tuple, expert: tl.tensor, form: tl.cons
 
 
 @triton.jit
-def grouped_product(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def grouped_product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """A program has one of `QuantizedGemm.row_slots`, and finds its expert by counting."""
     col_tiles, experts = tl.cdiv(sizes[1], form.tile_n), tl.arange(0, form.experts_padded)
     slot = tl.program_id(0) // col_tiles
@@ -179,7 +175,7 @@ def grouped_product(
         if expert < form.experts:
             tile = expert, rows, cols, inside
             acc, _ = _widening_loop(tensors, sizes, tile, 0, tl.cdiv(sizes[2], BLOCK), form)
-            finish(tensors, alpha, beta, sizes, tile, acc, acc, form)
+            finish(tensors, scalars, sizes, tile, acc, acc, form)
         else:
             tl.store(address(tensors, sizes, 2, expert, rows, cols), 0.0, inside)
 
@@ -196,9 +192,7 @@ def _e4m3_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize_rows(
-    tensors: tl.tuple, alpha: tl.float64, beta: tl.float64, sizes: tl.tuple, form: tl.constexpr
-) -> None:
+def quantize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """From x to its e4m3 codes and a scale for each 128 of a row, which are the three tensors."""
     blocks, batch = tl.cdiv(sizes[2], BLOCK), tl.zeros_like(tl.program_id(0))
     rows, block = (

@@ -16,8 +16,8 @@ INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const
     const auto plus = [](float x, float y) { return x + y; };
     combine<float, SCALE_A>(args, tile, at, v, times);
     combine<float, SCALE_B>(args, tile, at, v, times);
-    if constexpr (HAS_ALPHA) v = {args.alpha * v.x, args.alpha * v.y};
-    combine<CType, C>(args, tile, at, v, [&](float x, float c) { return x + args.beta * c; });
+    if constexpr (HAS_ALPHA) v = {args.scalars[0] * v.x, args.scalars[0] * v.y};
+    combine<CType, C>(args, tile, at, v, [&](float x, float c) { return x + args.scalars[1] * c; });
     if (tile.bias >= 0) combine<BiasType, BIAS>(args, tile, at, v, plus, tile.bias);
     v = {activation::ACTIVATION(v.x), activation::ACTIVATION(v.y)};
     if constexpr (GATED) v = {v.x * ups[0], v.y * ups[1]};

@@ -63,7 +63,7 @@ struct Epilogue : StagedStore {
   INLINE void exponentiate(const Acc (&acc)[ACCUMULATORS], float (&sums)[2]) {
     sums[0] = sums[1] = 0;
     UNROLL for (int pair = 0; pair < ACCUMULATORS / 2; ++pair) {
-      const auto of = [&](float logit) { return activation::exp2((logit - marks[pair % 2].offset) * args.alpha); };
+      const auto of = [&](float logit) { return activation::exp2((logit - marks[pair % 2].offset) * args.scalars[0]); };
       const float x = of(acc[2 * pair]), y = of(acc[2 * pair + 1]);
       words[pair] = round_pair<Out>(x, y);
       sums[pair % 2] += x + y;
