@@ -150,3 +150,17 @@ raise ValueError("the program's own")""")
 def test_run_names_a_missing_program(words):
     done = python("-m", "gemmery", "run", *words)
     assert done.returncode == 2 and "nowhere" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_saved_compiled_code_imports_gemmery(tmp_path):
+    start = (
+        f"import torch\ndef f(a, b): return a @ b\na, b = torch.ones(2, 32, 32, device='{DEVICE}').half()\n"
+    )
+    saved, script = str(tmp_path / "f.bin"), tmp_path / "save.py"
+    script.write_text(f"""import gemmery\n{start}with gemmery.enable():
+    torch.compile(f, fullgraph=True).aot_compile(((a, b), {{}})).save_compiled_function({saved!r})""")
+    done = python(script, GEMMERY_BACKEND="own")
+    assert done.returncode == 0, done.stderr
+    load = f"f = torch.compiler.load_compiled_function(open({saved!r}, 'rb'))"
+    done = python("-c", f"{start}{load}\nimport sys; print(f(a, b).min().item(), 'gemmery' in sys.modules)")
+    assert done.stdout == "32.0 True\n", done.stderr

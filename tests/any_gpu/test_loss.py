@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, needs_cuda, random
+from helpers import DEVICE, needs_cuda, python, random
 
 import gemmery
 from gemmery.ops import loss_call
@@ -96,13 +96,57 @@ def test_float16_keeps_small_gradients_under_a_loss_scale():
     torch.testing.assert_close(ours[1], theirs[1], rtol=0.05, atol=1e-7)
 
 
-@pytest.mark.parametrize("backend", ["own", "vendor"])
-def test_a_target_out_of_range_gives_nan_for_its_token(backend):
+@pytest.mark.skipif(DEVICE == "cuda", reason="the assertion would end this process's use of the GPU")
+@pytest.mark.parametrize("backend", ["own", "auto"])
+@pytest.mark.parametrize("wrong", [V, -1, 2**32])
+def test_a_target_out_of_range_raises(backend, wrong):
     layer, target = operands()
-    target[[0, 1, 3]] = torch.tensor([V, -1, 2**32], device=DEVICE)
-    with gemmery.options(backend=backend):
-        losses = fused(layer, target, reduction="none")
-    assert losses.isnan().nonzero().flatten().tolist() == [0, 1, 3]
+    target[3] = wrong
+    with gemmery.options(backend=backend), pytest.raises(IndexError, match=f"Target {wrong} is out of"):
+        fused(layer, target, reduction="none")
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])  # on Hopper, the first sorts its tokens
+def test_a_target_out_of_range_is_an_assertion_on_the_device(dtype):
+    code = f"""
+import torch, gemmery
+x, head = (torch.randn(rows, 64, device="cuda", dtype=torch.{dtype}) for rows in (600, 8192))
+target = torch.arange(600, device="cuda")
+print(gemmery.linear_cross_entropy(x, head, target).isfinite().item(), flush=True)
+target[77] = 8192
+torch.cuda.set_sync_debug_mode("error")
+loss = gemmery.linear_cross_entropy(x, head, target)
+torch.cuda.set_sync_debug_mode("default")
+loss.item()"""
+    done = python("-c", code)
+    assert done.stdout.startswith("True") and done.returncode and "assert" in done.stderr.lower(), done.stderr
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_default_backend(dtype, reduction):
+    """Without a bias, a Hopper GPU sorts the tokens of a bfloat16 loss."""
+    layer, target = operands(dtype, tokens=4500 if DEVICE == "cuda" else 40, classes=4200)
+
+    def unbiased(layer, target, **settings):
+        return gemmery.linear_cross_entropy(*layer[:2], target, **settings)
+
+    with gemmery.options(backend="auto"):
+        check(layer, target, scale=64, reduction=reduction)
+        check([*layer[:2], torch.zeros_like(layer[2])], target, 64, unbiased, reduction=reduction)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_tied_head_and_operands_that_depend_on_each_other(create_graph):
+    (_, table, _), target = operands(torch.float64)
+
+    def derivatives(loss):
+        layer = table[target.clamp(min=0)].tanh(), table, table.sum(1)
+        (first,) = torch.autograd.grad(loss(layer, target), table, create_graph=create_graph)
+        return (first, *torch.autograd.grad(first.square().sum(), table)) if create_graph else first
+
+    torch.testing.assert_close(derivatives(fused), derivatives(exact))
 
 
 @pytest.mark.parametrize("tokens", [0, 2])

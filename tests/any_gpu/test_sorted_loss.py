@@ -156,13 +156,23 @@ def test_every_token_ignored():
     assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, (x, head)))
 
 
-def test_nan_and_targets_out_of_range_reach_only_their_tokens():
+def test_nan_reaches_only_its_token():
     x, head, target = operands(ignored_share=0)
     with torch.no_grad():
         x[1, 0] = x[2, 0] = torch.nan
-        target[2], target[3], target[4] = -100, V, 2**32
+        target[2] = -100
         losses = gemmery.linear_cross_entropy(x, head, target, reduction="none")
-    assert losses.isnan().nonzero().flatten().tolist() == [1, 3, 4]
+    assert losses.isnan().nonzero().flatten().tolist() == [1]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the assertion would end this process's use of the GPU")
+@pytest.mark.parametrize("wrong", [V, -1, 2**32])
+def test_a_target_out_of_range_raises_before_any_product(products, wrong):
+    x, head, target = operands(tokens=20)
+    target[17] = wrong
+    with pytest.raises(IndexError, match=f"Target {wrong} is out of bounds"):
+        gemmery.linear_cross_entropy(x, head, target)
+    assert not products
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -41,11 +41,15 @@ class _Addmm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         (a, b), pres = saved[:2][:: ctx.order], saved[2:]
-        with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+
+        def gradients(grad: Tensor) -> tuple[Tensor | None, ...]:
             a_grad = None if b is None or pres else _multiply(grad, b.t())
             pre_grads = training.backpropagated(ctx.activation, grad, b.t(), pres) if pres else ()
             b_grad = None if a is None else laid_out_like(ctx.like_b, a, grad, _multiply)
-        return grad if ctx.needs_input_grad[0] else None, a_grad, b_grad, None, *pre_grads
+            return grad if ctx.needs_input_grad[0] else None, a_grad, b_grad, None, *pre_grads
+
+        with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+            return tuple(torch_private.for_each_gradient(gradients, grad))
 
 
 _Addmm.__name__ = "gemmery::addmm"  # what a profiler's trace calls it

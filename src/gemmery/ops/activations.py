@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemmery.runtime import torch_private
 from gemmery.values.activations import ACTIVATIONS
 
 ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -42,6 +43,9 @@ def identify(function: Callable[[Tensor], Tensor]) -> str | None:
 
 def backpropagate(name: str | None, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The activation of `x`, and the gradient of `x` if that of the activation is `grad`."""
+    if torch_private.transforming():  # `vmap` over a backward pass refuses `requires_grad_`
+        y, pull_back = torch.func.vjp(ACTIVATE[name], x)[:2]
+        return y, pull_back(grad)[0]
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         x = x if x.requires_grad else x.detach().requires_grad_()

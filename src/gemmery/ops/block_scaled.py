@@ -171,7 +171,7 @@ class BlockScaledOperation(Operation):
         """Those of the widened product."""
         call, again = cls(settings, inputs), torch.is_grad_enabled()
         with torch.enable_grad():
-            leaves = {role: x.float() for role, x in inputs.items()}
+            leaves = {role: x.float().view_as(x) for role, x in inputs.items()}  # one may depend on another
             wide = call._widened(leaves, torch.float32)
             y = run(wide.settings, cls.in_order(wide.inputs), None, *scalars)
             found = torch.autograd.grad(

@@ -82,7 +82,7 @@ def _call_site(*args: Any) -> Any:
     return _site(args[-1])(args[:-1])
 
 
-# Generated code has imported only `torch`.
+# Saved code calls it by this name.
 setattr(torch.ops.gemmery, _NAME, _call_site)
 
 

@@ -5,6 +5,7 @@ while it has each chunk's logits, and the backward pass applies the factor.
 """
 
 import math
+from itertools import compress
 from typing import Any
 
 import torch
@@ -109,16 +110,18 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         return (None,) * len(Call._fields)
     saved = ctx.saved_tensors
     call = Call(*saved[:5], None, *ctx.scalars)._replace(wants=list(ctx.needs_input_grad[:3]))  # type: ignore[call-arg]
-    with Using(ctx.options), torch_private.no_autocast():
-        if torch.is_grad_enabled():
-            grads = _differentiable_gradients(call, upstream)
-        elif call.summed:
+
+    def gradients(upstream: Tensor) -> list[Tensor | None]:
+        if torch.is_grad_enabled() or torch_private.transforming():
+            return _two_calls_gradients(call, upstream)
+        if call.summed:
             found = Results(upstream, *saved[5:])
-            grads = _gradients(call, found, found.factor * upstream[:1].sum())  # all tokens have the same
-        else:
-            found = Results(*_run(*call._replace(upstream=upstream)))
-            grads = _gradients(call, found, found.factor)
-    return *grads, *[None] * 9
+            return _gradients(call, found, found.factor * upstream[:1].sum())  # all tokens have the same
+        found = Results(*_run(*call._replace(upstream=upstream)))
+        return _gradients(call, found, found.factor)
+
+    with Using(ctx.options), torch_private.no_autocast():
+        return *torch_private.for_each_gradient(gradients, upstream), *[None] * 9
 
 
 def _two_calls(call: Call) -> Tensor:
@@ -133,9 +136,13 @@ def _two_calls(call: Call) -> Tensor:
     )
 
 
-def _differentiable_gradients(call: Call, upstream: Tensor) -> list[Tensor | None]:
-    wanted = [x for x, wants in zip(call, call.wants, strict=False) if wants]
-    found = iter(torch.autograd.grad(_two_calls(call), wanted, upstream, create_graph=True))  # type: ignore[arg-type]
+def _two_calls_gradients(call: Call, upstream: Tensor) -> list[Tensor | None]:
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, or the gradient of a tied head would include the path through x, and autograd add it again.
+        layer = [None if x is None else x.view_as(x) for x in call[:3]]
+        losses, wanted = _two_calls(Call._make([*layer, *call[3:]])), [*compress(layer, call.wants)]
+        found = iter(torch.autograd.grad(losses, wanted, upstream, create_graph=differentiable))  # type: ignore[arg-type]
     return [next(found) if wants else None for wants in call.wants]
 
 
@@ -259,7 +266,7 @@ def linear_cross_entropy(
     """cross_entropy(linear(input, linear_weight, linear_bias), target, weight) in float32, or float64.
 
     `input` is (..., K), and `target` holds a class for each of its rows. Logits are divided by `temperature`,
-    and then capped as `softcap * tanh(z / softcap)`. A target out of range makes the loss NaN.
+    and then capped as `softcap * tanh(z / softcap)`.
     """
     named = {"input": input, "linear_weight": linear_weight, "target": target}
     named |= {name: x for name, x in (("linear_bias", linear_bias), ("weight", weight)) if x is not None}

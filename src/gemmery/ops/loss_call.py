@@ -1,6 +1,5 @@
 """What the fused loss's operator takes and gives."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.loss_rows import Criterion, Labels
 from gemmery.ops.options import Options, current_options
 from gemmery.planner import races
+from gemmery.runtime import torch_private
 from gemmery.values.counted import COUNTED_CLASSES
 from gemmery.values.space import ceil_div, round_up
 
@@ -76,17 +76,26 @@ class Call(NamedTuple):
         large = classes >= _LEAST_SORTED_CLASSES and classes >= _LEAST_CLASSES_PER_K * k
         return plain and self.x.dtype == torch.bfloat16 and large and k % 8 == 0
 
+    def require_targets(self, in_range: Tensor) -> None:
+        """Fails as `cross_entropy` does, unless this one number is nonzero."""
+        classes = len(self.head)
+        hint = f"is out of bounds. gemmery.linear_cross_entropy has {classes} classes"
+        if in_range.is_cuda or in_range.is_xpu:
+            torch_private.assert_on_device(in_range, f"A target {hint}")
+        elif not in_range:
+            counted = self.target[self.target != self.ignore_index]
+            raise IndexError(f"Target {counted[(counted < 0) | (counted >= classes)][0]} {hint}")
+
     def labels(self, factor: Tensor) -> Labels:
-        """Sets the factor that the gradients then lack. A target out of range gets NaN for its weight."""
+        """Sets the factor that the gradients then lack."""
         classes, smoothing, wide = len(self.head), self.label_smoothing, self.wide
-        inside = self.target.clamp(0, classes - 1)
-        own, class_weights = torch.where(inside == self.target, 1.0, math.nan).to(wide), None
-        if self.class_weights is not None:
-            class_weights = self.class_weights.to(wide).contiguous()
-            own = own * class_weights[inside]
+        inside, ignored = self.target.clamp(0, classes - 1), self.target == self.ignore_index
+        self.require_targets((inside == self.target).logical_or_(ignored).all())
+        class_weights = None if self.class_weights is None else self.class_weights.to(wide).contiguous()
+        own = torch.ones_like(inside, dtype=wide) if class_weights is None else class_weights[inside]
         own = own * (1 - smoothing) if smoothing else own
         whole = own + smoothing * (1 if class_weights is None else class_weights.mean()) if smoothing else own
-        targets = inside.int().masked_fill_(self.target == self.ignore_index, -1)
+        targets = inside.int().masked_fill_(ignored, -1)
 
         factor.fill_(1 / self.temperature)
         gains = torch.ones_like(own) if self.upstream is None else self.upstream.to(wide)

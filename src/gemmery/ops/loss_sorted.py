@@ -74,7 +74,8 @@ class _Softmax:
             t if t is None else t.float().contiguous() for t in (call.class_weights, call.upstream)
         ]
         sort = self._launch(sorting.sort_tokens, tokens, call.chunk_tokens, classes)
-        sort((call.target.contiguous(), self.targets, self.order), call.ignore_index, 1)
+        sort((call.target.contiguous(), self.targets, self.order, found.factor), call.ignore_index, 1)
+        call.require_targets(found.factor)  # which serves as the flag, so that the check is one launch
 
     def _launch(self, kernel: Callable[..., triton_kernel.Call], *settings: int) -> Launch:
         return launch_for(kernel, self.workspace.device, self.gpu, *settings)

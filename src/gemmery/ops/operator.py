@@ -173,10 +173,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     kind, inputs = BY_FUNCTION[ctx.settings.function], dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
     wanted = list(itertools.compress(kind.INPUTS, ctx.needs_input_grad))
-    grad = grads if kind.SEVERAL and not isinstance(grads[0], (list, tuple)) else grads[0]
-    with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+
+    def gradients(*grads: Any) -> list[Tensor | None]:
+        grad = grads if kind.SEVERAL else grads[0]
         found = kind.gradients(ctx.settings, inputs, (ctx.alpha, ctx.beta), grad, wanted, run)
-    return *(found[role] if role in wanted else None for role in kind.INPUTS), *[None] * SCALAR_ARGUMENTS
+        return [found[role] if role in wanted else None for role in kind.INPUTS]
+
+    given = grads[0] if isinstance(grads[0], (list, tuple)) else grads
+    with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+        return *torch_private.for_each_gradient(gradients, *given), *[None] * SCALAR_ARGUMENTS
 
 
 def _forward(ctx: Any, *args: Any) -> Any:

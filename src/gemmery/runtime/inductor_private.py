@@ -92,11 +92,17 @@ def lower_to_call(
     """Makes Inductor's code call `name(*tensors, text)` for the operator, whose results are contiguous.
 
     `arguments` picks the tensors and the text from the node and its own. None keeps the operator.
+    The code imports gemmery, since another program may load it.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 
     keep = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    class Call(ir.ExternKernelAlloc):
+        def codegen(self, wrapper: Any) -> None:
+            wrapper.add_import_once("import gemmery")
+            super().codegen(wrapper)
 
     def layout(value: torch.Tensor) -> Any:
         sizes = ir.convert_shape_to_inductor(value.shape)
@@ -110,10 +116,8 @@ def lower_to_call(
             V.graph.current_node.meta["val"],
         )
         if isinstance(value, torch.Tensor):
-            return ir.TensorBox.create(ir.ExternKernelAlloc(layout(value), inputs, picked[1:], None, name))
-        call = ir.ExternKernelAlloc(
-            ir.MultiOutputLayout(device=value[0].device), inputs, picked[1:], None, name
-        )
+            return ir.TensorBox.create(Call(layout(value), inputs, picked[1:], None, name))
+        call = Call(ir.MultiOutputLayout(device=value[0].device), inputs, picked[1:], None, name)
         call.outputs = [ir.MultiOutput(layout(x), call, [(tuple, i)], True) for i, x in enumerate(value)]
         return [ir.TensorBox.create(x) for x in call.outputs]
 

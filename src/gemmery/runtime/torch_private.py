@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +75,30 @@ backward_pass = find("_C._current_graph_task_id", lambda: -1)
 backward_node = find("_C._current_autograd_node", lambda: None)
 after_backward_pass = find("autograd.Variable._execution_engine.queue_callback", lambda _: None)
 version = operator.attrgetter("_version")
+_is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
+
+
+def for_each_gradient(backward: Callable[..., Sequence[Any]], *grads: Any) -> Sequence[Any]:
+    """backward(*grads), in a loop where `is_grads_batched` or `jacobian(vectorize=True)` has stacked them.
+
+    Their tensors have no memory for a kernel to read, and lack many of PyTorch's views.
+    """
+    batched = [x for x in grads if x is not None and _is_batched(x)]
+    if not batched:
+        return backward(*grads)
+    # Asked for a level that it lacks, a tensor is repeated: here, zero times.
+    level, size = next(
+        (i, n) for i in range(1, 64) if (n := len(torch._remove_batch_dim(batched[0], i, 0, 0)))
+    )
+    stacks = [[None] * size if x is None else torch._remove_batch_dim(x, level, size, 0) for x in grads]
+    results = zip(*(for_each_gradient(backward, *each) for each in zip(*stacks, strict=True)), strict=True)
+    return [None if x[0] is None else torch._add_batch_dim(torch.stack(x), 0, level) for x in results]
+
+
+def assert_on_device(nonzero: torch.Tensor, message: str) -> None:
+    """The host does not wait for a GPU, whose failure shows at a later call, as with PyTorch's own checks."""
+    torch._assert_async(nonzero, message)
+
 
 # Products that have no public name.
 int_mm, scaled_mm, addmm_activation = find("_int_mm"), find("_scaled_mm"), find("_addmm_activation")

@@ -19,7 +19,7 @@ def _keys(
 @triton.jit
 def sort_tokens(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """Each token counts those that go before it. That is one launch, where a radix sort is a dozen."""
-    given, targets, order = tensors
+    given, targets, order, flag = tensors
     all_tokens, window, classes = sizes
     start, ignore_index = tl.program_id(1) * window, tl.full((), scalars[0], tl.float64)
     end = tl.minimum(start + window, all_tokens)
@@ -34,8 +34,9 @@ def sort_tokens(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.
         their_keys = _keys(given, others, end, ignore_index, classes)
         ahead += (their_keys[None, :] + earlier > keys[:, None]).to(tl.int32)
     places = start + tl.sum(ahead, 1)
-    tl.store(targets + places, keys, tokens < end)
+    tl.store(targets + places, tl.minimum(keys, classes - 1), tokens < end)
     tl.store(order + places, tokens, tokens < end)
+    tl.store(flag, 0.0, tl.max(keys) == classes)
 
 
 @triton.jit
@@ -58,8 +59,7 @@ def gather_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.
     place = first + row
     if form.overlaps:
         gdc_wait()
-    key, token = tl.load(targets + place), tl.load(order + place).to(tl.int64)
-    target = tl.minimum(key, classes - 1)
+    target, token = tl.load(targets + place), tl.load(order + place).to(tl.int64)
 
     block = tl.arange(0, form.block)
     terms = tl.zeros(block.shape, tl.float32)
@@ -71,12 +71,11 @@ def gather_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.
         terms += widen(values, tl.float32) * widen(weights, tl.float32)
         tl.store(rows + row.to(tl.int64) * k + cols, values, cols < k)
     offset = tl.where(target >= 0, tl.sum(terms), float("inf"))  # all of whose numerators are zero
-    offset = tl.where(key == classes, float("nan"), offset)
     tl.store(marks + 2 * row, offset.to(tl.int32, bitcast=True))
     tl.store(marks + 2 * row + 1, target)
     tl.store(places + token, tl.where(target >= 0, place, all_tokens))
 
-    before = tl.minimum(tl.load(targets + place - 1, row > 0, classes), classes - 1)
+    before = tl.load(targets + place - 1, row > 0, classes - 1)
     group = tl.where(target >= 0, target // form.counted_classes, -1)
     _count(counts, group, tl.where(before >= 0, before // form.counted_classes, -1), row, first, form)
     if row == tokens - 1:

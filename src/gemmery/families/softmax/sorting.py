@@ -3,8 +3,9 @@
 `sort_tokens` runs once, and sorts each window of tokens by falling target. Its scalar is the ignored target.
 
     given       int64: each token's target
-    targets     int32: gets them in their new order, with -1 if ignored and `classes` if out of range
+    targets     int32: gets them in their new order, with -1 if ignored
     order       int32: gets the token at each new place
+    flag        one float32, which it sets to zero if a target is out of range
 
 `gather_rows` comes before each chunk's `ExponentialGemm`.
 
@@ -67,7 +68,7 @@ def sort_tokens(gpu: Gpu, all_tokens: int, chunk_tokens: int, classes: int) -> C
         Form(overlaps(gpu), block=_SORTED_TOKENS),
     )
     grid = ceil_div(window, _SORTED_TOKENS), ceil_div(all_tokens, window), 1
-    return Call(_MODULE, "sort_tokens", (_LONG, _INT, _INT), sizes, form, grid, _WARPS, 1)
+    return Call(_MODULE, "sort_tokens", (_LONG, _INT, _INT, _FLOAT), sizes, form, grid, _WARPS, 1)
 
 
 def gather_rows(gpu: Gpu, tokens: int, first: int, all_tokens: int, classes: int, k: int) -> Call:
