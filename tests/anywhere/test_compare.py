@@ -65,7 +65,7 @@ def test_the_gate(factor, flags, status, compare):
         (result(row(8, STEADY), device="Another"), "device is A GPU in A and Another in B"),
         (result(row(8, STEADY), machine={"driver": "2"}), "machines differ: driver"),
         (result(row(8, STEADY, method="by eye")), "methods differ"),
-        (result(row(8, STEADY), row(8, STEADY)), "a.json has no time for matmul bfloat16 nt 8x8x8"),
+        (result(row(8, STEADY), row(8, STEADY)), "A has no time for matmul bfloat16 nt 8x8x8"),
         (result(row(8, STEADY), warnings=["It was shared."]), "b.json: It was shared."),
     ],
 )

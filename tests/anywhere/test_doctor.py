@@ -1,8 +1,9 @@
 import json
 from pathlib import Path
 
-from helpers import python
+from helpers import H100, python
 
+from gemmery.bench import doctor
 from gemmery.families import FAMILIES
 from gemmery.ops.dispatch import thread
 from gemmery.runtime import triton_kernel
@@ -14,13 +15,23 @@ def checks(out):
 
 def test_every_family_that_can_run_is_checked(tmp_path):
     done = python(
-        "-m", "gemmery", "doctor", "--json", XDG_CACHE_HOME=tmp_path, GEMMERY_STORE=tmp_path / "a.db"
+        "-m",
+        "gemmery",
+        "doctor",
+        "--json",
+        XDG_CACHE_HOME=tmp_path,
+        GEMMERY_STORE=tmp_path / "a.db",
+        HOME=tmp_path,
     )
     found, report = checks(done.stdout), json.loads(done.stdout)
     assert done.returncode == 0 and list(found) == [*FAMILIES, "vendor"]
     assert found["portable"] == found["elementwise"] == found["vendor"] == "passed"
     assert found["hopper"] == ("passed" if report["machine"]["arch"] == "sm_90" else "not run")
-    assert report["cache"].startswith(str(tmp_path)) and report["store"] == str(tmp_path / "a.db")
+    assert (report["cache"], report["store"]) == ("~/gemmery/kernels", "~/a.db")
+
+
+def test_every_family_has_a_check_on_hopper():
+    assert all(doctor._cases(H100).values())
 
 
 def test_a_wrong_kernel_fails(command, monkeypatch):

@@ -114,12 +114,18 @@ def test_a_kill_loses_no_finished_result(path):
     assert all(Store(path).near(replace(PROBLEM, k=k), "gpu") for k in finished)
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda _: b"not a database " * 500, lambda whole: whole[:100] + b"\xff" * 9000]
-)
-def test_a_corrupt_file_is_set_aside(damage, path):
+@pytest.mark.parametrize("content", [b"\n", b'{"format": "gemmery lock", "version": 1}\n' * 9])
+def test_a_file_that_never_was_a_store_is_left_alone(content, path):
+    path.write_bytes(content)
+    with pytest.warns(RuntimeWarning, match="it is not a plan store"):
+        (store := Store(path)).put(PROBLEM, "gpu", RECORD)
+        assert store.near(PROBLEM, "gpu") == {PROBLEM: RECORD}
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == content
+
+
+def test_a_corrupt_file_is_set_aside(path):
     Store(path).put(PROBLEM, "gpu", RECORD)
-    path.write_bytes(junk := damage(path.read_bytes()))
+    path.write_bytes(junk := path.read_bytes()[:100] + b"\xff" * 9000)
     with pytest.warns(RuntimeWarning, match="plans.db is corrupt"):
         Store(path).put(PROBLEM, "gpu", RECORD)
     assert [file.read_bytes() for file in path.parent.glob("plans.db.corrupt-*")] == [junk]
@@ -134,6 +140,7 @@ def test_a_corrupt_file_is_set_aside_on_nfs(path, monkeypatch):
         flock(file, operation)
 
     monkeypatch.setattr(fcntl, "flock", nfs_flock)
+    monkeypatch.delenv("GEMMERY_STORE")  # in gemmery's own folder, any file of that name is the store
     path.write_bytes(b"not a database " * 500)
     with pytest.warns(RuntimeWarning, match="has been moved"):
         Store(path).put(PROBLEM, "gpu", RECORD)

@@ -149,7 +149,7 @@ def test_budgets(text, seconds):
     "flags, message",
     [
         *((["--budget", text], "bad budget") for text in ("0", "-5", "nan", "5ms", "1 2", "")),
-        (["--lock", "shapes"], "must be different files"),
+        (["--lock", "shapes"], "would overwrite"),
         (["--lock", "notes"], "not a lockfile"),
         (["--lock", "newer"], "has version 2"),
         (["--lock", "conflict"], "line 2 is a merge conflict"),
@@ -270,6 +270,6 @@ def test_precompile_takes_a_models_configuration(command, monkeypatch, tmp_path)
         (op, "float16", n, k, H100)
         for op, n, k in (("product", 64, 64), ("gated", 96, 64), ("product", 64, 96), ("product", 128, 64))
     }
-    for name, cause in {"gone.lock": "cannot read the lockfile", "gone.json": "no lockfile or model"}.items():
+    for name, cause in {"gone.lock": "cannot read", "gone.json": "no lockfile or model"}.items():
         status, _, error = command("precompile", tmp_path / name)
         assert status == 2 and cause in error

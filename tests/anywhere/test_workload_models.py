@@ -161,16 +161,23 @@ def test_without_transformers_known_types_are_exact_and_others_a_guess(reading, 
         reading(MAMBA, 3)
 
 
-def test_a_name_on_the_hub(reading, tmp_path, monkeypatch):
-    expected, asked = reading(BERT, 3).rows, []
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *args: asked.append(args) or tmp_path / args[1]
-    )
-    assert read("owner/model-1.5b", 3).rows == expected and asked[0] == ("owner/model-1.5b", "config.json")
-    asked.clear()
-    with pytest.raises(ValueError, match="no such file"):
-        read("mistyped/shapes.csv")
-    assert not asked
+@pytest.mark.parametrize(
+    "name, config, library",
+    [
+        (
+            "config.json",
+            {"_class_name": "PixArt", "_diffusers_version": "0.30", "num_layers": 2},
+            "diffusers",
+        ),
+        ("model_index.json", {"_class_name": "FluxPipeline", "_diffusers_version": "0.30"}, "diffusers"),
+        ("config.json", {"architecture": "resnet50", "num_features": 2048}, "timm"),
+    ],
+)
+def test_another_librarys_configuration_is_named(name, config, library, tmp_path):
+    (tmp_path / name).write_text(json.dumps(config))
+    for reader in read, models.merged_rows:
+        with pytest.raises(ValueError, match=f"it is a {library} configuration.*gemmery.record"):
+            reader(str(tmp_path), 4)
 
 
 EXPERTS = SMALL | {

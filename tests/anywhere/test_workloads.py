@@ -89,6 +89,25 @@ def test_layout_letters_are_read_as_the_note_says(convention, products, said, re
         assert list(counts(found)) == products and said in " ".join(found.notes)
 
 
+def test_deepbenchs_transposes_are_read_as_blas_means_them(reading):
+    found = reading("Dense Matrix Multiplication,M,N,K,A Transpose,B Transpose\n,8,24,40,T,N\n,2,3,4,N,N\n")
+    assert list(counts(found)) == ["24x8x40 bfloat16 nt", "3x2x4 bfloat16 nn"]
+
+
+@pytest.mark.parametrize("heading", [",,,\nConvolution,,,\n,W,H,C", "\n,W,H,C", "RNN,Units,N,Steps"])
+def test_a_table_of_something_else_is_not_read_as_gemms(heading, reading):
+    found = reading(f"name,m,n,k\n,rows,cols,depth\n,1,2,3\n{heading}\n,7,7,7\n\n,8,8,8\nk,n,m\n6,5,4\n")
+    assert list(counts(found)) == ["4x5x6 bfloat16 nt", "1x2x3 bfloat16 nt"]
+    assert found.skipped["the row belongs to a table of something else"] == 2
+
+
+@pytest.mark.parametrize(
+    "between", ["\nDecoder,,,", "\nhead,TBD,TBD,TBD", "\n# a,b,c,d", "head,tokens,vocab,width"]
+)
+def test_a_gap_or_a_row_of_words_does_not_end_a_table(between, reading):
+    assert len(reading(f"name,m,n,k\n,1,2,3\n{between}\n,4,5,6\n")) == 2
+
+
 OTHER_TOOLS = {
     "M,N,K,dtype,outdtype,bias\n8,24,40,torch.bfloat16,torch.float32,True": (
         "8x24x40 bfloat16 to float32 nt bias"

@@ -20,6 +20,7 @@ from gemmery.planner.records import fingerprint
 from gemmery.runtime import background, files
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import adapter_of, out_of_memory
+from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch
 from gemmery.runtime.watch import Watch
 from gemmery.values.gpu import Gpu
@@ -73,10 +74,6 @@ def compiled(
         yield entry
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
-
-
 def _fault(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None:
     exact = case.exact(operands)
     try:
@@ -84,7 +81,7 @@ def _fault(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None:
     except Exception as error:  # on a GPU that gemmery has never met, anything may go wrong
         if out_of_memory(error):
             raise
-        return _one_line(error)
+        return cause(error)
     return None
 
 
@@ -147,7 +144,7 @@ class Sitting:
                 self.kinds.setdefault(kind, []).append(Race.of(case.problem, self.gpu, plan, speedup))
         except RuntimeError as error:
             adapter_of(self.device).synchronize()  # raises if a kernel has taken the device down
-            self.warnings.append(f"{case} was left out: {_one_line(error)}")
+            self.warnings.append(f"{case} was left out: {cause(error)}")
 
     @property
     def races(self) -> Races:

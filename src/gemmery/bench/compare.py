@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmery.bench.results import VERSION
+from gemmery.runtime import files
+from gemmery.runtime.messages import file_name
 from gemmery.values import dtypes
 from gemmery.values.measurement import TOLERANCE, Measurement, Ratio, Verdict
 from gemmery.values.problem import shape_text
 
 __all__ = ["TOLERANCE", "Comparison", "compare"]
 
-_MOST_BYTES = 256 << 20
+_MOST_CHARACTERS, _MOST_VALUES = 64 << 20, 3_000_000
 _LEAST_CONTROLS = 5
 _SAMPLE_RANGE_MS = 1e-12, 1e12
 
@@ -46,7 +48,6 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Saved:
-    path: Path
     times: dict[Key, Measurement]
     machine: dict[str, Any]
     versions: dict[str, Any]
@@ -59,14 +60,12 @@ def _number(text: str) -> float:
 
 
 def _parse(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"{path} is over {_MOST_BYTES >> 20} MiB, more than any result")
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    with files.reading_json(path) as file:
+        text = file.read(_MOST_CHARACTERS)
+    if len(text) == _MOST_CHARACTERS or sum(map(text.count, ",:[{")) > _MOST_VALUES:
+        raise ValueError(
+            f"{path} is over {_MOST_CHARACTERS >> 20} MiB or {_MOST_VALUES:,} values, more than any result"
+        )
     # A shell may have put warnings in the file too, before the result or after it.
     if not (start := re.search(r'^[ \t]*(\{)\s*"', text, re.MULTILINE)):
         raise ValueError(f"{path} holds no result; save one with `gemmery bench --json` or `sweep --json`")
@@ -104,8 +103,8 @@ def load(path: Path) -> Saved:
         times[key] = Measurement(tuple(1e3 * x for x in samples_ms), _field(row, "method", str, here))
         seen[facts] += 1
     machine = {"device": _field(result, "device", str, where), **_field(result, "machine", dict, where, {})}
-    warnings = [f"{path}: {text}" for text in _field(result, "warnings", list, where, [])]
-    return Saved(path, times, machine, _field(result, "versions", dict, where, {}), warnings)
+    warnings = [f"{file_name(path)}: {text}" for text in _field(result, "warnings", list, where, [])]
+    return Saved(times, machine, _field(result, "versions", dict, where, {}), warnings)
 
 
 class Row(NamedTuple):
@@ -177,12 +176,10 @@ def compare(path_a: Path, path_b: Path, tolerance: float, contender: str | None 
         )
     if methods := sorted({(row.a.method, row.b.method) for row in rows if row.a.method != row.b.method}):
         warnings.append(f"The methods differ: A used {methods[0][0]}, and B {methods[0][1]}.")
-    for keys, other in (keys_a, b), (keys_b, a):
+    for keys, other, letter in (keys_a, b, "B"), (keys_b, a, "A"):
         if lacking := [key for key in keys if key not in other.times]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
-            warnings.append(
-                f"{other.path} has no time for {lacking[0].product} ({lacking[0].contender}){more}."
-            )
+            warnings.append(f"{letter} has no time for {lacking[0].product} ({lacking[0].contender}){more}.")
     if differences := _differences(a.versions, b.versions):
         notes.append(f"The software differs: {differences}.")
     return Comparison(rows, notes, warnings)

@@ -19,11 +19,14 @@ from gemmery.bench.provenance import installed, provenance
 from gemmery.bench.results import VERSION
 from gemmery.families import FAMILIES
 from gemmery.ops.dispatch import may_run_own
+from gemmery.ops.operation import Operation
 from gemmery.ops.options import BACKENDS, current_options, overridden
+from gemmery.ops.quantized.operation import FLOAT8_LINEAR
 from gemmery.planner import ahead, races, stored
 from gemmery.runtime import background, cache, interpreter, nvrtc
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import adapter_of
+from gemmery.runtime.messages import cause, without_home
 from gemmery.runtime.sensors import sensors_of
 from gemmery.runtime.watch import Watch
 from gemmery.values import dtypes
@@ -47,17 +50,26 @@ class Checkup(NamedTuple):
     detail: str = ""
 
 
+class _Float8Activations(Case):
+    """A quantized layer that quantizes its input too, for which `bench` has no name."""
+
+    @functools.cached_property
+    def example(self) -> Operation:
+        layer = self.product.operation.example(self.product)
+        return type(layer)(layer.settings._replace(function=FLOAT8_LINEAR), layer.inputs)
+
+
 def _trials(gpu: Gpu) -> Iterator[Case]:
     """A small case of each benchmark. A family is checked on the first that it takes."""
     plain = replace(_PLAIN, m=5, n=8, k=24) if gpu is devices.INTERPRETER else _PLAIN  # it pays for each row
     yield plain
-    for dtype, (n, k), op in itertools.product(
-        dtypes.OPERANDS, ((plain.n, plain.k), (128, 256)), benchmarks()
-    ):
+    shapes = (plain.m, plain.n, plain.k), (plain.m, 128, 256), (2, 128, 256)  # some kernels are for decoding
+    for (m, n, k), dtype, op in itertools.product(shapes, dtypes.OPERANDS, benchmarks()):
         with contextlib.suppress(ValueError):  # the operation does not take these
-            (case := replace(plain, op=op, dtype=dtype, n=n, k=k)).check_dtypes()
+            (case := replace(plain, op=op, dtype=dtype, m=m, n=n, k=k)).check_dtypes()
             yield case
     yield replace(plain, dtype="float64", precision="ozaki")
+    yield _Float8Activations("float8", "float16", "nt", 1, plain.m, 128, 256)
 
 
 def _cases(gpu: Gpu) -> dict[str, Case | None]:
@@ -82,7 +94,7 @@ def _check(case: Case, plan: planner.Plan, device: torch.device) -> tuple[str, s
             result = case.pinned(plan)(*operands)
         case.check(as_one(result).cpu(), case.exact([x.cpu() for x in operands]), plan.family)
     except Exception as error:  # whatever went wrong is what the user came to see
-        return "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return "failed", f"{type(error).__name__}: {cause(error)}"
     return "passed", f"{case} in {time.perf_counter() - start_s:.1f} s"
 
 
@@ -163,7 +175,7 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
         )
     for place, (_, variable) in _PLACES.items():
         if not (path := _where(place)) or _blocked(path):
-            why = f"{path} cannot be written" if path else "there is no home folder"
+            why = f"{without_home(str(path))} cannot be written" if path else "there is no home folder"
             yield Finding(f"The {place} is not kept: {why}.", f"Point {variable} at a writable place.")
     if not installed("matplotlib"):
         yield Finding("Plots need Matplotlib.", 'pip install "gemmery[plot]"')
@@ -202,7 +214,7 @@ def examine(device: torch.device) -> dict[str, Any]:
     }
     return report | {
         "backend": current_options().backend,
-        **{place: str(_where(place) or "") for place in _PLACES},
+        **{place: without_home(str(_where(place) or "")) for place in _PLACES},
         "families": [family._asdict() for family in families],
         "findings": [
             x._asdict()

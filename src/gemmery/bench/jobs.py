@@ -63,9 +63,10 @@ def jobs(
         return Case(op.lower(), name, layout.lower(), batch, m, n, k, precision and precision.lower())
 
     if model is not None and tokens is not None:
-        rows, notes = models.merged_rows(model, tokens, dtype and name)
+        rows, workload = models.merged_rows(model, tokens, dtype and name)
         found = [_job(row, case, report) for row in rows]
-        for note in notes:
+        report.inputs += workload.files
+        for note in (*workload.omissions, *workload.notes):
             report.note(note)
     else:
         sizes = _DEFAULT_SIZES["cpu" if device.type == "cpu" else "gpu"] if sizes is None else sizes

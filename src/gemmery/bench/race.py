@@ -15,6 +15,7 @@ from gemmery.ops.options import current_options
 from gemmery.planner import policy
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import out_of_memory
+from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.values.measurement import Measurement
 
@@ -110,7 +111,7 @@ def _checked(
         except (RuntimeError, ValueError) as error:
             if contender != "pytorch" or out_of_memory(error):
                 raise
-            report.note(f"PyTorch cannot run {case}: {str(error).splitlines()[0]}")
+            report.note(f"PyTorch cannot run {case}: {cause(error)}")
             continue
         case.check(result, exact, contender)
         calls[contender] = call

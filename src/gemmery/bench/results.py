@@ -11,7 +11,7 @@ import torch
 
 from gemmery.bench.cases import Case
 from gemmery.bench.provenance import installed, provenance
-from gemmery.planner import VENDOR, Plan
+from gemmery.planner import VENDOR, Plan, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
 from gemmery.runtime.adapters import adapter_of
@@ -66,6 +66,7 @@ class Results:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # reasons to distrust the figures
     interrupted: bool = False
+    inputs: list[Path] = field(default_factory=list)  # the files that were read
 
     @property
     def gpu(self) -> Gpu | None:
@@ -126,8 +127,9 @@ class Results:
         }
 
 
-def check_files(paths: Sequence[Path]) -> None:
+def check_files(paths: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
     """Raises now what would otherwise stop `save` after the measuring."""
+    files.check_distinct(paths, [*inputs, *stored.paths()])
     for path in paths:
         if path.suffix.lower() not in (".json", ".csv", *PICTURES):
             raise ValueError(f"cannot tell the format of {path}; end its name in .png, .svg, .csv or .json")

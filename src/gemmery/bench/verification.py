@@ -15,9 +15,10 @@ from gemmery.bench.jobs import check_room
 from gemmery.bench.results import Results, case_json, time_json
 from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.options import current_options
-from gemmery.planner import policy
+from gemmery.planner import policy, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
+from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.values.gpu import Gpu
 
@@ -50,9 +51,7 @@ def _plans(case: Case, gpu: Gpu) -> list[planner.Plan]:
 
 
 def _complaint(error: Exception) -> str:
-    """Triton puts the cause last, after the source. The home folder would name the user."""
-    text = " ".join(str(error).split()).replace(os.path.expanduser("~/"), "~/")  # noqa: PTH111  (never raises)
-    return f"{type(error).__name__}: {text[-2000:]}"
+    return f"{type(error).__name__}: {cause(error, 2000)}"
 
 
 @dataclass
@@ -69,6 +68,7 @@ class Report(Results):
         sizes, gpu = parse_shape(shape), _gpu(device)
         path = path or Path(f"gemmery-{gpu.arch}-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
         files.check_writable(path)
+        files.check_distinct([path], stored.paths())
         if os.path.lexists(path):
             raise ValueError(f"{path} exists; give --file a new name")
         report = cls(device, path=path)

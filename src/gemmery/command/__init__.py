@@ -21,6 +21,7 @@ from gemmery.command import (
     workload,
 )
 from gemmery.command.output import guarded_stdout
+from gemmery.runtime.messages import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _function in (
@@ -51,7 +52,7 @@ def gemmery(context: typer.Context) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print("gemmery:", " ".join(message.split()), file=sys.stderr)
+    print("gemmery:", printable(" ".join(message.split())), file=sys.stderr)
     sys.exit(status)
 
 

@@ -62,7 +62,6 @@ def bench(
     """
     check_one_form(markdown, as_json)
     paths = file or []
-    results.check_files(paths)
     report = racing.Report(racing.parse_device(device))
     jobs = racing.jobs(
         report,
@@ -75,6 +74,7 @@ def bench(
         layout=layout,
         precision=precision,
     )
+    results.check_files(paths, report.inputs)
     try:
         if tuned and report.gpu:
             from gemmery.tuning import tuner

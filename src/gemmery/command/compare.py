@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from gemmery.bench import compare as comparing
 from gemmery.command.flags import Markdown
 from gemmery.command.output import check_one_form, figure, print_table, warn
+from gemmery.runtime.messages import file_name
 
 
 def compare(
@@ -42,7 +43,8 @@ def compare(
             *found.notes,
             ", ".join(f"{count} {name}" for name, count in sorted(verdicts.items())) + ".",
         ]
-        print_table(f"B ({b}) against A ({a})", header, [list(map(_cells, found.rows))], footer, markdown, 3)
+        title = f"B ({file_name(b)}) against A ({file_name(a)})"
+        print_table(title, header, [list(map(_cells, found.rows))], footer, markdown, 3)
     warn(found.warnings)
     if fail_on_slower and verdicts["slower"]:
         raise Exit(1)

@@ -8,7 +8,8 @@ from typer import Exit, Option
 from gemmery.bench.doctor import examine
 from gemmery.bench.results import parse_device
 from gemmery.command.flags import Device
-from gemmery.command.output import print_table, printable
+from gemmery.command.output import print_table
+from gemmery.runtime.messages import printable
 
 
 def doctor(

@@ -9,7 +9,7 @@ from typer import Option
 
 from gemmery.bench.cases import LAYOUTS, benchmarks
 from gemmery.command.flags import Precision
-from gemmery.command.output import printable
+from gemmery.runtime.messages import printable
 
 
 def inspect(

@@ -14,12 +14,12 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
+from gemmery.runtime.messages import printable
+
 Item = TypeVar("Item")
 Cells = Sequence[str]
 INTERRUPTED = 130  # the exit status, as shells report Ctrl-C
 
-# Control characters, halves of surrogate pairs, and what breaks a line or turns its direction.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # An underscore inside a word is not emphasis.
 _MARKUP = re.compile(r"[\\`*|<\[\]~&$]|(?<![^\W_])_|_(?![^\W_])|^[#>]")
 
@@ -54,11 +54,6 @@ def guarded_stdout() -> Iterator[None]:
     with contextlib.redirect_stdout(cast(TextIO, sys.stdout and _Guarded(sys.stdout))):
         yield
         print(end="", flush=True)
-
-
-def printable(text: str) -> str:
-    """On one line, with what a terminal would obey spelled out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _as_markdown(text: str) -> str:

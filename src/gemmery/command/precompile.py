@@ -2,11 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmery.command.output import printable, status
+from gemmery.command.output import status
+from gemmery.runtime.messages import printable
 
 
 def precompile(
@@ -35,7 +37,9 @@ def precompile(
     from gemmery.tuning.precompile import precompile
 
     with status("Compiling"):
-        done = precompile(file or os.environ.get("GEMMERY_LOCK") or "gemmery.lock", gpu, dtype)
+        done = precompile(
+            file or Path(os.environ.get("GEMMERY_LOCK") or "gemmery.lock").expanduser(), gpu, dtype
+        )
     if as_json:
         print(json.dumps(done.as_json()))
         return

@@ -9,7 +9,8 @@ from typing import Any
 from typer import Exit
 
 from gemmery.bench import results
-from gemmery.command.output import INTERRUPTED, printable, warn
+from gemmery.command.output import INTERRUPTED, warn
+from gemmery.runtime.messages import printable
 
 
 def deliver(result: dict[str, Any], paths: Sequence[Path], show: Callable[[], None] | None) -> None:

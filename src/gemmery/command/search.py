@@ -68,17 +68,18 @@ def search(
     live = {"kernel": kernel, "shape": shape, "dtype": dtype, "layout": layout, "precision": precision}
     if replay and (stray := [name for name, value in (live | {"device": device}).items() if value]):
         raise ValueError(f"--{stray[0]} does not go with --replay")
-    picture = experiments.picture_in(output_dir) if plot else None
+    picture = Path(output_dir or "", "search.png") if plot else None
     if replay:
+        experiments.check_outputs(rules, [config, replay], picture)
         _replay(replay, rules, range(seed, seed + (repeat or 1)), picture, as_json)
         return
 
     experiment = Experiment(parse_device(device), rules=rules, seed=seed, folder=output_dir)
     cases = experiment.cases(kernel or [], shape, dtype, layout or "nt", precision)
+    runs = [(name, i) for name in cases for i in range(repeat or 10)]
+    experiments.check_outputs(rules, [config], picture, output_dir, runs)
     try:
-        for name, iteration in progress(
-            [(name, i) for name in cases for i in range(repeat or 10)], "Searching"
-        ):
+        for name, iteration in progress(runs, "Searching"):
             experiment.run(name, cases[name], iteration)
     except KeyboardInterrupt:
         experiment.interrupt()

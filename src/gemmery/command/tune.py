@@ -10,7 +10,6 @@ from typer import Argument, Exit, Option
 from gemmery.command.flags import Device, Markdown
 from gemmery.command.output import INTERRUPTED, check_one_form, print_table, warn
 from gemmery.command.workload import Convention, Dtype, File, Json, Merge, Tokens, Top
-from gemmery.runtime import files
 
 _ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
@@ -58,22 +57,16 @@ def tune(
                 f"unexpected {address!r}; give one file, and after --ray perhaps HOST:PORT or auto"
             )
     budget_s = campaign.parse_budget(budget)
-    outputs = [path.resolve() for path in (lock, html) if path]
-    if len({*outputs, Path(file).resolve()}) <= len(outputs):
-        raise ValueError("the workload, --lock and --html must be different files")
+    workload = read(file, tokens, dtype, merge, convention)
     if html:
-        check_html()
-        files.check_writable(html)
-
-    report = campaign.tune(
-        read(file, tokens, dtype, merge, convention), budget_s, lock, address or ray, device, again
-    )
+        check_html(html, workload, lock)
+    report = campaign.tune(workload, budget_s, lock, address or ray, device, again)
     if as_json:
         print(json.dumps(report.as_json()))
     else:
         print_table(*report.table(top), markdown)
         warn(report.warnings)
     if html:
-        files.write(html, report.as_html())
+        report.save_html(html)
     if report.interrupted:
         raise Exit(INTERRUPTED)

@@ -74,7 +74,8 @@ def workload(
         footer.insert(
             0, f"The other {len(rest):,} products have {share:.1%} of the arithmetic; --top shows more."
         )
-    title = f"{file}: {found.kind}{' (a guess)' * found.guess}, {len(rows):,} product{'s' * (len(rows) > 1)}"
+    kind = found.kind + " (a guess)" * found.guess
+    title = f"{found.source}: {kind}, {len(rows):,} product{'s' * (len(rows) > 1)}"
     print_table(
         title, ("Product (MxNxK)", "As", "Count", "GFLOP", "Share"), [cells, [total]], footer, markdown
     )

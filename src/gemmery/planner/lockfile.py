@@ -9,18 +9,19 @@ import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmery.planner.records import Bucket, Record, bucket_of
 from gemmery.runtime import files
+from gemmery.runtime.files import File
+from gemmery.runtime.messages import printable
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
 FORMAT, VERSION = "gemmery lock", 1
-File = str | os.PathLike[str]
-_MOST_BYTES = 256 << 20
+_MOST_LINES, _LONGEST_LINE = 500_000, 1 << 14
 
 
 class Entry(NamedTuple):
@@ -50,23 +51,26 @@ def _object(line: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+def _lines(path: File) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    with files.reading_json(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            if number > _MOST_LINES or len(line) == _LONGEST_LINE:
+                limits = f"{_MOST_LINES:,} lines of {_LONGEST_LINE:,} characters"
+                raise ValueError(f"{printable(path)} is not a lockfile, which has at most {limits}")
+            if line.strip():
+                yield number, line
+
+
 def read(path: File) -> Contents:
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read the lockfile {path}: {error.strerror}") from None
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"{path} is not a lockfile: it is larger than {_MOST_BYTES >> 20} MiB")
-    text = content.decode(json.detect_encoding(content), "replace")
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    header = (_object(lines[0][1]) if lines else None) or {}
+    lines, path = _lines(path), printable(path)
+    header = _object(next(lines, (0, ""))[1]) or {}
     if header.get("format") != FORMAT:
         raise ValueError(f"{path} is not a lockfile of gemmery's")
     if (version := header.get("version")) != VERSION:
         raise ValueError(f"the lockfile {path} has version {version!r:.20}, and this gemmery reads {VERSION}")
     contents = Contents([], [])
-    for number, line in lines[1:]:
+    for number, line in lines:
         found = _object(line)
         if found is None or not isinstance(found.get("gpu"), str) or not found.keys() >= {"problem", "plan"}:
             cause = "a merge conflict" if line.startswith(("<<<<", "====", ">>>>")) else "not a plan"
@@ -137,7 +141,7 @@ def update(path: File, gpu: Gpu | None, new: Iterable[Entry]) -> list[str]:
 
 
 def _warn(path: str, message: str) -> None:
-    warnings.warn(f"gemmery: {path}: {message}", RuntimeWarning, stacklevel=1)
+    warnings.warn(printable(f"gemmery: {path}: {message}"), RuntimeWarning, stacklevel=1)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from typing import Any
 
 from gemmery.planner.records import Bucket, Record, bucket_of, canonical
 from gemmery.runtime import files
+from gemmery.runtime.messages import printable
 from gemmery.values.problem import Problem
 
 VERSION = 1
@@ -110,6 +111,8 @@ class Store:
                 elif not os.path.isfile(self.path):  # noqa: PTH113  (which never raises)
                     return None
                 seen = self.path.stat()
+                if seen.st_size == 1:  # SQLite would take it for empty, and overwrite it
+                    raise _Foreign("it is not a plan store")
                 try:
                     return self._execute(statement, values, create)
                 except sqlite3.DatabaseError as error:
@@ -152,6 +155,11 @@ class Store:
 
     def _set_aside(self, seen: os.stat_result, error: Exception) -> None:
         path = self.path.resolve()
+        # A user may have named the wrong file, so only what the header marks as a store is moved.
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            marked = file.read(72)[68:] == _APPLICATION.to_bytes(4)
+            if os.environ.get("GEMMERY_STORE") and not marked and os.path.samestat(seen, path.stat()):
+                raise _Foreign("it is not a plan store")
         # Of the processes that saw the damage only the first may act, or it would move the new store.
         with files.locked(path), contextlib.suppress(FileNotFoundError):
             if os.path.samestat(seen, path.stat()):
@@ -163,4 +171,4 @@ class Store:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(f"gemmery: {message}", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"gemmery: {printable(message)}", RuntimeWarning, stacklevel=1)

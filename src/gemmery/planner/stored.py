@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from gemmery.planner import Plan, Ranking, calibration, lockfile
 from gemmery.planner.records import Record, fingerprint
 from gemmery.runtime import cache
+from gemmery.runtime.files import File
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
@@ -30,6 +31,16 @@ _stores: dict[str, "Store"] = {}
 def path() -> Path:
     named = os.environ.get("GEMMERY_STORE")
     return Path(named).expanduser() if named else cache.folder().with_name("plans.db")
+
+
+def paths() -> list[Path]:
+    """Of the plan store and the lockfile in force, which no output may overwrite."""
+    found = []
+    with contextlib.suppress(RuntimeError):  # the user has no home folder
+        if locked():
+            found.append(Path(os.environ["GEMMERY_LOCK"]).expanduser())
+        found.append(path())
+    return found
 
 
 @functools.lru_cache(16)
@@ -71,7 +82,7 @@ def keep(problem: Problem, gpu: Gpu, record: Record) -> None:
     generation = next(_generations)
 
 
-def restore(lock: lockfile.File, gpu: Gpu) -> None:
+def restore(lock: File, gpu: Gpu) -> None:
     """Gives the store the searches that only the lockfile remembers, as on a fresh machine."""
     for name, problem, record in lockfile.existing(lock).entries:
         if name == gpu.name and record.evaluations and not record.obstacle(problem, gpu):
@@ -88,9 +99,9 @@ def sources() -> tuple[str | None, ...]:
 def state() -> tuple[object, ...]:
     """Changes whenever the files that plans come from do, in any process."""
     times = []
-    for name in (path, lambda: Path(os.environ["GEMMERY_LOCK"]).expanduser()):
-        with contextlib.suppress(OSError, KeyError, RuntimeError):
-            times.append(name().stat().st_mtime_ns)
+    for file in paths():
+        with contextlib.suppress(OSError):
+            times.append(file.stat().st_mtime_ns)
     return tuple(times)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import json
 import math
 import os
 import re
@@ -12,6 +13,11 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
+
+from gemmery.runtime.messages import printable
+
+File = str | os.PathLike[str]
 
 _DRAFT = ".gemmery-"
 _DRAFT_NAME = re.compile(r"\.gemmery-([0-9a-f]{8}-)?[0-9a-f]{16}")
@@ -19,18 +25,41 @@ _ABANDONED_S = 600  # no write takes this long
 _PATIENCE_S = 300  # for a lock
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def _cannot(verb: str, path: File, why: object) -> ValueError:
+    return ValueError(printable(f"cannot {verb} {path}: {why}"))
+
+
+def check_writable(path: File) -> None:
     """Call this before long work, so that a mistyped name does not cost its result."""
     target = Path(os.path.realpath(path))
     if os.path.isdir(target):  # noqa: PTH112  (Path's own raises on a name that is too long)
-        raise ValueError(f"cannot write {path}: it is a folder")
+        raise _cannot("write", path, "it is a folder")
     if not os.path.isdir(target.parent):  # noqa: PTH112
-        raise ValueError(f"cannot write {path}: there is no folder {Path(path).parent}")
+        raise _cannot("write", path, f"there is no folder {Path(path).parent}")
     if not _is_stream(path) and not os.access(target.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: its folder is read-only")
+        raise _cannot("write", path, "its folder is read-only")
 
 
-def _is_stream(path: str | os.PathLike[str]) -> bool:
+def _identity(path: File) -> object:
+    """The same for every spelling of a file's path and every link to it, whether or not it exists yet."""
+    target = Path(os.path.realpath(path))
+    try:
+        stat = target.stat()
+    except OSError:
+        return target
+    return stat.st_dev, stat.st_ino
+
+
+def check_distinct(outputs: Iterable[File], inputs: Iterable[File]) -> None:
+    """Raises if writing one of the outputs would overwrite an input or another output."""
+    taken = {_identity(path): f"{path}, which gemmery reads" for path in inputs}
+    for path in (path for path in outputs if not _is_stream(path)):
+        if (identity := _identity(path)) in taken:
+            raise _cannot("write", path, f"that would overwrite {taken[identity]}; use different files")
+        taken[identity] = f"{path}, which is another output"
+
+
+def _is_stream(path: File) -> bool:
     """Such as /dev/stdout or a pipe, which must be written to and never replaced."""
     return os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
 
@@ -61,14 +90,27 @@ def replace(target: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def _naming(path: File, verb: str = "write") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror or error}") from None
+        raise _cannot(verb, path, error.strerror or error) from None
 
 
-def write(path: str | os.PathLike[str], content: str | bytes) -> None:
+@contextlib.contextmanager
+def reading_json(path: File) -> Iterator[TextIO]:
+    """Opens a file in any of JSON's encodings. Windows shells write UTF-16."""
+    with _naming(path, "read"), Path(path).open("rb") as file:
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace")
+
+
+def make_folder(path: Path) -> Path:
+    with _naming(path, "make the folder"):
+        path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write(path: File, content: str | bytes) -> None:
     """Text is written as UTF-8, with its line ends as they are."""
     check_writable(path)
     data = content.encode(errors="replace") if isinstance(content, str) else content
@@ -90,7 +132,7 @@ def locked(target: Path) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def updating(path: str | os.PathLike[str]) -> Iterator[None]:
+def updating(path: File) -> Iterator[None]:
     """For reading a file and writing it again, without losing what another process writes meanwhile."""
     check_writable(path)
     target = Path(os.path.realpath(path))

@@ -24,6 +24,8 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
+from gemmery.runtime.messages import cause
+
 _SERVE = f"from {__name__} import serve; serve()"
 # An empty module stands in for the package, whose `__init__` would import PyTorch.
 _WORK_ALONE = (
@@ -158,7 +160,7 @@ class Sandbox:
                     start_new_session=True,  # Ctrl-C is for the user's process to answer
                 )
         except OSError as error:
-            raise Failure(f"no worker process could start: {error}") from None
+            raise Failure(f"no worker process could start: {cause(error)}") from None
 
     @property
     def alive(self) -> bool:
@@ -171,7 +173,7 @@ class Sandbox:
             if pid := self._control.recv(8, socket.MSG_WAITALL):
                 return Worker(int.from_bytes(pid), mine)
         last_error = (self._folder / "errors").read_text(errors="replace").strip().rpartition("\n")[2]
-        raise Failure(f"no worker process could start: {last_error}")
+        raise Failure(f"no worker process could start: {cause(last_error)}")
 
     def close(self) -> None:
         if self.alive:
@@ -187,7 +189,7 @@ def _work(pipe: connection.Connection) -> None:
         try:
             pipe.send((None, function(*args)))
         except Exception as error:
-            pipe.send((f"{type(error).__name__}: {' '.join(str(error).split()):.300}", None))
+            pipe.send((f"{type(error).__name__}: {cause(error)}", None))
 
 
 def work_alone() -> None:

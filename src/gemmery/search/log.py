@@ -14,6 +14,7 @@ from gemmery.search.result import Result, Trial, finite
 from gemmery.search.rules import Rules
 
 VERSION = 1
+_LONGEST_LINE = 1 << 20
 _OPENING = '{"version": '
 
 
@@ -68,11 +69,11 @@ class EventLog:
             return
         try:
             with self._path.open(encoding="utf-8-sig", errors="replace") as file:
-                for number, line in enumerate(file, 1):
+                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
                     try:
                         event = json.loads(line)
                     except (ValueError, RecursionError):
-                        if _OPENING.startswith(line.strip()[: len(_OPENING)]):
+                        if len(line) < _LONGEST_LINE and _OPENING.startswith(line.strip()[: len(_OPENING)]):
                             continue  # empty, or cut short by a crash
                         event = None
                     if not (isinstance(event, dict) and {"version", "event", "search"} <= event.keys()):

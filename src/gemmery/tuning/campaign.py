@@ -184,10 +184,11 @@ def tune(
             "GEMMERY_LOCK would hide whatever the searches find; unset it, and give --lock instead"
         )
     if lock is not None:
+        workload.check_outputs(lock)
         lockfile.check(lock)
 
     with _progress_bar(start_s, budget_s) as show, _executor(device, ray) as executor:
-        report = Report(workload.timeable(), executor.site(), budget_s, executor.size)
+        report = Report(workload.timeable(), executor.site(), budget_s, executor.size, lock)
         gpu = report.site.gpu
         if lock is not None and gpu:
             stored.restore(lock, gpu)

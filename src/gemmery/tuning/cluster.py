@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from gemmery.bench.provenance import installed
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
+from gemmery.runtime.messages import cause
 from gemmery.tuning.executor import Done, Job, LocalExecutor, Site, Tick, sources
 
 _ATTEMPTS = 3
@@ -111,7 +112,7 @@ class _Task(NamedTuple):
 
 
 def _cause(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]
+    return cause(str(error).strip().rpartition("\n")[2])
 
 
 class Cluster:

@@ -16,6 +16,7 @@ from gemmery.ops.product import Product
 from gemmery.planner import VENDOR, Plan, ahead, candidates, policy, stored
 from gemmery.planner.records import Record
 from gemmery.runtime.adapters import adapter_of
+from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.search.rules import Rules
 from gemmery.tuning import tuner
@@ -77,10 +78,6 @@ def sources() -> tuple[str, ...]:
     return tuple(map(stored.fingerprint, FAMILIES))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 class LocalExecutor:
     size = 1  # how many jobs it does at once
 
@@ -115,7 +112,7 @@ class LocalExecutor:
         except torch.OutOfMemoryError:
             return "it does not fit in the device's free memory"
         except RuntimeError as error:  # one product's failure must not cost the others their report
-            return f"it failed ({_first_line(error)})"
+            return f"it failed ({cause(error)})"
         finally:
             if self._device.type != "cpu":  # the search runs in another process, and needs the room
                 torch.get_device_module(self._device).empty_cache()
@@ -154,7 +151,7 @@ class LocalExecutor:
         except (RuntimeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            remarks.note(f"PyTorch cannot run {case.product}, so no total has it: {_first_line(error)}")
+            remarks.note(f"PyTorch cannot run {case.product}, so no total has it: {cause(error)}")
         names = [VENDOR if calls and plan.family == VENDOR else plan.choice for plan in plans]
         calls = {name: case.pinned(plan) for name, plan in zip(names, plans, strict=True)} | calls
         # As in a model: no rest, long turns, and other work between two calls.

@@ -12,8 +12,9 @@ from gemmery.bench.jobs import check_room
 from gemmery.bench.results import Results, case_json, check_files
 from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.options import check_choice, current_options
-from gemmery.planner import VENDOR, Plan, own_plan
+from gemmery.planner import VENDOR, Plan, own_plan, stored
 from gemmery.runtime import files
+from gemmery.runtime.messages import cause, file_name
 from gemmery.runtime.timer import Stopwatch
 from gemmery.search.result import Result
 from gemmery.search.rules import ALGORITHMS, Rules, read_settings
@@ -29,10 +30,10 @@ __all__ = [
     "Experiment",
     "Round",
     "Rules",
+    "check_outputs",
     "draw",
     "in_ns",
     "kernels",
-    "picture_in",
     "rules_from",
 ]
 
@@ -137,26 +138,35 @@ class Round:
     def save(self, folder: Path) -> None:
         runtimes = ", ".join(f"{time_us * 1e3:.0f}" for time_us in self.time.samples_us)
         ours, theirs = (f"{in_ns(time)} ns" if time else "none" for time in (self.time, self.reference))
+        path = _result_file(folder, self.name, self.iteration)
+        files.make_folder(path.parent)
         files.write(
-            _made(folder / self.name / str(self.iteration)) / "benchmark.txt",
+            path,
             f"runtimes: [{runtimes}]\n"
             f"{self.name}: {ours}, reference: {theirs}, speedup: {self.speedup:.2f}\n",
         )
 
 
-def _made(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {folder}: {error.strerror}") from None
-    return folder
+def _result_file(folder: Path, name: str, iteration: int) -> Path:
+    return folder / name / str(iteration) / "benchmark.txt"
 
 
-def picture_in(folder: Path | None) -> Path:
-    """Raises now what would otherwise stop `draw` after the searches."""
-    path = _made(folder or Path()) / "search.png"
-    check_files([path])
-    return path
+def check_outputs(
+    rules: Rules,
+    inputs: Sequence[Path | None],
+    picture: Path | None,
+    folder: Path | None = None,
+    runs: Sequence[tuple[str, int]] = (),
+) -> None:
+    """Raises now what would otherwise cost a result or a file. `runs` has each name and iteration."""
+    results = [_result_file(folder, *run) for run in runs] if folder else []
+    outputs = filter(None, (rules.event_log, picture, *results))
+    files.check_distinct(outputs, [*filter(None, inputs), *stored.paths()])
+    if folder:
+        files.check_writable(files.make_folder(folder) / "benchmark.txt")
+    if picture:
+        files.make_folder(picture.parent)
+        check_files([picture])
 
 
 def draw(path: Path, title: str, searches: Mapping[str, Sequence[Result]]) -> str:
@@ -166,7 +176,7 @@ def draw(path: Path, title: str, searches: Mapping[str, Sequence[Result]]) -> st
     if not any(searches.values()):
         return "There was no search to plot."
     files.write(path, picture(title, {name: results for name, results in searches.items() if results}))
-    return f"The plot is in {path}."
+    return f"The plot is in {file_name(path)}."
 
 
 @dataclass
@@ -193,8 +203,6 @@ class Experiment(Results):
             case.check_dtypes(name)
             check_room(case, self.device)
             found["_".join((_LETTERS.get(dtype, f"{dtype}_") + name, *map(str, sizes.values())))] = case
-        if self.folder:
-            files.check_writable(_made(self.folder) / "benchmark.txt")
         return found
 
     def _search(self, case: Case, seed: int) -> "Outcome | None":
@@ -232,7 +240,7 @@ class Experiment(Results):
             case.vendor(*operands)
             calls["reference"] = case.vendor
         except (RuntimeError, ValueError) as error:
-            self.note(f"PyTorch cannot run {case}: {str(error).splitlines()[0]}")
+            self.note(f"PyTorch cannot run {case}: {cause(error)}")
         stopwatch = Stopwatch(operands, self.device, "warm" if self.device.type == "cpu" else "cold")
         times = stopwatch.race(calls, _WARMUPS, _RUNS, watch=True)
         self.audit(case, winner, times["winner"])

@@ -12,6 +12,7 @@ from gemmery.planner import Plan, Ranking, ahead, lockfile
 from gemmery.planner.lockfile import Entry
 from gemmery.runtime import background, cache, interpreter
 from gemmery.runtime import device as devices
+from gemmery.runtime.files import File
 from gemmery.values.gpu import Gpu, known_gpus
 from gemmery.values.problem import Problem
 from gemmery.workloads import reading
@@ -57,7 +58,7 @@ def _locked(entry: Entry) -> _Wanted | str:
     return _Wanted(gpu, entry.problem, plan, not record.current)
 
 
-def _of_lockfile(path: str, gpu: str | None) -> list[_Wanted | str]:
+def _of_lockfile(path: File, gpu: str | None) -> list[_Wanted | str]:
     entries, unreadable = lockfile.read(path)
     if gpu is not None:
         names = ", ".join(map(repr, sorted({entry.gpu for entry in entries})))
@@ -67,7 +68,7 @@ def _of_lockfile(path: str, gpu: str | None) -> list[_Wanted | str]:
     return [*unreadable, *map(_locked, entries)]
 
 
-def _of_model(model: str, target: str | None, dtype: str | None) -> list[_Wanted | str]:
+def _of_model(model: File, target: str | None, dtype: str | None) -> list[_Wanted | str]:
     try:
         workload = reading.read(model, _TOKENS, dtype)
     except ValueError as error:
@@ -106,7 +107,7 @@ def _compile(wanted: Sequence[_Wanted]) -> int:
     return len({binary.code for job in jobs for binary in job()})  # whatever failed there raises here
 
 
-def precompile(source: str, gpu: str | None = None, dtype: str | None = None) -> Precompiled:
+def precompile(source: File, gpu: str | None = None, dtype: str | None = None) -> Precompiled:
     """A lockfile may have plans for several GPUs. A GPU that has a record need not be here."""
     if not lockfile.is_one(source):
         found = _of_model(source, gpu, dtype)

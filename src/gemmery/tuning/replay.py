@@ -5,7 +5,6 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,11 @@ from gemmery.search import loop
 from gemmery.search.candidates import Candidates, Value
 from gemmery.search.result import Result, Trial
 from gemmery.search.rules import Rules
-from gemmery.workloads.text import opened
+from gemmery.workloads.text import Budget, Lines, opened
 
-_MOST_CELLS, _MOST_COLUMNS = 20_000_000, 200
+_MOST_ROWS, _MOST_CELLS, _MOST_COLUMNS = 2_000_000, 20_000_000, 200
 _TIME = re.compile(r"(?:run)?time[\W_]*(ns|[uµμ]s|ms|s)?\W*", re.IGNORECASE)
 _MS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3}
-Lines = Iterator[tuple[int, str]]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -75,6 +73,7 @@ class Recording:
         with opened(path) as text:
             separator, names, at = _header(lines := text.lines())
             values: dict[str, Value] = {}  # choices repeat, and are parsed once
+            budget = Budget()
             for number, line in lines:
                 try:
                     cells = _cells(line, separator)
@@ -84,11 +83,15 @@ class Recording:
                         raise ValueError(f"the row has {len(cells)} cells and the header {len(names)}")
                     time = _time(_value(cells.pop(at), separator))
                     choices = cells[: len(names) - 1]
-                    values |= {cell: _value(cell, separator) for cell in choices if cell not in values}
+                    for cell in {*choices} - values.keys():
+                        values[cell] = _value(cell, separator)
+                        budget.spend(cell)
                     if times.setdefault(tuple(map(values.get, choices)), time) != time:
                         raise ValueError("an earlier row has the same choices and another time")
-                    if len(times) * len(names) > _MOST_CELLS:
-                        raise ValueError(f"there are more than {_MOST_CELLS:,} cells, which is the limit")
+                    if len(times) > min(_MOST_ROWS, _MOST_CELLS // len(names)):
+                        raise ValueError(
+                            f"there are more than {_MOST_ROWS:,} rows or {_MOST_CELLS:,} cells, the limits"
+                        )
                 except (ValueError, csv.Error) as error:
                     raise ValueError(f"line {number}: {error}") from None
             if min(times.values(), default=math.inf) == math.inf:

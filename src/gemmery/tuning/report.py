@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from gemmery.bench.provenance import installed
 from gemmery.ops.product import Product
 from gemmery.planner.records import Record
 from gemmery.runtime import files
+from gemmery.runtime.files import File
+from gemmery.runtime.messages import printable
 from gemmery.tuning.executor import Finding, Site
 from gemmery.values.measurement import Measurement
 from gemmery.workloads.workload import Workload
@@ -134,7 +135,10 @@ class Table(NamedTuple):
 
 
 class Report:
-    def __init__(self, workload: Workload, site: Site, budget_s: float, workers: int) -> None:
+    def __init__(
+        self, workload: Workload, site: Site, budget_s: float, workers: int, lock: File | None = None
+    ) -> None:
+        self._locks = [Path(lock).absolute()] if lock else []
         self.workload, self.site, self.budget_s, self.workers = workload, site, budget_s, workers
         self.rows = [Line(*row) for row in workload.rows]
         self.remarks: list[str] = []
@@ -264,7 +268,7 @@ class Report:
         rows = [header, *groups[0], *groups[1]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(f"{cell:{'<>'[i >= 2]}{widths[i]}}" for i, cell in enumerate(row)) for row in rows)
-        return "\n".join((title, *lines, *footer, *self.warnings))
+        return "\n".join(map(printable, (title, *lines, *footer, *self.warnings)))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -283,19 +287,33 @@ class Report:
 
     def as_html(self) -> str:
         """One page with its plots, which needs no other file."""
-        check_html()
+        _check_libraries()
         from gemmery.tuning.page import page
 
         return page(self)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save_html(self, path: File) -> None:
+        self._write(path, self.as_html())
+
+    def save(self, path: File) -> None:
         """As JSON or as a page, by the end of its name."""
         suffix = Path(path).suffix.lower()
         if suffix not in (".json", ".html"):
-            raise ValueError(f"cannot tell the format of {path}; end its name in .json or .html")
-        files.write(path, self.as_html() if suffix == ".html" else json.dumps(self.as_json()) + "\n")
+            raise ValueError(f"cannot tell the format of {printable(path)}; end its name in .json or .html")
+        self._write(path, self.as_html() if suffix == ".html" else json.dumps(self.as_json()) + "\n")
+
+    def _write(self, path: File, content: str) -> None:
+        self.workload.check_outputs(*self._locks, path)
+        files.write(path, content)
 
 
-def check_html() -> None:
+def _check_libraries() -> None:
     if not (installed("matplotlib") and installed("jinja2")):
         raise ValueError('the page needs Matplotlib and Jinja: pip install "gemmery[plot]"')
+
+
+def check_html(path: File, workload: Workload, lock: File | None) -> None:
+    """Raises now what would otherwise stop `save_html` after the tuning."""
+    workload.check_outputs(*filter(None, [lock]), path)
+    files.check_writable(path)
+    _check_libraries()

@@ -14,10 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import constants
+from huggingface_hub.errors import OfflineModeIsEnabled
 from torch import Tensor, nn
 
 from gemmery.integration import fusion
 from gemmery.integration.accelerate import accelerate
+from gemmery.runtime import messages
 from gemmery.workloads import meta, sources
 from gemmery.workloads.decoder import letters, nested, traits_of
 from gemmery.workloads.layer import Layer, Role
@@ -50,25 +53,34 @@ class _Inputs(NamedTuple):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _quiet_and_offline() -> Iterator[None]:
+    """Transformers looks up on the Hub some names that a configuration holds, such as a backbone's."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng(devices=()):
             yield
     finally:
+        constants.HF_HUB_OFFLINE = was_offline
         transformers.logging.set_verbosity(verbosity)
 
 
 def _cause(error: Exception) -> str:
-    return brief(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}", 240).rstrip(
-        "."
-    )
+    if isinstance(error, OfflineModeIsEnabled):
+        return "it names another model, which gemmery does not fetch"
+    text = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    return messages.cause(text, 240).rstrip(".")
 
 
 def _harmless(config: Config) -> Config:
     kept = {key: value for key, value in config.items() if not _FETCHING.fullmatch(key)}
     kept |= {key: _harmless(value) for key, value in kept.items() if isinstance(value, dict)}
+    settings = (
+        kept.get("use_timm_backbone") and not kept.get("backbone_config") and kept.get("backbone_kwargs")
+    )
+    if settings and (name := kept.get("backbone")):  # Transformers would ask the Hub before it asks timm
+        kept["backbone_config"] = {"model_type": "timm_backbone", "backbone": name, **settings}
     return kept | {key: False for key in ("use_pretrained_backbone",) if key in kept}
 
 
@@ -132,7 +144,7 @@ class Architecture:
         errors = []
         for candidate in candidates:  # if the whole will not run, its language model may
             try:
-                with _quietly():
+                with _quiet_and_offline():
                     self._adopt(_built(candidate))
                     self._passes = {tokens: self._first_pass(tokens)}
                 break
@@ -258,7 +270,7 @@ class Architecture:
 
     def forward(self, tokens: int, merge: bool) -> list[Layer]:
         try:
-            with _quietly():
+            with _quiet_and_offline():
                 inputs, run = self._passes.get(tokens) or self._pass(tokens)
         except Exception as error:
             raise ValueError(f"{_LIBRARY} cannot run it on {tokens:,} tokens ({_cause(error)})") from None

@@ -79,6 +79,8 @@ def nested(config: sources.Config) -> list[sources.Config]:
 
 
 def is_config(document: dict[str, Any]) -> bool:
+    """Raises ValueError for another library's."""
+    sources.refuse_other_libraries(document)
     return not document.keys().isdisjoint(("model_type", *_KEYS["hidden"].split(), *NESTS))
 
 

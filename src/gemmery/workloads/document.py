@@ -1,4 +1,4 @@
-"""A JSON document, streamed through ijson within the limits on nesting and on a value's length."""
+"""A JSON document, streamed through ijson within limits on its nesting and on how much of it is held."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ import ijson
 from gemmery.workloads.text import MOST_CHARACTERS, Text, too_long
 
 MOST_DEPTH = 100
+MOST_VALUES = 1_000_000  # held at once; in Python each takes up to 200 bytes
 # Beyond strict JSON, traces have commas that end a list and control characters in their strings, and
 # Python writes NaN and Infinity.
 _CLOSING_COMMA = re.compile(r",\s*+[\]}]")
@@ -40,7 +41,7 @@ class Document:
         """`trim` may cut from each piece of the text what the reader has no use for."""
         self._trim = trim
         self._line = 1 + text.head.count("\n", 0, start)
-        self._value_bytes = 0
+        self._held_bytes = self._held_values = 0  # of what has been read, except earlier `items`
         self._pieces = self._lines(itertools.chain([next(text.chunks)[start:]], text.chunks))
         self._events = ijson.basic_parse(self, multiple_values=True)
         self._ended = False
@@ -49,14 +50,14 @@ class Document:
     def _lines(self, chunks: Iterator[str]) -> Iterator[bytes]:
         """ijson's errors name no place, so it gets one line at a time."""
         for piece in _strict(chunks, self._trim):
-            self._value_bytes += len(piece)
+            self._held_bytes += len(piece)
             *lines, rest = piece.split(b"\n")
             for line in lines:
                 yield line or b" "
                 self._line += 1
             if rest:
                 yield rest
-            if self._value_bytes > MOST_CHARACTERS:
+            if self._held_bytes > MOST_CHARACTERS:
                 raise too_long(self._line, "a JSON value")
         self._ended = True
 
@@ -82,7 +83,6 @@ class Document:
                 raise self.error("a second JSON document starts here; give each its own file")
 
     def _advance(self) -> str:
-        self._value_bytes = 0
         self.kind, self._scalar = next(self._events)
         return self.kind
 
@@ -99,21 +99,29 @@ class Document:
             for _, key in events:
                 if key is None:
                     return members
+                self._hold()
                 kind, value = next(events)
                 members[key] = value if value is not None or kind == "null" else self._built(kind, depth + 1)
         items: list[Any] = []
         for kind, value in events:
             if kind == "end_array":
                 break
+            self._hold()
             items.append(value if value is not None or kind == "null" else self._built(kind, depth + 1))
         return items
 
+    def _hold(self) -> None:
+        self._held_values += 1
+        if self._held_values > MOST_VALUES:
+            raise self.error(f"a JSON value has more than {MOST_VALUES:,} parts, which is the limit")
+
     def items(self) -> Iterator[Any]:
-        """Of the array that comes next, one at a time."""
+        """Of the array that comes next, one at a time. The caller must not keep them."""
+        before = self._held_bytes, self._held_values
         for kind, value in self._events:
+            self._held_bytes, self._held_values = before
             if kind == "end_array":
                 return
-            self._value_bytes = 0
             yield self._built(kind, 1) if kind in _STARTS else value
 
     def members(self) -> Iterator[str]:

@@ -19,6 +19,7 @@ Products = tuple[Product, ...]  # of one call
 # The GELU of both libraries is the approximate one.
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh", "swish": "silu", "sigmoid": "sigmoid"}
 _ARGUMENT_LINE = re.compile(r"\bi!(?! cublas)")
+LONGEST_CALL = 1 << 16  # characters
 _MOST_PARTS = 200  # lines of one call
 _GARBLED = "the line is cut short or garbled"
 
@@ -258,6 +259,8 @@ class Format(NamedTuple):
     parser: Callable[[str], Products]
 
     def parse(self, line: str) -> Products:
+        if len(line) > LONGEST_CALL:
+            raise Skip(f"the call is longer than {LONGEST_CALL:,} characters")
         try:
             return self.parser(line)
         except (IndexError, KeyError, ValueError):
@@ -314,7 +317,7 @@ def joined(lines: Lines) -> Lines:
             yield start, " ".join(part.removesuffix("\\") for part in parts)
             parts = []
         if parts:
-            parts.append(line)
+            parts.append(line[: LONGEST_CALL + 1])
         elif "i! cublas" in line or (line.endswith("\\") and "-bench" in line):
             start, parts = number, [line]
         else:

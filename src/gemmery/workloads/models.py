@@ -20,7 +20,7 @@ from gemmery.workloads.quantization import Quantization
 from gemmery.workloads.sources import Config
 from gemmery.workloads.workload import GROUPED, Row, Workload, brief
 
-_MOST_LAYERS = 10_000
+_MOST_LAYERS, _MOST_LABELS = 10_000, 1_000_000
 _DEPTHS = re.compile(r"(^|_)(layers?|depths?|blocks)$")
 
 
@@ -45,6 +45,8 @@ def _check_depth(config: Config) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
             _check_depth(value)
+        elif key == "num_labels" and isinstance(value, int) and value > _MOST_LABELS:  # each gets a name
+            raise ValueError(f"there are more than {_MOST_LABELS:,} labels, which is the limit")
         elif (
             _DEPTHS.search(key)
             and re.fullmatch(r"\d+(\.0*)?", str(value))
@@ -118,16 +120,15 @@ def read(config: Config, passes: Sequence[tuple[int, int]], merge: bool, workloa
             raise ValueError(f"{row.name}: {reason}") from None
 
 
-def merged_rows(model: str, tokens: int, dtype: str | None = None) -> tuple[list[Row], list[str]]:
-    """Each weight's product, with Q, K and V as one, and gate and up too; and the notes on them."""
-    if not (config := sources.named(model)):
-        config = sources.document_at(path := sources.located(model))
-        if not (isinstance(config, dict) and is_config(config)):
-            raise ValueError(f"{model}: it is not a model's config.json")
-        config = sources.completed(config, path)
+def merged_rows(model: str, tokens: int, dtype: str | None = None) -> tuple[list[Row], Workload]:
+    """Each weight's GEMM, with Q, K and V as one, and gate and up too. The workload has only the notes."""
     workload = Workload(model, dtype)
+    if not (config := sources.named(model)):
+        config = sources.document_at(path := sources.located(model, workload))
+        config = sources.completed(config, path) if isinstance(config, dict) else {}
     try:
-        rows = _rows(config | {"dtype": "bfloat16"}, [(tokens, 1)], True, workload)
+        if not is_config(config):
+            raise ValueError("it is not a model's config.json")
+        return _rows(config | {"dtype": "bfloat16"}, [(tokens, 1)], True, workload), workload
     except ValueError as error:
         raise ValueError(f"{model}: {error}") from None
-    return rows, [*workload.omissions, *workload.notes]

@@ -2,24 +2,23 @@
 
 import collections
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gemmery.ops.options import check_choice
 from gemmery.ops.product import Skip
+from gemmery.runtime.files import File
+from gemmery.runtime.messages import printable
 from gemmery.values import dtypes
 from gemmery.workloads import decoder, logs, models, sources, table, trace
 from gemmery.workloads.document import Document
-from gemmery.workloads.text import Lines, Text, opened
+from gemmery.workloads.text import Budget, Lines, Text, opened
 from gemmery.workloads.workload import FORMAT, Workload, check_variety
 
-Source = str | os.PathLike[str]
 Tokens = int | str | Sequence[int]
 
 _HEADER_LINES = 1000  # a table's header is among the first so many
-_LONGEST_CALL = 1 << 14  # characters
 _MOST_KEYS = 10_000
 _NOT_AN_ENTRY = re.compile(r'[\s,;|"]*+(validator|$)')  # empty, or TunableOp's preamble
 _KINDS = (
@@ -29,7 +28,7 @@ _KINDS = (
 
 
 def read(
-    source: Source,
+    source: File,
     tokens: Tokens | None = None,
     dtype: str | None = None,
     merge: bool = False,
@@ -39,15 +38,15 @@ def read(
 
     `tokens` and `merge` are for models, and `convention` is for tables.
     """
-    workload = Workload(os.fspath(source), None if dtype is None else dtypes.parse(dtype))
+    workload = Workload(source, None if dtype is None else dtypes.parse(dtype))
     passes = models.parse_tokens(tokens)
     convention = convention and convention.lower()
     check_choice("convention", convention, tuple(table.CONVENTIONS))
-    if config := sources.named(workload.source):
+    if config := sources.named(source):
         models.read(config, passes, merge, workload)
         return workload
-    path = sources.located(workload.source)
-    with opened(path, workload.source if sources.is_on_hub(workload.source) else None) as text:
+    path = sources.located(source, workload, may_download=bool(passes) and not convention)
+    with opened(path, None if sources.exists(source) else str(source)) as text:
         if _is_log(text.head):
             _read_log(text.lines(), workload)
         elif (start := _start_of_json(text.head)) is None:
@@ -61,7 +60,7 @@ def read(
         if not config and (passes or merge):
             raise ValueError(f"--tokens and --merge are for a model's configuration, not a {workload.kind}")
     if convention and workload.kind != "table":
-        raise ValueError(f"{source}: --convention is for a table, not a {workload.kind}")
+        raise ValueError(f"{printable(source)}: --convention is for a table, not a {workload.kind}")
     return workload
 
 
@@ -82,7 +81,7 @@ def _start_of_json(head: str) -> int | None:
 def _read_json(document: Document, workload: Workload) -> dict[str, Any] | None:
     """Returns the document if it is a model's configuration."""
     members: dict[str, Any] = {}
-    rows: list[Any] = []
+    malformed_row = None
     with document.entered():
         if document.kind == "start_array":
             trace.read(document.items(), workload)
@@ -91,15 +90,13 @@ def _read_json(document: Document, workload: Workload) -> dict[str, Any] | None:
             if key == "traceEvents" and document.kind == "start_array":
                 trace.read(document.items(), workload)
             elif key == "rows" and document.kind == "start_array":
-                for row in document.items():
-                    rows.append(row)
-                    check_variety(len(rows))
+                malformed_row = workload.load_rows(document.items()) or malformed_row
             elif len(members) < _MOST_KEYS:
                 members[key] = document.value()
             else:
                 raise document.error(f"the object has more than {_MOST_KEYS:,} keys, which is the limit")
     if members.get("format") == FORMAT:
-        workload.load(members, rows)
+        workload.load(members, malformed_row)
     return members if not workload.kind and decoder.is_config(members) else None
 
 
@@ -110,7 +107,7 @@ def _read_lines(text: Text, convention: str | None, workload: Workload) -> None:
         if header := table.Header.of(line):
             table.read(number, header, lines, convention, workload)
             return
-        above.append((number, line[:_LONGEST_CALL]))
+        above.append((number, line[: logs.LONGEST_CALL + 1]))
     _read_log(itertools.chain(above, lines), workload)
 
 
@@ -130,9 +127,12 @@ def _entries(lines: Lines, workload: Workload) -> Iterator[tuple[logs.Format, lo
 def _read_log(lines: Lines, workload: Workload) -> None:
     counts: collections.Counter[tuple[logs.Format, logs.Products | str]] = collections.Counter()
     first_lines: dict[tuple[logs.Format, logs.Products | str], int] = {}
+    budget = Budget()
     for kind, found, count, number in _entries(lines, workload):
+        if (kind, found) not in counts:
+            first_lines[kind, found] = number
+            budget.spend(found)
         counts[kind, found] += count
-        first_lines.setdefault((kind, found), number)
         check_variety(len(counts) // 2)
     kinds = dict.fromkeys(kind for kind, _ in counts)
     workload.kind = " and ".join(dict.fromkeys(kind.name for kind in kinds))

@@ -1,6 +1,7 @@
 """Where a model's configuration comes from: a known name, a folder, or the Hugging Face Hub."""
 
 import contextlib
+import difflib
 import functools
 import os
 import re
@@ -9,14 +10,30 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from gemmery.runtime.files import File
+from gemmery.runtime.messages import cause, printable
 from gemmery.workloads.document import Document
 from gemmery.workloads.text import opened
-from gemmery.workloads.workload import brief
+from gemmery.workloads.workload import Workload
 
 Config = dict[str, Any]
 EXTRA = "pip install 'gemmery[transformers]'"
 POOLED = "gemmery_pooled"  # a key that says that the model runs without the head that its class has
-_FILE_SUFFIX = re.compile(r"\.(json|gz|csv|tsv|txt|log|ya?ml|md|out|xlsx?)$", re.IGNORECASE)
+_HUB = "hf://"
+# In a model's name a dot comes before a digit, as in Llama-3.1-8B, or in Whisper's `.en`.
+_HUB_NAME = re.compile(r"(?P<owner>[^\W_][\w-]*)/\w(?:[\w-]|\.\d)*(?:\.en)?", re.ASCII)
+_FOLDER_NAME = re.compile(
+    r"(bench(mark)?|build|cache|checkpoint|ckpt|config|data(set)?|deploy|download|experiment|export|file|home"
+    r"|input|log|mnt|model|out(put)?|profile|result|run|save|scratch|src|te?mp|trace|weight|work(load)?)s?",
+    re.IGNORECASE,
+)
+# Configurations of other libraries, by keys that only they have.
+_OTHER_LIBRARIES = {
+    "_diffusers_version": "a diffusers",
+    "pretrained_cfg": "a timm",
+    "architecture num_features": "a timm",
+    "peft_type": "a PEFT adapter's",
+}
 _BESIDE = ("modules.json", "hf_quant_config.json")
 
 
@@ -29,48 +46,79 @@ def known_models() -> dict[str, Config]:
     return data()["models"]
 
 
-def _exists(source: str) -> bool:
-    return os.path.exists(source)  # noqa: PTH110 (unlike Path's, it never raises)
+def exists(source: File) -> bool:
+    return os.path.lexists(source)
 
 
-def named(source: str) -> Config | None:
+def named(source: File) -> Config | None:
     """The known model of that name, unless a file has it."""
-    return None if _exists(source) else known_models().get(source.strip().lower())
+    return None if exists(source) else known_models().get(os.fspath(source).strip().lower())
 
 
-def is_on_hub(source: str) -> bool:
-    """Whether it reads as `owner/name`, and not as a mistyped path."""
-    owner_and_name = re.fullmatch(r"(\w[\w-]*)/\w[\w.-]*", source)
-    return bool(owner_and_name and not (_exists(owner_and_name[1]) or _FILE_SUFFIX.search(source)))
+def _is_hub_name(source: str) -> bool:
+    """Whether it plainly reads as `owner/name`, and not as a mistyped path."""
+    if not (found := _HUB_NAME.fullmatch(source)) or _FOLDER_NAME.fullmatch(found["owner"]):
+        return False
+    folders = [path.name for path in Path().glob("*/")]
+    return not (exists(found["owner"]) or difflib.get_close_matches(found["owner"], folders, 1, 0.8))
 
 
-def located(source: str) -> Path:
-    """A model's folder or name stands for its configuration."""
-    if is_on_hub(source):
-        return _downloaded(source)
-    if not _exists(source):
+def located(source: File, workload: Workload, may_download: bool = True) -> Path:
+    """A model's folder or name stands for its configuration. Notes the files in `workload`."""
+    if exists(source):
+        path = Path(source)
+        if path.is_dir():  # a diffusers pipeline's has only the second
+            path = next(
+                filter(exists, (path / "config.json", path / "model_index.json")), path / "config.json"
+            )
+    elif may_download and isinstance(source, str) and (source.startswith(_HUB) or _is_hub_name(source)):
+        path = _downloaded(source)
+    else:
         raise ValueError(
-            f"{source}: no such file or model; give a path, OWNER/NAME on the Hub, "
-            f"or one of {', '.join(known_models())}"
+            f"{printable(source)}: no such file or model; give a path, {', '.join(known_models())}, "
+            f"or a model on the Hub as {_HUB}OWNER/NAME with --tokens"
         )
-    return Path(source, "config.json") if Path(source).is_dir() else Path(source)
+    beside = map(path.with_name, _BESIDE) if path.name == "config.json" else ()
+    workload.files += [file.absolute() for file in (path, *beside)]
+    return path
 
 
-def _downloaded(name: str) -> Path:
+def _downloaded(source: str) -> Path:
+    """A bare name may yet be a mistyped path, so the user's token goes only to a model that asks for it."""
+    name, shown = source.removeprefix(_HUB), printable(source)
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
-        raise ValueError(f"{name}: no such file, and a name on the Hub needs Transformers: {EXTRA}") from None
-    try:
-        path = Path(hf_hub_download(name, "config.json"))
+        raise ValueError(
+            f"{shown}: no such file, and a name on the Hub needs Transformers: {EXTRA}"
+        ) from None
+
+    def download(token: bool | None) -> Path:
+        path = Path(hf_hub_download(name, "config.json", token=token))
         for beside in _BESIDE:
             with contextlib.suppress(errors.EntryNotFoundError):
-                hf_hub_download(name, beside)
+                hf_hub_download(name, beside, token=token)
+        return path
+
+    try:
+        if name == source:
+            with contextlib.suppress(errors.GatedRepoError):
+                return download(token=False)
+        return download(token=None)
     except Exception as error:  # those of its HTTP client have no base in common with its own
+        advice = f" For a private model, write {_HUB}{name}." * (name == source)
         raise ValueError(
-            f"{name}: no such file, and the Hub gave no config.json: {brief(str(error), 300)}"
+            f"{shown}: no such file, and the Hub gave no config.json: {cause(error)}{advice}"
         ) from None
-    return path
+
+
+def refuse_other_libraries(document: Config) -> None:
+    for keys, library in _OTHER_LIBRARIES.items():
+        if document.keys() >= {*keys.split()} and "model_type" not in document:
+            raise ValueError(
+                f"it is {library} configuration, and gemmery reads only those of Transformers; run the model "
+                "under gemmery.record(), and give the file that workload.save() writes"
+            )
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ from gemmery.workloads.spellings import dtype_named
 from gemmery.workloads.text import Lines
 from gemmery.workloads.workload import Workload, brief
 
+_LONGEST_ROW = 1 << 20  # characters
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _HEADINGS = {
     "m": "m",
@@ -32,8 +33,8 @@ _HEADINGS = {
     "strides_b": "strideb",
     "scales": "scaleab",
     "layout": "layout",
-    "transa": "transa transposea",
-    "transb": "transb transposeb",
+    "transa": "transa transposea atranspose atransposed",
+    "transb": "transb transposeb btranspose btransposed",
     "bias": "bias",
     "activation": "activation",
     "op": "op",
@@ -93,9 +94,19 @@ class Header(NamedTuple):
 
     @property
     def convention(self) -> str:
-        """The results of AMD's benchmarks are column-major, like their commands."""
-        amds = any(heading.lower().endswith(("blas-gflops", "blaslt-gflops")) for heading in self.headings)
-        return "blas" if amds else "row-major"
+        """DeepBench's sheets and the results of AMD's benchmarks are column-major, like their commands."""
+        marks = ("blas-gflops", "blaslt-gflops", "dense matrix multiplication")
+        return "blas" if any(heading.lower().endswith(marks) for heading in self.headings) else "row-major"
+
+    def is_replaced_by(self, cells: list[str], after_gap: bool) -> bool:
+        """Whether a row heads a table of something else: it has three different words for m, n and k."""
+        words = {
+            x.lower() for column, x in zip(self.columns, cells, strict=False) if column in ("m", "n", "k")
+        }
+        repeats_heading = not {*map(str.lower, cells)}.isdisjoint(x.lower() for x in self.headings if x)
+        # Between spaces, any line of prose has three words.
+        set_apart = repeats_heading or (after_gap and self.separator != " ")
+        return set_apart and len(words) == 3 and all(word[:1].isalpha() for word in words)
 
     def check(self) -> None:
         for column in _HEADINGS:
@@ -249,24 +260,39 @@ def _rows(lines: Lines, header: Header, convention: str, workload: Workload) -> 
     taken: list[tuple[int, str]] = []  # the lines of the current row
 
     def feed() -> Iterator[str]:
+        characters = 0
         for pair in lines:
+            characters = len(pair[1]) + (characters if taken else 0)
             taken.append(pair)
+            if characters > _LONGEST_ROW:
+                raise ValueError(f"the row is longer than {_LONGEST_ROW >> 20} MiB, which is the limit")
             # A quoted cell may span lines, but one that takes in a row was never meant to.
             if len(taken) > 1 and _is_row(pair[1], header):
                 raise ValueError("a quotation mark is not closed")
             yield pair[1]
 
+    foreign = False  # whether the rows are now those of a table of something else
+    has_products, after_gap, last_line = False, False, 0
     try:
         for record in _records(feed(), header.separator):
-            number, line = taken[0]
-            cells = [_clean(cell) for cell in record]
+            (number, line), cells = taken[0], [_clean(cell) for cell in record]
+            filled = any(cell.strip("-:=+ ") for cell in cells)  # neither empty nor a rule
+            after_gap |= not filled or number > last_line + 1
             try:
-                if any(cell.strip("-:=+ ") for cell in cells):  # neither empty nor a rule
+                if filled and foreign:
+                    raise Skip("the row belongs to a table of something else")
+                if filled:
                     _add(cells, header, convention, workload)
+                    has_products, after_gap = True, False
             except Skip as reason:
                 if other := Header.of(line):
                     return number, other
-                workload.skip(reason if not line.startswith("#") else "the line is a comment", number)
+                if line.startswith("#"):
+                    workload.skip("the line is a comment", number)
+                else:
+                    workload.skip(reason, number)
+                    foreign |= has_products and header.is_replaced_by(cells, after_gap)
+            last_line = taken[-1][0]
             taken.clear()
     except (ValueError, csv.Error) as error:
         if not taken:  # the text itself is at fault, and its error names the line
@@ -286,9 +312,10 @@ def read(number: int, header: Header, lines: Lines, convention: str | None, work
             header.check()
         except ValueError as error:
             raise ValueError(f"line {number}: {brief(str(error))}") from None
-        unread |= {
-            text: None for text, x in zip(header.headings, header.columns, strict=True) if text and not x
-        }
+        if len(unread) < 50:
+            unread |= {
+                x: None for x, column in zip(header.headings, header.columns, strict=True) if x and not column
+            }
         start = _rows(lines, header, convention or header.convention, workload)
     if unread:
         workload.note(f"Columns that were not read: {brief(', '.join(itertools.islice(unread, 50)))}.")

@@ -8,11 +8,14 @@ import itertools
 import math
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import charset_normalizer
+
+from gemmery.runtime.messages import printable
 
 Lines = Iterator[tuple[int, str]]  # each with its number
 
@@ -79,7 +82,7 @@ def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str], name: str | None = None) -> Iterator["Text"]:
     """Whatever is wrong with the file leaves this block as a ValueError that names it."""
-    name = name or os.fspath(path)
+    name = printable(name or os.fspath(path))
     try:
         with Path(path).open("rb") as file:
             yield Text(_decoded(_unpacked(file)))
@@ -88,11 +91,27 @@ def opened(path: str | os.PathLike[str], name: str | None = None) -> Iterator["T
     except OSError as error:
         raise ValueError(f"{name}: {error.strerror or error}") from None
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise ValueError(f"{name}: {printable(error)}") from None
 
 
 def too_long(line: int, what: str) -> ValueError:
     return ValueError(f"line {line}: {what} is longer than {MOST_CHARACTERS >> 20} MiB, which is the limit")
+
+
+class Budget:
+    """Limits the memory that a reader takes for the distinct entries of a file."""
+
+    MOST_BYTES = 192 << 20
+
+    def __init__(self) -> None:
+        self._spent_bytes = 0
+
+    def spend(self, entry: object) -> None:
+        self._spent_bytes += 100 + sys.getsizeof(repr(entry))  # with its place in a dictionary
+        if self._spent_bytes > self.MOST_BYTES:
+            raise ValueError(
+                f"its distinct entries take over {self.MOST_BYTES >> 20} MiB, which is the limit"
+            )
 
 
 class Text:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gemmery.workloads.workload import TimeShare
 
+_MOST_THREADS = 100_000
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")  # categories, on ROCm too
 
 
@@ -21,7 +22,14 @@ class Timeline:
         self._kernels = array("d")  # correlation and duration
 
     def thread(self, process: Any, thread: Any) -> int:
-        return self._threads.setdefault(f"{process} {thread}", len(self._threads))
+        if len(self._threads) > _MOST_THREADS:
+            raise ValueError(f"the trace has more than {_MOST_THREADS:,} threads, which is the limit")
+        return self._threads.setdefault(f"{process} {thread}"[:200], len(self._threads))
+
+    @property
+    def numbers(self) -> int:
+        """How many it holds."""
+        return len(self._launches) + len(self._kernels)
 
     def add_operator(self, thread: int, start_us: float, end_us: float) -> None:
         if end_us > start_us:

@@ -16,9 +16,11 @@ import numpy as np
 from gemmery.ops.product import Product, Skip
 from gemmery.workloads import aten
 from gemmery.workloads.spellings import dtype_named
+from gemmery.workloads.text import Budget
 from gemmery.workloads.timeline import Timeline
 from gemmery.workloads.workload import Workload, check_variety
 
+_MOST_NUMBERS = 1 << 25  # that are kept, 2 to 5 for an event: some 10 million events, from a 10 GB trace
 _NAMES = {f"aten::{name}" for name in aten.PRODUCTS}
 _WRAPPERS = ("aten::linear", "aten::matmul")  # these count only if no product shows inside them
 _OPERATORS = ("cpu_op", "operator", "")  # the categories of an operator's event
@@ -165,12 +167,23 @@ def read(events: Iterable[Any], workload: Workload) -> None:
     products, suspects, timeline = array("d"), array("d"), Timeline()
     calls: dict[Call, int] = {}
     recent: dict[str, int] = {}  # calls by their events' text
+    budget = Budget()
+
+    def index_of(call: Call) -> int:
+        if call not in calls:
+            budget.spend(call)
+            check_variety(len(calls) // 3)  # `linear`, `matmul` and `mm` may be one product
+        return calls.setdefault(call, len(calls))
+
     for event in events:
+        if len(products) + len(suspects) + timeline.numbers > _MOST_NUMBERS:
+            raise ValueError("the trace has too many GEMMs and kernels to hold in memory; record fewer steps")
         name = event.get("name") if type(event) is dict else None
         if name:
             workload.kind = "PyTorch trace"
         if type(name) is not str or event.get("ph") == "E":
             continue
+        name = name[:1000]  # it may be kept
         category, args = str(event.get("cat", "")).lower(), event.get("args")
         args = args if type(args) is dict else {}
         try:
@@ -190,15 +203,14 @@ def read(events: Iterable[Any], workload: Workload) -> None:
         if name in _NAMES:
             lowered = {key.lower(): value for key, value in args.items()}
             fields = [lowered.get(key) for key in _FIELDS]
-            if (text := f"{name}{fields}") not in recent:
+            text = f"{name}{fields}"
+            index = recent[text] if text in recent else index_of(_call(name, fields))
+            if len(text) < 4096:
                 recent = recent if len(recent) < 4096 else {}
-                recent[text] = calls.setdefault(_call(name, fields), len(calls))
-            products.extend((thread, start_us, -end_us, name not in _WRAPPERS, recent[text]))
+                recent[text] = index
+            products.extend((thread, start_us, -end_us, name not in _WRAPPERS, index))
         elif category in _OPERATORS and (name.startswith("gemmery::") or aten.hides_products(name)):
-            suspects.extend((thread, start_us, -end_us, False, calls.setdefault(_call(name, []), len(calls))))
-        else:
-            continue
-        check_variety(len(calls) // 3)  # `linear`, `matmul` and `mm` may be one product
+            suspects.extend((thread, start_us, -end_us, False, index_of(_call(name, []))))
 
     names = [name for name, _ in calls]
     shown, hidden = (np.frombuffer(spans).reshape(-1, 5) for spans in (products, suspects))

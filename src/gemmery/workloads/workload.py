@@ -2,13 +2,16 @@
 
 import copy
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmery.ops.product import Product, Skip, is_whole
+from gemmery.planner import stored
 from gemmery.runtime import files
+from gemmery.runtime.files import File
+from gemmery.runtime.messages import file_name, printable
 from gemmery.values.grouped import GroupedGemm
 
 FORMAT, VERSION = "gemmery workload", 1
@@ -80,8 +83,9 @@ class Row(NamedTuple):
 class Workload:
     """`dtype`, if given, takes the place of every product's own format."""
 
-    def __init__(self, source: str, dtype: str | None = None) -> None:
-        self.source, self.dtype = source, dtype
+    def __init__(self, source: File, dtype: str | None = None) -> None:
+        self.source, self.dtype = file_name(source), dtype
+        self.files: list[Path] = []  # that it was read from
         self.kind = ""  # of the file, once it is known
         self.guess = False  # whether the rows rest on an assumption about a model's layers
         self.notes: list[str] = []
@@ -121,7 +125,7 @@ class Workload:
             )
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
+        if (text := printable(text)) not in self.notes:
             self.notes.append(text)
 
     def assumed_dtype(self) -> str:
@@ -189,14 +193,31 @@ class Workload:
             "rows": [row.as_json() | {"share": row.flops / flops} for row in self.rows],
         }
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def check_outputs(self, *paths: File) -> None:
+        """Raises if one would overwrite another, a file of this workload or stored plans."""
+        files.check_distinct(paths, [*self.files, *stored.paths()])
+
+    def save(self, path: File) -> None:
         """Writes the file that `gemmery workload` and `gemmery tune` read, with a line for each product."""
+        self.check_outputs(path)
         document = self.as_json()
         rows = ",\n".join(map(json.dumps, document.pop("rows")))
         files.write(path, f'{json.dumps(document)[:-1]}, "rows": [\n{rows}\n]}}\n')
 
-    def load(self, document: dict[str, Any], rows: Iterable[Any]) -> None:
-        """Adds what `save` wrote."""
+    def load_rows(self, rows: Iterable[Any]) -> int | None:
+        """Adds the rows that `save` wrote, one at a time. Returns the number of the first malformed one."""
+        malformed = None
+        for number, row in enumerate(rows, 1):
+            try:
+                self.add(Product.from_json(row), row["count"], row.get("name") or "")
+            except Skip as reason:
+                self.skip(reason)
+            except (AttributeError, KeyError, IndexError, TypeError):
+                malformed = malformed or number
+        return malformed
+
+    def load(self, document: dict[str, Any], malformed_row: int | None) -> None:
+        """Adds the rest of what `save` wrote, which may follow the rows and says whether they are ours."""
         self.kind, self.guess = FORMAT, document.get("guess") is True
         if (version := document.get("version")) != VERSION:
             newer = is_whole(version, VERSION + 1)
@@ -204,13 +225,8 @@ class Workload:
                 f"its version is {brief(repr(version))}, and this gemmery reads version {VERSION}"
                 + "; upgrade gemmery" * newer
             )
-        for number, row in enumerate(rows, 1):
-            try:
-                self.add(Product.from_json(row), row["count"], row.get("name") or "")
-            except Skip as reason:
-                self.skip(reason)
-            except (AttributeError, KeyError, IndexError, TypeError):
-                raise ValueError(f"row {number} needs a valid op, dtype, batch, m, n, k and count") from None
+        if malformed_row:
+            raise ValueError(f"row {malformed_row} needs a valid op, dtype, batch, m, n, k and count")
         try:
             for entry in document.get("skipped") or ():
                 share = entry.get("time_share")
