@@ -104,7 +104,8 @@ def _family(name: str, case: Case | None, device: torch.device, gpu: Gpu, by_def
         return Checkup(name, False, f"it has no kernels for {gpu.arch if real else 'a CPU'}")
     plan = planner.own_plan(case.problem, gpu, only=name)
     if plan is None:
-        return Checkup(name, False, f"it needs {family.missing(gpu)}")
+        lacking = family.missing(gpu)
+        return Checkup(name, False, f"it needs {lacking}" if lacking else f"it has no kernels for {gpu.arch}")
     if real:
         why = "by default" if by_default else "with GEMMERY_BACKEND=own"
         return Checkup(name, True, why, *_check(case, plan, device))
