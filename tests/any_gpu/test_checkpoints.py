@@ -107,6 +107,23 @@ def test_every_scheme_can_be_written(scheme, k):
     assert torch.equal(again.dequantize(torch.float32), weight.dequantize(torch.float32))
 
 
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4", "nvfp4", "float8", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("other", [0, -0.3, -1])
+def test_the_largest_weight_stays_finite(scheme, dtype, other):
+    weight, largest = random(4, 128, dtype=dtype), torch.finfo(dtype).max
+    weight[0, 0], weight[0, 1], weight[1, 0] = largest, other * largest, -largest
+    values = gemmery.quantize(weight, scheme).dequantize().double()
+    torch.testing.assert_close(values, weight.double(), rtol=0, atol=0.26 * largest)
+
+
+@pytest.mark.parametrize("name", ["output_scale", "k_scale", "v_zero_point"])
+def test_the_kv_caches_scales_are_passed_over(name):
+    format, tensors, values = float8("compressed-tensors", "weight_scale", (N, 1))
+    weight = gemmery.Quantized.from_checkpoint(format, tensors | {name: scales(1)})
+    assert torch.equal(weight.dequantize(torch.float32), values)
+
+
 def test_what_is_not_understood_is_refused_by_name():
     for (format, tensors, _), changes, words in [
         (awq(), {"qzeros": None}, "'qzeros' is missing"),

@@ -1,5 +1,6 @@
 """Whole models: quantized in place, saved, loaded from other tools' checkpoints, and compiled."""
 
+import contextlib
 import copy
 import json
 from unittest import mock
@@ -98,7 +99,9 @@ def rewrite_checkpoint(model, folder, settings, pack):
     }
     files.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    (folder / "config.json").write_text(
+        json.dumps(config | ({"quantization_config": settings} if settings else {}))
+    )
 
 
 def as_gptq(key, x):
@@ -140,7 +143,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"}
         ("gpt_oss", {"quant_method": "mxfp4"}, as_gpt_oss, {}),
         (
             "qwen3_moe",
-            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
             as_float8,
             {"moe_intermediate_size": 128},
         ),
@@ -184,6 +187,152 @@ def test_other_variants_are_refused_by_name(settings, words, tmp_path):
         gemmery.from_pretrained(tmp_path)
 
 
+def with_scales_called(suffix):
+    """Stacked experts too."""
+
+    def pack(key, x):
+        if key.endswith(("_proj.weight", "_proj")):
+            scale = x.float().abs().amax((-2, -1), keepdim=True) / 448
+            return {key: (x / scale).to(torch.float8_e4m3fn)} | ({key + suffix: scale} if suffix else {})
+        return None
+
+    return pack
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "suffix", "words"),
+    [
+        ("gpt_oss", {"quant_method": "fp8"}, "_scale_inv", "stored as one stack"),
+        ("llama", {"quant_method": "fp8"}, None, "'weight_scale_inv' is missing"),
+        ("llama", {"quant_method": "fp8"}, "_multiplier", "weight_multiplier"),
+        ("llama", None, "_scale", "down_proj: its weight_scale is not in a format"),
+        ("gpt_oss", None, "_scale_inv", "experts: its down_proj_scale_inv is not in a format"),
+    ],
+)
+def test_codes_are_never_taken_for_weights(kind, settings, suffix, words, tmp_path):
+    rewrite_checkpoint(model_of(kind), tmp_path, settings, with_scales_called(suffix))
+    with pytest.raises(ValueError, match=words):
+        gemmery.from_pretrained(tmp_path)
+
+
+def test_model_optimizers_own_file_is_seen(tmp_path):
+    rewrite_checkpoint(model_of("llama"), tmp_path, None, with_scales_called("_scale"))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(ValueError, match="modelopt"):
+        gemmery.from_pretrained(tmp_path)
+
+
+def test_quantized_blocks_that_the_model_lacks_are_passed_over(tmp_path):
+    rewrite_checkpoint(model_of("llama", num_hidden_layers=2), tmp_path, GPTQ, as_gptq)
+    assert len(gemmery.from_pretrained(tmp_path, num_hidden_layers=1).model.layers) == 1
+
+
+def test_a_weight_that_its_parent_multiplies_is_loaded_as_a_tensor(tmp_path):
+    model = model_of("mamba", time_step_rank=16)
+    rewrite_checkpoint(model, tmp_path, GPTQ, as_gptq)
+    loaded = gemmery.from_pretrained(tmp_path, device_map=DEVICE)
+    assert "in_proj" in quantized_names(loaded) and "dt_proj" not in quantized_names(loaded)
+    assert_near(logits(loaded), logits(model), 0.35)
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp.down_proj", "lm_head"])
+def test_a_model_that_is_quantized_in_part_is_saved_over_its_original(part, tmp_path):
+    model = model_of("llama")
+    model.save_pretrained(tmp_path)
+    gemmery.accelerate(model.get_submodule(part), weights="int4")
+    model.save_pretrained(tmp_path)
+    assert model.config is model.model.config
+    assert_near(logits(gemmery.from_pretrained(tmp_path, device_map=DEVICE)), logits(model), 1e-3)
+
+
+def test_the_backbone_of_a_quantized_model_is_saved_under_its_own_names(tmp_path):
+    model = model_of("llama")
+    gemmery.accelerate(model.model.layers[0].mlp, weights="int8")
+    model.model.save_pretrained(tmp_path)
+    ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    assert ignored == [f"layers.0.self_attn.{x}_proj" for x in "koqv"]
+
+
+WIDE = {"hidden_size": 128, "moe_intermediate_size": 128, "intermediate_size": 128, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("kind", "schemes", "settings", "refusal"),
+    [
+        *(("llama", {"": scheme}, {}, None) for scheme in ("int4", "int8", "float8", "mxfp4", "nvfp4")),
+        ("llama", {"": "float8"}, {"intermediate_size": 160}, None),
+        ("mixtral", {"": "mxfp4"}, {}, None),
+        ("mixtral", {"": "float8"}, WIDE, None),
+        ("mixtral", {"model.layers.0.mlp": "int8", "model.layers.0.self_attn": "int4"}, {}, None),
+        ("qwen3_moe", {"": "int8"}, {}, None),
+        ("hrm_text", {"": "int8"}, {"num_key_value_heads": 2}, None),
+        ("qwen3_moe", {"": "nvfp4"}, {}, "nvfp4 experts"),
+        ("qwen3_moe", {"model.layers.0.self_attn": "int8"}, {}, "mixed experts"),
+        ("gpt_oss", {"": "mxfp4"}, {}, "these experts"),
+        ("llama4_text", {"": "int8"}, {"intermediate_size_mlp": 32}, "these experts"),
+        ("gpt2", {"": "float8"}, {"n_embd": 64, "n_layer": 1, "n_head": 2, "vocab_size": 40}, "Conv1D"),
+        ("llama", {"": "int4"}, {"intermediate_size": 140}, "uneven groups"),
+    ],
+)
+def test_transformers_loads_a_saved_model_rightly_or_raises(kind, schemes, settings, refusal, tmp_path):
+    if kind not in hf.CONFIG_MAPPING:
+        pytest.skip("needs a later Transformers")
+    model = model_of(kind, **settings)
+    for part, scheme in schemes.items():
+        gemmery.accelerate(model.get_submodule(part), weights=scheme)
+    for original in (True, False):
+        model.save_pretrained(tmp_path / str(original), save_original_format=original)
+        loaded = gemmery.from_pretrained(tmp_path / str(original), device_map=DEVICE)
+        assert_near(logits(loaded), logits(model), 1e-3)
+    pytest.importorskip("compressed_tensors")
+    for folder in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=refusal) if refusal else contextlib.nullcontext():
+            loaded = hf.AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE)
+            assert_near(logits(loaded), logits(model), 0.05)
+
+
+def test_what_servers_need_of_a_saved_model():
+    model = model_of("llama")
+    model.model.layers[0].self_attn.v_proj.weight.data /= 8
+    original = model.model.layers[0].self_attn.v_proj.weight.float()
+    state = gemmery.accelerate(model, weights="nvfp4").model.layers[0].state_dict()
+    for names in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
+        assert len({state[f"{x}_proj.weight_global_scale"].item() for x in names}) == 1
+    assert_near(model.model.layers[0].self_attn.v_proj.weight.dequantize().float(), original, 0.12)
+    model = gemmery.accelerate(model_of("mixtral"), weights="int8")
+    assert model.config.quantization_config["format"] == "pack-quantized"
+    assert "model.layers.0.block_sparse_moe.gate" in model.config.quantization_config["ignore"]
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "float8", "mxfp4", "nvfp4"])
+def test_a_state_dict_is_copied_into_the_same_memory(scheme):
+    """int4's groups of 128 are written as groups of 64 here."""
+    source, target = (gemmery.accelerate(model_of("mixtral", hidden_size=192), weights=scheme) for _ in "st")
+    before = list(target.buffers())
+    target.load_state_dict(source.state_dict())
+    assert all(old is new for old, new in zip(before, target.buffers(), strict=True))
+    assert torch.equal(logits(target), logits(source))
+
+
+def test_a_state_dict_of_another_scheme_must_be_assigned():
+    source, target = (gemmery.accelerate(nn.Linear(32, 32), weights=x) for x in ("int4", "int8"))
+    with pytest.raises(ValueError, match="assign=True"):
+        target.load_state_dict(source.state_dict())
+    target.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(target.weight.dequantize(), source.weight.dequantize())
+
+
+def test_a_second_call_adds_to_the_first_or_is_refused():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    gemmery.accelerate(model[1], weights="float8")
+    with pytest.raises(ValueError, match="1 is already quantized to float8"):
+        gemmery.accelerate(model, weights="int4")
+    assert type(model[0]) is nn.Linear
+    gemmery.accelerate(model, weights="float8", activations="float8")
+    gemmery.accelerate(model, weights="float8")
+    assert [x.weight.activations for x in model] == ["float8", "float8"]
+
+
 def test_nothing_changes_if_a_weight_cannot_be_quantized():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(DEVICE)
     model[1].weight.data[3, 3] = torch.inf
@@ -200,6 +349,13 @@ def test_a_layer_whose_parent_multiplies_its_weight_is_left_alone():
     assert "in_proj" in quantized_names(model)
     assert any("dt_proj: left alone, unquantized, since its parent uses" in str(x) for x in changes)
     assert not quantized_names(gemmery.accelerate(nn.TransformerEncoderLayer(32, 2, 32), weights="int8"))
+
+
+def test_a_layer_whose_weight_the_whole_model_changes_is_left_alone():
+    config = hf.RwkvConfig(hidden_size=32, num_hidden_layers=2, vocab_size=40)
+    model = gemmery.accelerate(hf.RwkvForCausalLM(config).to(DEVICE).eval(), weights="int8")
+    assert "key" in quantized_names(model) and "output" not in quantized_names(model)
+    assert logits(model).isfinite().all()
 
 
 def test_casts_state_and_undo_leave_the_codes_alone():

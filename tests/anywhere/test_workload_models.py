@@ -265,6 +265,30 @@ def test_one_blocks_exemption_leaves_the_others_quantized(reading):
     assert {row.product.weights for row in found if "q" in row.name.split(", ")} == {None, "float8"}
 
 
+@pytest.mark.parametrize(
+    "kind",
+    "deepseek_v3 phi3 gpt2 gptj gpt_neox bloom falcon mpt opt phi starcoder2 roberta nemotron_h".split(),  # noqa: SIM905
+)
+def test_layers_are_exempted_by_their_names_in_the_checkpoint(kind, tmp_path):
+    changes = {
+        "deepseek_v3": {"num_key_value_heads": 4, "first_k_dense_replace": 2},
+        "nemotron_h": {"layers_block_type": ["attention", "mlp"]},
+        "mpt": {"d_model": 64, "n_heads": 4, "n_layers": 2},
+    }
+    config = small(kind, **changes.get(kind, {}))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    stored = transformers.core_model_loading.revert_weight_conversion(model, model.state_dict())
+    names = [key.removesuffix(".weight") for key, x in stored.items() if x.ndim == 2]
+    for exempt, schemes in ([], {"nvfp4", None}), (names, {None}):
+        # As patterns, they must match a whole path.
+        config.quantization_config = {"quant_algo": "NVFP4", "ignore": [f"re:{name}$" for name in exempt]}
+        config.save_pretrained(tmp_path)
+        for merge in (False, True):
+            rows = read(tmp_path, 4, merge=merge).rows
+            assert {row.product.weights for row in rows if "embedding" not in row.name} == schemes
+
+
 def test_tune_and_bench_time_groups_and_say_what_stands_in(reading, tmp_path, command):
     workload = reading(EXPERTS | {"quantization_config": {"quant_method": "novel"}}, 4)
     timed, said = workload.timeable(), "novel weights are timed with unquantized ones"

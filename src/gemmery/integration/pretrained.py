@@ -1,16 +1,27 @@
 """`from_pretrained`: a model of Transformers, quantized or not, on gemmery's kernels."""
 
 import copy
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 from gemmery.integration.accelerate import accelerate
-from gemmery.integration.quantized.variants import variant_of
+from gemmery.integration.huggingface.quantization_config import Quantization
+from gemmery.integration.quantized.saving import METHOD
 
 _HUB_ARGUMENTS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
+
+
+def _model_optimizer_settings(source: str | os.PathLike[str], hub: dict[str, Any]) -> Any:
+    """NVIDIA's Model Optimizer may describe a checkpoint only in a file of its own."""
+    from transformers.utils import cached_file
+
+    file = cached_file(source, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
+    return file and json.loads(Path(file).read_text(encoding="utf-8"))
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_arguments: Any) -> Any:
@@ -34,14 +45,16 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_argum
         config, arguments = transformers.AutoConfig.from_pretrained(
             config, return_unused_kwargs=True, **hub, **arguments
         )
-    for part in (config, config.get_text_config(decoder=True)):
-        if (settings := getattr(part, "quantization_config", None)) and settings.get(
-            "quant_method"
-        ) != quantizer.NAME:
-            variant_of(settings)  # refuses it before anything is downloaded
-            part.quantization_config = {"quant_method": quantizer.NAME, "checkpoint": settings}
+    text = config.get_text_config(decoder=True)
+    settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    if settings := settings or _model_optimizer_settings(name_or_folder, hub):
+        Quantization(settings).checkpoint_format()  # refuses it before any weights are downloaded
+        vars(text).pop("quantization_config", None)
+        config.quantization_config = {"quant_method": METHOD, "checkpoint": settings}
     names = [name for name in config.architectures or () if hasattr(transformers, name)]
-    kind = getattr(transformers, names[0]) if names else transformers.AutoModelForCausalLM
-    loaded = kind.from_pretrained(name_or_folder, config=config, **hub | kept | arguments)
-    accelerate(loaded[0] if isinstance(loaded, tuple) else loaded)  # output_loading_info gives a pair
-    return loaded
+    kind: Any = getattr(transformers, names[0]) if names else transformers.AutoModelForCausalLM
+    arguments |= hub | kept | {"config": config, "output_loading_info": True}
+    model, info = kind.from_pretrained(name_or_folder, **arguments)
+    quantizer.check_unread(model, info["unexpected_keys"])
+    accelerate(model)
+    return (model, info) if transformers_arguments.get("output_loading_info") else model

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from gemmery.integration import fusion
 from gemmery.integration.accelerate import accelerate
+from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.runtime import messages
 from gemmery.workloads import meta, sources
 from gemmery.workloads.decoder import letters, nested, traits_of
@@ -169,6 +170,7 @@ class Architecture:
 
     def _adopt(self, model: Any) -> None:
         self._model, self._modules = model, dict(model.named_modules(remove_duplicate=False))
+        self._conversions = Conversions.for_saving(model)
         self._decoder = model.config.get_text_config(decoder=True)
         self._longest = _setting(self._decoder, _LENGTHS, -1)
         names = sorted(  # a head shares its weight with the embedding
@@ -303,7 +305,8 @@ class Architecture:
             role = "router"
         path = _EXPERT_NUMBER.sub("", call.weight)
         name = ".".join([part for part in path.split(".") if not part.isdigit()][-2:])
-        return Layer(name, path, role, call.product)
+        stored = self._conversions.stored_key(f"{path}.weight").removesuffix(".weight")
+        return Layer(name, path, role, call.product, stored)
 
     def _merged(self, calls: list[meta.Call]) -> Iterator[Layer]:
         """Q, K and V of one module, or its gate and up, are one product if they take the same input."""

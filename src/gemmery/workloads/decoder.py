@@ -232,7 +232,10 @@ class Decoder:
     def forward(self, tokens: int, merge: bool) -> list[Layer]:
         """As Transformers runs it under `accelerate`, or with `merge` as inference engines do."""
         self.joined = {"qkv", "gate"} if merge else set(self.traits.get("joined", "").split())
-        found = []
+        paths = _PATHS | self.traits.get("paths", {})
+        if self.get("kv_lora_rank") and self.get("q_lora_rank"):
+            paths["q"] = "self_attn.q_b_proj"
+        found, blocks = [], self.traits.get("blocks", "model.layers")
         for x in self.weights():
             layout = "nn" if re.match(self.traits.get("row_major", "$"), x.name) else "nt"
             product = Product(ASSUMED_DTYPE, 1, tokens, x.n, x.k, layout, x.epilogue)
@@ -240,6 +243,8 @@ class Decoder:
             if x.routed:
                 products = spread(product._replace(m=tokens * self.size("chosen")), self.size("experts"))
             for i in x.layers:
-                path = f"model.layers.{i}.{_PATHS[x.name]}" if x.name in _PATHS else "lm_head"
+                path = (
+                    f"{blocks}.{i}.{paths[x.name]}" if x.name in paths else self.traits.get("head", "lm_head")
+                )
                 found += [Layer(x.name, path, x.role, each) for each in products]
         return found

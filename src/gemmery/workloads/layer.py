@@ -13,3 +13,4 @@ class Layer(NamedTuple):
     path: str  # of its module, as in `model.layers.3.mlp.down_proj`
     role: Role
     product: Product  # in any dtype, and not yet quantized
+    stored_path: str = ""  # in a checkpoint, where Transformers renames it

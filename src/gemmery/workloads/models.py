@@ -5,22 +5,24 @@ what is left is a guess.
 """
 
 import contextlib
+import functools
 import importlib.util
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
+from gemmery.integration.huggingface.quantization_config import MXFP4, Quantization
 from gemmery.ops.product import Product, Skip
 from gemmery.values import dtypes
 from gemmery.workloads import sources
 from gemmery.workloads.decoder import Decoder, is_config, nested
 from gemmery.workloads.layer import Layer
-from gemmery.workloads.quantization import Quantization
 from gemmery.workloads.sources import Config
 from gemmery.workloads.workload import GROUPED, Row, Workload, brief
 
 _MOST_LAYERS, _MOST_LABELS = 10_000, 1_000_000
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _DEPTHS = re.compile(r"(^|_)(layers?|depths?|blocks)$")
 
 
@@ -87,6 +89,20 @@ def _dtype(config: Config, workload: Workload) -> str:
     return workload.assumed_dtype() if workload.dtype or name == "auto" else dtypes.parse(name)
 
 
+def _quantization(config: Config, workload: Workload) -> Quantization:
+    found = (x[key] for x in nested(config) for key in _QUANTIZATION_KEYS if isinstance(x.get(key), dict))
+    settings: Config = {} if workload.dtype else next(found, {})
+    try:
+        quantization = Quantization(settings)
+    except ValueError as error:
+        raise ValueError(f"{error}; --dtype ignores it") from None
+    if settings and config.get("expert_dtype") == "fp4":  # DeepSeek-V4
+        quantization.usual["experts"] = MXFP4
+    if settings and not quantization:
+        workload.note("The quantization_config names no scheme for the weights, so they are taken as plain.")
+    return quantization
+
+
 def ungrouped(row: Row) -> Row:
     """A grouped product as a call for each group."""
     product = row.product._replace(batch=1, kind=Product._field_defaults["kind"])
@@ -96,13 +112,16 @@ def ungrouped(row: Row) -> Row:
 def _rows(config: Config, passes: Sequence[tuple[int, int]], merge: bool, workload: Workload) -> list[Row]:
     """In the model's order."""
     reader, dtype = _reader(config, passes[0][0], workload), _dtype(config, workload)
-    quantization = Quantization({} if workload.dtype else config, workload)
+    scheme_of = functools.cache(_quantization(config, workload).scheme_of)
     if isinstance(reader, Decoder) and any(key in config for key in ("vision_config", "audio_config")):
         workload.note("Only the language model is read, without the encoders of images or sound.")
     calls: Counter[tuple[Product, str]] = Counter()
     for tokens, repeats in passes:
         for layer in reader.forward(tokens, merge):
-            calls[quantization.applied(layer)._replace(dtype=dtype, b_dtype=None), layer.name] += repeats
+            product = layer.product._replace(dtype=dtype, b_dtype=None)
+            if scheme := scheme_of((layer.path, layer.stored_path or layer.path), layer.role):
+                product = product._replace(weights=scheme.name, scale_block=scheme.block)
+            calls[product, layer.name] += repeats
     rows = [Row(product, count, name) for (product, name), count in calls.items()]
     return [
         x if x.product.kind != GROUPED or dtype in x.product.operation.DTYPES else ungrouped(x) for x in rows

@@ -1,10 +1,9 @@
-"""Quantizes a model in place, and describes a quantized model in its configuration."""
+"""Quantizes a model in place."""
 
-import copy
 import dis
 import functools
 import inspect
-import json
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,16 +14,32 @@ from torch import Tensor, nn
 
 from gemmery.integration import classes, experts
 from gemmery.integration.modules import Linear, is_conv1d, ordinary
-from gemmery.integration.quantized.modules import Holder, make_experts, make_linear
+from gemmery.integration.quantized import saving
+from gemmery.integration.quantized.modules import (
+    Holder,
+    QuantizedLinear,
+    is_float8_linear,
+    make_experts,
+    make_linear,
+)
 from gemmery.integration.reporting import Change
 from gemmery.ops.options import check_choice
-from gemmery.ops.quantized import checkpoints, rounding
+from gemmery.ops.quantized import rounding
 from gemmery.values.quantized import SCHEMES
 
 Report = Callable[[Change], Any] | None
 
 _DESCRIPTIONS = ("device", "dtype", "ndim", "shape")  # which a `Quantized` has too
+_WEIGHT_READ = re.compile(r"(\w[\w.]*)\.weight\.(\w*)")
 _HEADS = ("lm_head", "head", "output", "classifier", "score")  # as models other than Transformers' call them
+# Layers of one module that vLLM and SGLang join into one matrix
+_JOINED = (
+    ("q_proj", "k_proj", "v_proj", "query", "key", "value", "wq", "wk", "wv", "q", "k", "v"),
+    ("gate_proj", "up_proj", "w1", "w3", "wi_0", "wi_1"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 
 
 def check_request(weights: str | None, activations: str | None, undo: bool) -> None:
@@ -56,17 +71,25 @@ def _pretrained(model: nn.Module) -> list[Any]:
 
 @functools.cache
 def _weights_read_by(cls: Any) -> frozenset[str]:
-    """The children whose `weight` a class's code takes for more than its description, as Mamba's does."""
+    """The paths, as its code spells them, whose `weight` a class takes for more than its description."""
     found = set()
     for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
         if inspect.isfunction(member) and "init" not in name and "reset" not in name:
             steps = dis.get_instructions(inspect.unwrap(member))
-            names = [x.argval if x.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for x in steps]
-            triples = zip(names, names[1:], names[2:], strict=False)
-            found |= {
-                child for child, part, then in triples if part == "weight" and then not in _DESCRIPTIONS
-            }
-    return frozenset(filter(None, found))
+            text = ".".join(x.argval if x.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for x in steps)
+            found |= {path for path, then in _WEIGHT_READ.findall(text) if then not in _DESCRIPTIONS}
+    return frozenset(found)
+
+
+def read_directly(model: nn.Module) -> Iterator[nn.Module]:
+    """Layers whose weight a module above them uses, as Mamba does a child's and RWKV does each block's."""
+    for parent in model.modules():
+        kind: Any = type(parent)
+        for path in _weights_read_by(kind):
+            if "." in path:
+                yield from (x for name, x in parent.named_modules() if f".{name}".endswith(f".{path}"))
+            elif (child := parent._modules.get(path)) is not None:
+                yield child
 
 
 def _exempt(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -85,9 +108,7 @@ def _exempt(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         if "experts" in parent._modules:
             routers = (x for name, x in parent.named_children() if name.endswith(("gate", "router")))
             yield from ((x, "it routes tokens to experts") for x in routers)
-        kind: Any = type(parent)
-        read = (x for name, x in parent.named_children() if name in _weights_read_by(kind))
-        yield from ((x, "its parent uses its weight without calling it") for x in read)
+    yield from ((x, "its parent uses its weight without calling it") for x in read_directly(model))
 
 
 def _matrices(module: Any) -> dict[str, Tensor]:
@@ -123,6 +144,15 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
 
 def check_weights(model: nn.Module, scheme: str) -> None:
     """So that nothing changes unless every weight can be quantized."""
+    exempt = {x for module, _ in _exempt(model) for x in module.modules()}
+    for name, module in model.named_modules():
+        present = module.scheme if isinstance(module, Holder) else scheme
+        present = "float8" if is_float8_linear(classes.unaccelerated(module)) else present
+        if present != scheme and module not in exempt:
+            raise ValueError(
+                f"gemmery.accelerate: {name or 'the model'} is already quantized to {present}, and cannot "
+                f"become {scheme}; load the original model again, or give only its unquantized modules"
+            )
     for name, module, reason in _survey(model):
         for key, x in () if reason else _matrices(module).items():
             rounding.check(x, scheme, name=f"{name}.{key}".lstrip("."))
@@ -132,45 +162,32 @@ def check_weights(model: nn.Module, scheme: str) -> None:
                 )
 
 
+def _joined_name(name: str) -> str:
+    parent, _, child = name.removesuffix(".base_layer").rpartition(".")
+    return next((f"{parent}.{names[0]}" for names in _JOINED if child in names), name)
+
+
 def quantize_model(model: nn.Module, scheme: str, activations: str | None, report: Report) -> None:
-    chosen = []
+    chosen = defaultdict(list)
     for name, module, reason in _survey(model):
         if not reason:
-            chosen.append(module)
+            chosen[_joined_name(name)].append(module)
         elif report:
             report(Change(name, False, f"unquantized, since {reason}"))
-    for module in chosen:
-        weights = {key: rounding.quantize(x, scheme) for key, x in _matrices(module).items()}
-        if "weight" in weights:
-            make_linear(module, replace(weights["weight"], activations=activations))
+    for group in chosen.values():
+        if "weight" in _matrices(group[0]):
+            weights = rounding.quantize_together([_matrices(x)["weight"] for x in group], scheme)
+            for module, weight in zip(group, weights, strict=True):
+                make_linear(module, weight)
         else:
-            make_experts(module, weights)
-    for whole in _pretrained(model)[:1] if chosen else ():
-        describe(whole)
-
-
-def describe(model: Any) -> None:
-    """Has a model of Transformers say how it is quantized, in a configuration that no other model shares."""
-    targets, ignored = defaultdict(list), []
-    for name, module in model.named_modules():
-        name = name.removesuffix(".base_layer")
-        if isinstance(module, Holder):
-            for inner, weight in module.layers().items():
-                targets[json.dumps(checkpoints.description(weight))].append(f"{name}.{inner}"[:-1])
-        elif isinstance(module, nn.Linear):
-            ignored.append(name)
-    groups = [
-        json.loads(x) | {"targets": names if len(targets) > 1 else ["Linear"]} for x, names in targets.items()
-    ]
-    formats = {group["format"] for group in groups}
-    shared, own = model.config, copy.copy(model.config)
-    own.quantization_config = {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": ignored,
-    }
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
+            make_experts(
+                group[0], {key: rounding.quantize(x, scheme) for key, x in _matrices(group[0]).items()}
+            )
+    for module in model.modules() if activations else ():  # those of an earlier call too
+        if isinstance(module, QuantizedLinear) and module.scheme == scheme:
+            module.hold("weight", replace(module.weight, activations=activations))
+    for whole in _pretrained(model):
+        # A backbone must go on sharing its configuration with the model that it may be a part of.
+        own = whole.base_model is not whole and not saving.has_other_quantizer(whole)
+        if own and any(isinstance(x, Holder) for x in whole.modules()):
+            saving.describe(whole)

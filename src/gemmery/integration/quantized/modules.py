@@ -19,7 +19,7 @@ from gemmery.values.quantized import BLOCK, ROW_STEP
 
 Layers = dict[str, Quantized]  # matrices, by their names in a checkpoint
 _PARTS = ("codes", "scales", "scales_n", "order")
-_MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class _Facts(NamedTuple):
@@ -28,6 +28,28 @@ class _Facts(NamedTuple):
     k: int
     dtype: torch.dtype
     activations: str | None
+
+
+def _resampled(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else x[..., torch.arange(size, device=x.device) * x.shape[-1] // size]
+
+
+def _copy(source: Quantized, target: Quantized, name: str) -> None:
+    """A checkpoint may repeat a scale that is stored once, or the reverse."""
+    old, new = target.tensors, source.tensors
+    fits = source.scheme == target.scheme and old.keys() == new.keys()
+    if fits and any(x.shape != old[part].shape for part, x in new.items()):
+        new = {part: _resampled(x, old[part].shape[-1]) for part, x in new.items()}
+        fitted = replace(source, **new)  # type: ignore[arg-type]
+        pairs = zip(fitted, source, strict=True) if source.ndim == 3 else [(fitted, source)]  # type: ignore[call-overload]
+        fits = all(torch.equal(*(x.dequantize(torch.float32) for x in pair)) for pair in pairs)
+    if not fits:
+        raise ValueError(
+            f"{name} is quantized to another scheme or other groups in the state dict ({source.scheme}) than "
+            f"in the model ({target.scheme}); load_state_dict(assign=True) replaces the model's tensors"
+        )
+    for part, x in new.items():
+        old[part].copy_(x)
 
 
 class Holder(nn.Module):
@@ -74,15 +96,16 @@ class Holder(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """4-bit tensors are repacked copies. They go to the CPU, since a GPU may have no room for them."""
+        """All but float8 are repacked copies. They go to the CPU, since a GPU may have no room for them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self.layers().items():
             for part, x in checkpoints.write(weight).items():
-                destination[prefix + name + part] = x.cpu() if weight.four_bit and not x.is_meta else x
+                destination[prefix + name + part] = x if weight.scheme == "float8" or x.is_meta else x.cpu()
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
+        """Copies into the same memory, which a captured graph may read, unless it is asked to assign."""
         present, loaded, read = self.layers(), {}, set()
         for name, old in present.items():
             start = prefix + name
@@ -94,16 +117,21 @@ class Holder(nn.Module):
             new = Quantized.from_checkpoint("compressed-tensors", tensors, start[:-1])
             if new.shape != old.shape:
                 raise ValueError(f"{start}weight has the shape {tuple(new.shape)} and not {tuple(old.shape)}")
-            copied = new.map(torch.clone).to(old.device)
-            loaded[name] = replace(copied, dtype=old.dtype, activations=old.activations)
+            moved = new if old.codes.is_meta else new.to(old.device)
+            loaded[name] = replace(moved, dtype=old.dtype, activations=old.activations)
         for name, weight in self.assemble(present | loaded).items() if loaded else ():
-            self.hold(name, weight)
+            if metadata.get("assign_to_params_buffers"):
+                self.hold(name, weight)
+            else:
+                _copy(weight, self.held(name), prefix + name)
         others = {key: x for key, x in state.items() if key not in read}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
 
 
 class QuantizedLinear(Holder, Projection, nn.Linear):
     """`nn.Linear` with a frozen `Quantized` weight."""
+
+    was_conv1d = False
 
     @property
     def weight(self) -> Quantized:  # type: ignore[override]
@@ -135,6 +163,8 @@ class QuantizedLinear(Holder, Projection, nn.Linear):
 
 def make_linear(module: nn.Module, weight: Quantized) -> None:
     """Turns an `nn.Linear` or a `Conv1D` into a `QuantizedLinear`. It keeps its bias and its hooks."""
+    if not isinstance(module, nn.Linear):
+        module.was_conv1d = True  # type: ignore[assignment]
     Holder.hold(module, "weight", weight)  # type: ignore[arg-type]
     classes.replace(module, type(module), QuantizedLinear)
     module.out_features, module.in_features = weight.shape  # type: ignore[assignment]
@@ -189,7 +219,7 @@ def assemble_experts(counts: Mapping[str, int], layers: Layers) -> dict[str, Qua
     left = {}
     for name, weight in layers.items():
         *index, last, _ = name.split(".")
-        left[".".join((*index, _MIXTRAL_NAMES.get(last, last)))] = weight
+        left[".".join((*index, MIXTRAL_NAMES.get(last, last)))] = weight
 
     def take(name: str) -> Quantized:
         if name not in left:

@@ -8,36 +8,39 @@ import contextlib
 import math
 import re
 from collections import defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmery.integration import experts
+from gemmery.integration.huggingface.conversions import Conversions
+from gemmery.integration.huggingface.quantization_config import Quantization
 from gemmery.integration.modules import layer_class
-from gemmery.integration.quantized import converting, modules
-from gemmery.integration.quantized.variants import variant_of
+from gemmery.integration.quantized import converting, modules, saving
+from gemmery.ops.quantized.checkpoints import UNUSED
 from gemmery.ops.quantized.weight import Quantized
 
-NAME = "gemmery"
 # A layer with one of these is quantized.
 _MARKS = frozenset(
     ("qweight", "qzeros", "scales", "blocks", "weight_packed", "weight_scale", "weight_scale_inv")
 )
+_CODES = re.compile(r"F[468]|[IU]8")  # safetensors' dtypes that only quantized matrices have
+_QUANTIZED_PART = re.compile(r"scale|zero|qweight|packed|_blocks$|absmax|quant|g_idx|SCB")
 _GPT_OSS_PART = re.compile(r"(?<=_proj)_(?=(blocks|scales)$)")
 _EXPERT = re.compile(r"(?<=experts\.)(\d+\.)?\w+$")
 
 
-@register_quantization_config(NAME)
+@register_quantization_config(saving.METHOD)
 class Config(QuantizationConfigMixin):
     def __init__(self, checkpoint: dict[str, Any], **_: Any) -> None:
-        self.quant_method, self.checkpoint = NAME, checkpoint  # type: ignore[assignment]
+        self.quant_method, self.checkpoint = saving.METHOD, checkpoint  # type: ignore[assignment]
 
 
 @dataclass
@@ -46,6 +49,7 @@ class _Layer:
 
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # each part's file and key
     size_bytes: int = 0
+    has_codes: bool = False
 
 
 def _refusal(name: str, reason: str) -> ValueError:
@@ -54,9 +58,6 @@ def _refusal(name: str, reason: str) -> ValueError:
 
 def _quantized_layers(model: Any, files: list[str]) -> dict[str, _Layer]:
     """By their names in the model. Only the files' headers are read."""
-    mapping = get_model_conversion_mapping(model)
-    renamings = [x for x in mapping if isinstance(x, WeightRenaming)]
-    converters = [x for x in mapping if isinstance(x, WeightConverter)]
     found: dict[str, _Layer] = defaultdict(_Layer)
     for file in files:
         if not str(file).endswith(".safetensors"):
@@ -70,14 +71,46 @@ def _quantized_layers(model: Any, files: list[str]) -> dict[str, _Layer]:
                 bits = int(next(iter(re.findall(r"\d+", header.get_dtype())), 8))
                 found[name].sources[part] = file, key
                 found[name].size_bytes += math.prod(header.get_shape()) * bits // 8
-    layers, state = {}, model.state_dict()
+                if len(header.get_shape()) > 1 and part != "bias" and _CODES.match(header.get_dtype()):
+                    found[name].has_codes = True
+    layers, conversions, known = {}, Conversions.for_loading(model), dict(model.named_modules())
     for name, layer in found.items():
-        if _MARKS & layer.sources.keys():
-            renamed, _ = rename_source_key(f"{name}.weight", renamings, [], model.base_model_prefix, state)
-            if not _EXPERT.search(name) and rename_source_key(renamed, [], converters)[1]:
+        if layer.has_codes or _MARKS & layer.sources.keys():
+            if not _EXPERT.search(name) and conversions.converts(f"{name}.weight"):
                 raise _refusal(name, "Transformers rearranges this model's weights as it loads them")
-            layers[renamed.removesuffix(".weight")] = layer
+            renamed, prefix = (
+                conversions.own_key(f"{name}.weight").removesuffix(".weight"),
+                model.base_model_prefix,
+            )
+            names = (y for x in (renamed, name) for y in (x, f"{prefix}.{x}", x.removeprefix(f"{prefix}.")))
+            layers[next((x for x in names if _owner(x, known) in known), renamed)] = layer
     return layers
+
+
+def _owner(name: str, known: Container[str]) -> str:
+    """The module that has the layer, which for an expert's layer is all the experts."""
+    return name if name in known else _EXPERT.sub("", name).removesuffix(".")
+
+
+def check_unread(model: nn.Module, keys: Iterable[str]) -> None:
+    """Refuses a model if these keys, which were not loaded, show that a part of it is quantized."""
+    known = dict(model.named_modules())
+    for key in sorted(keys):
+        name, _, part = key.rpartition(".")
+        nearest = name
+        while nearest not in known:
+            nearest = nearest.rpartition(".")[0]
+        module = known[nearest]
+        if nearest == name:
+            concerned = isinstance(module, modules.Holder) or any(
+                x.ndim > 1 for x in module.parameters(False)
+            )
+        else:  # a checkpoint may have whole blocks that the model lacks, such as a draft model's
+            concerned = not isinstance(module, (nn.ModuleList, PreTrainedModel))
+        if concerned and part not in UNUSED and _QUANTIZED_PART.search(key[len(nearest) :]):
+            raise _refusal(
+                name, f"its {part} is not in a format that the configuration names and gemmery reads"
+            )
 
 
 def _weight_names(name: str, module: nn.Module) -> list[str]:
@@ -88,7 +121,7 @@ def _weight_names(name: str, module: nn.Module) -> list[str]:
     return ["weight"]
 
 
-@register_quantizer(NAME)
+@register_quantizer(saving.METHOD)
 class Quantizer(HfQuantizer):
     requires_calibration = is_trainable = is_compileable = True
 
@@ -104,19 +137,20 @@ class Quantizer(HfQuantizer):
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
         known, layers = dict(model.named_modules()), _quantized_layers(model, checkpoint_files or [])
-        if not layers:
-            raise ValueError(
-                "gemmery.from_pretrained: the configuration says quantized, but no layer of the checkpoint is"
-            )
         self._layers: dict[str, dict[str, _Layer]] = defaultdict(dict)  # by module, and by name within it
         self._shapes: dict[str, dict[str, torch.Size]] = defaultdict(dict)
         for name, layer in layers.items():
-            inner = found[0] if name not in known and (found := _EXPERT.search(name)) else ""
-            # Transformers reports what the model has no place for, such as a draft model's layers.
-            if (owner := name.removesuffix(inner).removesuffix(".")) in known:
+            if (owner := _owner(name, known)) in known:  # `check_unread` sees to the others
+                inner = name[len(owner) + 1 :]
                 self._layers[owner][f"{inner}." if inner else ""] = layer
                 if inner and "bias" in layer.sources:
                     raise _refusal(name, "experts that are stored one by one cannot have a bias")
+                if not inner and experts.recognises(type(known[owner])):
+                    raise _refusal(name, "experts that are stored as one stack are read only in mxfp4")
+        if not self._layers:
+            raise ValueError(
+                "gemmery.from_pretrained: the configuration says quantized, but no layer of the checkpoint is"
+            )
         for owner, own in self._layers.items():
             self._stand_in(owner, known[owner], sum(layer.size_bytes for layer in own.values()))
         read = [re.escape(name) + r"\.(?!bias$)" for name, own in self._layers.items() if "" in own]
@@ -136,7 +170,9 @@ class Quantizer(HfQuantizer):
         module._is_hf_initialized = True
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        variant = variant_of(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
+        quantization = Quantization(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
+        format, activations = quantization.checkpoint_format(), quantization.activations
+        plain = set(converting.read_directly(model))
         files = {
             file for own in self._layers.values() for x in own.values() for file, _ in x.sources.values()
         }
@@ -146,16 +182,19 @@ class Quantizer(HfQuantizer):
             def read(name: str, layer: _Layer, like: torch.Tensor) -> Quantized:
                 tensors = {part: opened[file].get_tensor(key) for part, (file, key) in layer.sources.items()}
                 moved = {part: x.to(like.device, copy=True) for part, x in tensors.items()}
-                return replace(Quantized.from_checkpoint(variant.format, moved, name), dtype=like.dtype)
+                return replace(Quantized.from_checkpoint(format, moved, name), dtype=like.dtype)
 
             for name, own in self._layers.items():
                 module, shapes = model.get_submodule(name), self._shapes[name]
                 like = getattr(module, next(iter(shapes))).new_empty(0)
                 module._buffers.update(dict.fromkeys(shapes))
                 layers = {inner: read(f"{name}.{inner}"[:-1], layer, like) for inner, layer in own.items()}
-                _install(name, module, shapes, layers, variant.activations)
+                _install(name, module, shapes, layers, activations, module in plain)
         del self._layers, self._shapes
-        converting.describe(model)
+        if any(isinstance(module, modules.Holder) for module in model.modules()):
+            saving.describe(model)
+        else:
+            del model.config.quantization_config
         return model
 
 
@@ -165,6 +204,7 @@ def _install(
     shapes: dict[str, torch.Size],
     layers: modules.Layers,
     activations: str | None,
+    dequantize: bool,
 ) -> None:
     try:
         counts = {key: shape[0] for key, shape in shapes.items()}
@@ -174,9 +214,12 @@ def _install(
     for key, weight in weights.items():
         if weight.shape != shapes.get(key):
             raise _refusal(name, f"its {key} has the shape {tuple(weight.shape)}, which is not the model's")
-    if "" in layers:
-        modules.make_linear(
-            module, replace(layers[""], activations=activations if layers[""].scheme == "float8" else None)
-        )
-    else:
+    if "" not in layers:
         modules.make_experts(module, weights)
+    elif dequantize:
+        values = layers[""].dequantize()
+        del module.weight
+        module.weight = nn.Parameter(values if isinstance(module, nn.Linear) else values.T.contiguous())
+    else:
+        rounded = activations if layers[""].scheme == "float8" else None
+        modules.make_linear(module, replace(layers[""], activations=rounded))

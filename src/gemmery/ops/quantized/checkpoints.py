@@ -20,8 +20,10 @@ from gemmery.values.space import ceil_div
 if TYPE_CHECKING:
     from gemmery.ops.quantized.weight import Quantized
 
-# A bias is the layer's business. Activations are quantized on the fly, if at all, and need no stored scale.
-UNUSED = frozenset(("bias", "input_scale", "input_zero_point", "input_global_scale", "activation_scale"))
+# A bias is the layer's business. Activations are quantized on the fly, if at all, and the KV cache never is.
+UNUSED = frozenset(("bias", "input_global_scale", "activation_scale")).union(
+    f"{x}_{part}" for x in ("input", "output", "q", "k", "v", "kv") for part in ("scale", "zero_point")
+)
 WRITTEN = (
     "weight",
     *(f"weight_{x}" for x in ("packed", "scale", "global_scale", "zero_point", "shape", "g_idx")),
@@ -218,14 +220,14 @@ def _narrowed(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return (narrow if scales.is_meta or torch.equal(narrow.float(), scales) else scales).contiguous()
 
 
-def _written_group(weight: "Quantized") -> int:
-    """Other readers want groups that divide K."""
+def written_group(weight: "Quantized") -> int:
+    """Of a 4-bit weight. Other readers want groups that divide K, and int4's can be cut to that."""
     size = math.gcd(weight.group_size, weight.k)
-    return size if size >= LEAST_GROUP else weight.group_size
+    return size if size >= LEAST_GROUP and weight.scheme == "int4" else weight.group_size
 
 
 def _write_int4(weight: "Quantized", codes: Tensor, words: Tensor) -> dict[str, Tensor]:
-    size, tensors = _written_group(weight), {}
+    size, tensors = written_group(weight), {}
     columns = torch.arange(weight.k, device=weight.device)
     scales, zeros = layout.split_zeros(words[:, columns[::size] // weight.group_size])
     if weight.order is not None or weight.k % size:
@@ -245,7 +247,12 @@ def write(weight: "Quantized") -> dict[str, Tensor]:
     if not weight.four_bit:
         scales = weight.scales if weight.scales_n is None else weight.scales_n.expand(n)[:, None]
         assert scales is not None
-        return {"weight": weight.codes, "weight_scale": _narrowed(scales, weight.dtype)}
+        tensors = {"weight_scale": _narrowed(scales, weight.dtype)}
+        if weight.scheme == "float8":
+            return tensors | {"weight": weight.codes}
+        # Unpacked integers would mean that the activations are integers too.
+        packed = layout.regrouped(F.pad(weight.codes.view(torch.uint8) ^ 128, (0, -k % 4)), torch.int32)
+        return tensors | {"weight_packed": packed, "weight_shape": torch.tensor(weight.shape)}
     assert weight.scales is not None
     codes, scales = layout.unpack_codes(weight.codes, k), layout.unpack_scales(weight.scales, n)
     if weight.scheme == "int4":
@@ -269,7 +276,7 @@ def description(weight: "Quantized") -> dict[str, Any]:
     )
     found: dict[str, Any] = {"weights": arguments | {"type": "int" if scheme.startswith("int") else "float"}}
     if scheme == "int4":
-        found["weights"] |= {"strategy": "group", "group_size": _written_group(weight), "symmetric": False}
+        found["weights"] |= {"strategy": "group", "group_size": written_group(weight), "symmetric": False}
         found["weights"] |= {} if weight.order is None else {"actorder": "group"}
     elif weight.four_bit:
         strategy = "group" if scheme == "mxfp4" else "tensor_group"
@@ -285,5 +292,5 @@ def description(weight: "Quantized") -> dict[str, Any]:
             "group_size": BLOCK,
             "dynamic": True,
         }
-    formats = {"int4": "pack-quantized", "float8": "float-quantized", "int8": "int-quantized"}
+    formats = {"int4": "pack-quantized", "float8": "float-quantized", "int8": "pack-quantized"}
     return found | {"format": formats.get(scheme, f"{scheme}-pack-quantized")}

@@ -27,6 +27,11 @@ def _divided(x: Tensor, scales: Tensor) -> Tensor:
     return x / scales.where(scales > 0, 1)
 
 
+def _limit(dtype: torch.dtype) -> float:
+    """What no dequantized value may exceed. float32's leaves room for the rounding of a scale."""
+    return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max * (1 - 2**-16))
+
+
 def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """To a 16-bit weight's own dtype, in which kernels then apply them exactly. Rounding down would clip."""
     if dtype.itemsize > 2:
@@ -49,7 +54,9 @@ def _int4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
     scales = _rounded_up(high / 15 - low / 15, dtype)
     zeros = _divided(-low, scales).round().clamp(max=15)
-    codes = (_divided(groups, scales).round() + zeros).clamp(0, 15).byte().flatten(1)[:, : x.shape[1]]
+    most = (_limit(dtype) / scales).floor()
+    steps = _divided(groups, scales).round().clamp(-most, most)
+    codes = (steps + zeros).clamp(0, 15).byte().flatten(1)[:, : x.shape[1]]
     return Quantized(**layout.four_bit(codes, layout.join_zeros(scales, zeros)[..., 0], group_size, dtype))
 
 
@@ -57,8 +64,12 @@ def _mxfp4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     """The largest value lands in [3.5, 7), so that it is never clipped by more than a rounding."""
     groups = _groups(x, group_size)
     exponents = ((groups.abs().amax(2, True) / 3.5).view(torch.int32) >> 23).byte()
-    codes = _e2m1_codes(_divided(groups, layout.powers_of_two(exponents))).flatten(1)[:, : x.shape[1]]
-    return Quantized(**layout.four_bit(codes, exponents[..., 0], group_size, dtype))
+    scales = layout.powers_of_two(exponents)
+    codes = _e2m1_codes(_divided(groups, scales))
+    codes -= (layout.e2m1_values(codes).abs() * scales > _limit(dtype)).byte()
+    return Quantized(
+        **layout.four_bit(codes.flatten(1)[:, : x.shape[1]], exponents[..., 0], group_size, dtype)
+    )
 
 
 def _nvfp4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
@@ -72,13 +83,14 @@ def _nvfp4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
 def _float8(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     n, k = x.shape
     blocks = F.pad(x, (0, -k % BLOCK, 0, -n % BLOCK)).unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-    scales = _rounded_up(blocks.abs().amax((1, 3), True) / E4M3_MAX, dtype)
+    largest = blocks.abs().amax((1, 3), True).clamp(max=_limit(dtype) * (1 - torch.finfo(dtype).eps))
+    scales = _rounded_up(largest / E4M3_MAX, dtype)
     codes = _divided(blocks, scales).clamp(-E4M3_MAX, E4M3_MAX).flatten(2).flatten(0, 1)[:n, :k]
     return Quantized(k, dtype, codes.to(torch.float8_e4m3fn).contiguous(), scales[:, 0, :, 0])
 
 
 def _int8(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
-    scales = x.abs().amax(1, True) / 127
+    scales = x.abs().amax(1, True).clamp(max=_limit(dtype)) / 127
     return Quantized(
         x.shape[1], dtype, _divided(x, scales).round().clamp(-127, 127).char(), None, scales[:, 0]
     )
@@ -111,13 +123,16 @@ def stacked(experts: list[Quantized]) -> Quantized:
     return joined(experts, lambda tensors, _: torch.stack(tensors))
 
 
-def _matrix(weight: Tensor, scheme: str, group_size: int) -> Quantized:
-    overall = None
-    if scheme == "nvfp4":
-        # Checkpoints hold its reciprocal, and only a reciprocal is sure to keep its bits through that.
-        overall = (
-            _E2M1_MAX * E4M3_MAX / torch.stack(weight.aminmax()).abs().amax(0, True).float()
-        ).reciprocal()
+def _global_scale(weights: list[Tensor]) -> Tensor:
+    """nvfp4's. Checkpoints hold its reciprocal, and only a reciprocal keeps its bits through that."""
+    ends = torch.stack([end.float().to(weights[0].device) for x in weights for end in x.aminmax()])
+    largest = ends.abs().amax(0, True).clamp(max=_limit(torch.float32))
+    return (_E2M1_MAX * E4M3_MAX / largest).reciprocal()
+
+
+def _matrix(weight: Tensor, scheme: str, group_size: int, overall: Tensor | None = None) -> Quantized:
+    if scheme == "nvfp4" and overall is None:
+        overall = _global_scale([weight])
     slabs = []
     for rows in weight.split(BLOCK * max(1, _SLAB_ELEMENTS // (BLOCK * weight.shape[1]))):
         x = rows.contiguous().float()
@@ -166,3 +181,12 @@ def quantize(weight: Tensor, scheme: str, *, group_size: int | None = None) -> Q
     if weight.ndim == 2:
         return _matrix(weight, scheme, size)
     return stacked([_matrix(expert, scheme, size) for expert in weight])
+
+
+@torch.no_grad()
+def quantize_together(weights: list[Tensor], scheme: str) -> list[Quantized]:
+    """Checked weights that a server may join into one matrix, which has room for only one global scale."""
+    if scheme != "nvfp4" or len(weights) == 1:
+        return [quantize(x, scheme) for x in weights]
+    overall = _global_scale(weights)
+    return [_matrix(x, scheme, SCHEMES[scheme].group_size, overall.to(x.device, copy=True)) for x in weights]

@@ -1,16 +1,26 @@
-"""Which of a checkpoint's weights are quantized, and how, in each tool's way of saying so."""
+"""Reads a `quantization_config`, in each tool's way of writing one: which weights are quantized, and how."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from gemmery.ops.product import Product, is_whole
-from gemmery.workloads.decoder import nested
-from gemmery.workloads.layer import Layer
-from gemmery.workloads.sources import Config
-from gemmery.workloads.workload import Workload, brief
+from gemmery.ops.product import is_whole
+from gemmery.values.quantized import BLOCK
 
-_KEYS = ("quantization_config", "compression_config", "quantization")
+Config = Mapping[str, Any]
+
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
+)
+# What `Quantized.from_checkpoint` can read, of the settings that a checkpoint's tensors would not give away.
+_READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gptq": {"bits": (4,), "is_marlin_format": ()},
+    "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",)},
+    "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": ()},
+    "fp8": {"fmt": ("e4m3", "e4m3fn", "float8_e4m3fn"), "weight_block_size": ([BLOCK, BLOCK],)},
+    "mxfp4": {},
+}
 _EXEMPTIONS = (
     *("modules_to_not_convert", "ignore", "ignored_layers", "exclude", "exclude_modules"),
     *("llm_int8_skip_modules", "skip_modules"),
@@ -22,7 +32,9 @@ _SYNONYMS = (
     (".shared_experts.", ".shared_expert."),
     (".experts.", ".experts.0."),
     (".gate.", ".router."),
-    (".gate_proj.", ".gate_up_proj."),
+    (".gate_proj.", ".gate_up_proj.", ".w1."),
+    (".down_proj.", ".w2."),
+    (".q_proj.", ".qkv_proj."),
 )
 
 
@@ -31,7 +43,7 @@ class Scheme(NamedTuple):
     block: tuple[int, int] | None = None  # as Product.scale_block
 
 
-_MXFP4, _NVFP4 = Scheme("mxfp4", (1, 32)), Scheme("nvfp4", (1, 16))
+MXFP4, _NVFP4 = Scheme("mxfp4", (1, 32)), Scheme("nvfp4", (1, 16))
 
 
 def _aliases(path: str) -> set[str]:
@@ -87,7 +99,7 @@ def _scheme(settings: Config) -> Scheme | None:
     bits = next((settings[key] for key in ("num_bits", "bits", "w_bit", "nbits") if settings.get(key)), None)
     floating = settings.get("type") == "float" or "_fp" in str(settings.get("data_type"))
     if re.search("fp4|float4", words) or (floating and bits == 4):
-        return _NVFP4 if "nv" in words or block == _NVFP4.block else _MXFP4
+        return _NVFP4 if "nv" in words or block == _NVFP4.block else MXFP4
     if re.search(r"fp8|float8", words) or (floating and bits == 8):
         return Scheme(
             "float8", block or ((1, 32) if "mx" in words else (128, 128) if "_pb" in words else None)
@@ -102,25 +114,38 @@ def _scheme(settings: Config) -> Scheme | None:
     return Scheme(method) if method else None
 
 
+def _is_float8(settings: Config | None) -> bool:
+    scheme = _scheme(settings or {})
+    return scheme is not None and scheme.name == "float8"
+
+
+def _require(name: str, value: Any, supported: tuple[Any, ...]) -> Any:
+    """The value, which may also be absent or empty."""
+    value = value.lower() if isinstance(value, str) else value
+    if value and value not in supported:
+        hint = f"; it takes {' or '.join(map(repr, supported))}" if supported else ""
+        raise ValueError(
+            f"gemmery.from_pretrained does not support a checkpoint with {name}={value!r:.80}{hint}"
+        )
+    return value
+
+
 class Quantization:
-    def __init__(self, config: Config, workload: Workload) -> None:
-        found = (x[key] for x in nested(config) for key in _KEYS if isinstance(x.get(key), dict))
-        settings: Config = next(found, {})
+    """`settings` are a `quantization_config`, or what Model Optimizer puts in `hf_quant_config.json`."""
+
+    def __init__(self, settings: Config) -> None:
         self._rules: list[tuple[_Modules, Scheme | None]] = []  # the first that names a weight holds
-        self._usual: dict[str, Scheme | None] = {}  # for the other weights, by their role
-        self._schemes: dict[str, Scheme | None] = {}  # by path
+        self._groups: list[Config] = []  # compressed-tensors'
+        self.usual: dict[str, Scheme | None] = {}  # for the other weights, by their role
         try:
-            self._read(settings.get("quantization") or settings)
+            self._settings = settings.get("quantization") or settings
+            self._read(self._settings)
         except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
-            raise ValueError(
-                f"its quantization_config is not understood ({brief(str(error))}); --dtype ignores it"
-            ) from None
-        if settings and config.get("expert_dtype") == "fp4":  # DeepSeek-V4
-            self._usual["experts"] = _MXFP4
-        if settings and not (self._rules or any(self._usual.values())):
-            workload.note(
-                "The quantization_config names no scheme for the weights, so they are taken as plain."
-            )
+            raise ValueError(f"its quantization_config is not understood ({str(error)!r:.80})") from None
+
+    def __bool__(self) -> bool:
+        """Whether it names any scheme or module."""
+        return bool(self._rules or any(self.usual.values()))
 
     def _add_rule(self, names: Iterable[str], scheme: Scheme | None) -> None:
         if names := list(names):
@@ -139,14 +164,13 @@ class Quantization:
         for scheme, names in exceptions.items():
             self._add_rule(names, scheme)
 
-        if groups := settings.get(
-            "config_groups"
-        ):  # compressed-tensors, which quantizes any head not exempted
-            for group in groups.values():
+        if groups := settings.get("config_groups"):  # these take in any head that is not exempted
+            self._groups = list(groups.values())
+            for group in self._groups:
                 scheme, targets = _scheme(group.get("weights") or {}), group.get("targets") or ["Linear"]
                 self._add_rule((x for x in targets if x != "Linear"), scheme)
                 if "Linear" in targets:
-                    self._usual = dict.fromkeys(("linear", "experts", "head"), scheme)
+                    self.usual = dict.fromkeys(("linear", "experts", "head"), scheme)
             return
         if settings.get("quantized_layers"):
             return
@@ -155,18 +179,43 @@ class Quantization:
         inner = inner or (settings.get("quant_config") or {}).get("weight_quant_params")
         scheme = _scheme(inner if isinstance(inner, dict) else settings)
         roles = ["experts"] if settings.get("quant_method") == "mxfp4" else ["linear", "experts"]
-        self._usual = dict.fromkeys(roles + ["head"] * bool(settings.get("lm_head")), scheme)
+        self.usual = dict.fromkeys(roles + ["head"] * bool(settings.get("lm_head")), scheme)
 
-    def _scheme_of(self, layer: Layer) -> Scheme | None:
-        aliases = _aliases(layer.path) if self._rules else set()
-        return next(
-            (scheme for modules, scheme in self._rules if aliases in modules), self._usual.get(layer.role)
-        )
+    def scheme_of(self, paths: Iterable[str], role: str) -> Scheme | None:
+        """For a module that goes by these names. `role` is "linear", "experts", "head" or any other."""
+        aliases = {alias for path in paths for alias in _aliases(path)} if self._rules else set()
+        return next((scheme for modules, scheme in self._rules if aliases in modules), self.usual.get(role))
 
-    def applied(self, layer: Layer) -> Product:
-        if layer.path not in self._schemes:
-            self._schemes[layer.path] = self._scheme_of(layer)
-        scheme = self._schemes[layer.path]
-        return (
-            layer.product._replace(weights=scheme.name, scale_block=scheme.block) if scheme else layer.product
-        )
+    @property
+    def method(self) -> str:
+        settings = self._settings
+        if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+            return "bitsandbytes"
+        return str(
+            settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "none")
+        ).lower()
+
+    @property
+    def activations(self) -> str | None:
+        """What its float8 layers round their input to."""
+        float8 = (x for x in self._groups if _is_float8(x.get("weights")))
+        rounds = [_is_float8(group.get("input_activations")) for group in float8]
+        return "float8" if self.method == "fp8" or (rounds and all(rounds)) else None
+
+    def checkpoint_format(self) -> str:
+        """For `Quantized.from_checkpoint`. What that cannot read is refused by name."""
+        settings, method = self._settings, _require("quant_method", self.method, tuple(_READABLE))
+        for name, supported in _READABLE[method].items():
+            _require(name, settings.get(name), supported)
+        _require("sparsity_config.format", (settings.get("sparsity_config") or {}).get("format"), ("dense",))
+        for group in self._groups:
+            weights = group.get("weights") or {}
+            _require("format", group.get("format"), _COMPRESSED_FORMATS)
+            _require("num_bits", weights.get("num_bits"), (4, 8))
+            _require("block_structure", weights.get("block_structure"), ([BLOCK, BLOCK],))
+        if settings.get("backend") == "llm-awq":
+            _require("backend", "llm-awq", ())
+        if method != "gptq":
+            return method
+        name = "checkpoint_format" if "checkpoint_format" in settings else "format"
+        return _require(name, settings.get(name), ("gptq", "gptq_v2")) or "gptq"

@@ -1,0 +1,1 @@
+"""What knows the files and classes of Hugging Face's libraries."""
