@@ -1,11 +1,13 @@
 """Plans that misbehave inside a search's worker. A plan's `reason` says how."""
 
+import functools
 import os
 import signal
 import time
 
 import torch
 
+from gemmery.runtime import cache
 from gemmery.tuning import harness
 
 
@@ -37,9 +39,9 @@ def load(plan):
     )
 
 
-def compile(problem, gpu, plan):
-    """Stands in for `harness.compile`."""
+def compile(plan, problem, gpu):
+    """Stands in for `Plan.compile`."""
     if plan.reason == "crashes":
-        os.kill(os.getpid(), signal.SIGKILL)
+        cache.fetch(("a compiler that crashes",), functools.partial(os._exit, 1))
     if plan.reason == "is refused":
         raise RuntimeError("too much shared memory")

@@ -117,15 +117,16 @@ def test_only_wanted_kernels_are_compiled_and_a_compilers_failure_spares_the_oth
     }
     reasons = "crashes", "is refused", "is sound", "is pruned"
     plans = [replace(plan, reason=reason) for plan, reason in zip(one_each.values(), reasons, strict=False)]
-    monkeypatch.setattr(harness, "compile", faults.compile)
+    monkeypatch.setattr(planner.Plan, "compile", faults.compile)
     with workers.pool_in_use() as pool:
         bench, failures = Evaluator(pool, PROBLEM, PLACE, GPU, plans), {}
         bench._ahead_of_time = True
         while wanted := sorted({0, 1, 2} - failures.keys()):
             row, _, failures[row] = bench.evaluate(np.array(wanted), float("inf"))
         bench.close()
-    assert "crashed" in failures[0] and "too much shared memory" in failures[1] and failures[2] is None
-    assert len(bench.compiled) == 3
+    # What a compiler of the pool could not make, the runner compiles for itself.
+    assert failures[0] is None and "too much shared memory" in failures[1] and failures[2] is None
+    assert len(bench.compilations) == 3
 
 
 @pytest.mark.parametrize(

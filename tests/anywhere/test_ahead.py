@@ -60,6 +60,23 @@ def test_a_job_is_run_again_for_each_kernel_and_a_failure_is_left_to_the_call(tm
     assert cache.fetch(("crash",), lambda: b"here") == unsendable() == b"here"
 
 
+def test_workers_are_kept_between_the_tasks_of_a_search(tmp_path):
+    jobs = [job(tmp_path, name) for name in "ab"]
+    background.keep_workers(True)
+    try:
+        for name, each in zip("ab", jobs, strict=True):
+            task = background.Task(each)
+            assert not task.done
+            (tmp_path / name).touch()
+            background.wait()
+            assert task.done and task.error is None
+    finally:
+        background.keep_workers(False)
+    (pid,) = {int(each()) for each in jobs}
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_does_not_wait_for_its_parents_worker(tmp_path):
     start(slow := job(tmp_path, "slow"))

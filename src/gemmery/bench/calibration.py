@@ -58,16 +58,10 @@ def compiled(
 
     A kernel that cannot be compiled in the background is compiled when it is called, and may fail then.
     """
-    problems, done = [case.problem for case, _ in entries], set()
-
-    def compile_one(index: int) -> None:
-        entries[index][1].compile(problems[index], gpu)
-        done.add(index)
-
-    if ahead.compiles_in_background(gpu):
-        background.submit((functools.partial(compile_one, i) for i in range(len(entries))), urgent=True)
+    jobs = (functools.partial(plan.compile, case.problem, gpu) for case, plan in entries)
+    tasks = list(map(background.Task, jobs)) if ahead.compiles_in_background(gpu) else []
     for index, entry in enumerate(entries):
-        while index not in done and background.busy() and time.monotonic() < deadline_s:
+        while tasks and not tasks[index].done and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)
         if time.monotonic() >= deadline_s:
             return

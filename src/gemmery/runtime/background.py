@@ -1,4 +1,4 @@
-"""Compiles kernels in worker processes while the program goes on.
+"""The one pool of compiler processes, for compiling ahead, searches and `precompile`.
 
 A job is a function that gets its kernels from the cache. One thread runs the jobs, and for it a miss raises
 `cache.Missing`. It hands that compilation to a worker, and runs the job again when the kernel is there.
@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from gemmery.runtime import cache, sandbox
+from gemmery.runtime.messages import cause
 from gemmery.runtime.sandbox import Failure, Worker
 
 Job = Callable[[], object]
@@ -42,7 +43,8 @@ class _Scheduler:
         self.workers: list[Worker] = []
         self._compiling: dict[Worker, str] = {}  # the cache's key
         self._waiting: dict[str, list[tuple[Job, bool]]] = {}  # by the key that they lack
-        self._failed: set[str] = set()
+        self.failed: set[str] = set()  # keys
+        self.keeps_workers = False
 
     def run(self) -> None:
         cache.raise_misses_in_this_thread()
@@ -51,14 +53,15 @@ class _Scheduler:
                 self._collect()
                 progressed = self._start_job(urgent=True) or self._start_job(urgent=False)
             if progressed:
-                time.sleep(0)  # lets the program have the interpreter
+                time.sleep(0)  # releases the GIL for the program
             elif self._waiting:
                 with contextlib.suppress(OSError, ValueError):  # `abandon` has closed a pipe
                     sandbox.wait(list(self._compiling), time.monotonic() + _POLL_S)
             else:
                 with self.working, self.guard:
                     if not any(self.queues.values()):
-                        self.stop_workers()
+                        if not self.keeps_workers:
+                            self.stop_workers()
                         self.thread = None
                         return
 
@@ -73,7 +76,7 @@ class _Scheduler:
             try:
                 job()
             except cache.Missing as miss:
-                if miss.key not in self._failed:
+                if miss.key not in self.failed:
                     self._waiting.setdefault(miss.key, []).append((job, urgent))
                     self._compile(miss)
         return True
@@ -89,7 +92,7 @@ class _Scheduler:
             worker.submit(_LIMIT_S, miss.make)
             self._compiling[worker] = miss.key
         except BaseException:
-            self._failed.add(miss.key)
+            self.failed.add(miss.key)
             cache.lock_of(miss.key).release()
             raise
 
@@ -99,7 +102,7 @@ class _Scheduler:
             try:
                 cache.put(key, worker.result())
             except Failure:
-                self._failed.add(key)
+                self.failed.add(key)
             finally:
                 cache.lock_of(key).release()
         for key in [key for key in self._waiting if not cache.lock_of(key).locked()]:
@@ -132,6 +135,37 @@ def submit(jobs: Iterable[Job], urgent: bool = False) -> None:
             with contextlib.suppress(RuntimeError):  # no thread may start, as during exit
                 thread.start()
                 scheduler.thread = thread
+
+
+class Task:
+    """An urgent job, started at once, whose end can be polled."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._ended = job, False
+        self.error: str | None = None  # that the job raised. A compiler's own failure is left to the call.
+        submit([self._run], urgent=True)
+
+    def _run(self) -> None:
+        try:
+            self._job()
+        except cache.Missing as miss:
+            if miss.key not in _scheduler.failed:
+                raise
+        except Exception as error:
+            self.error = cause(error)
+        self._ended = True
+
+    @property
+    def done(self) -> bool:
+        return self._ended or not busy()
+
+
+def keep_workers(keep: bool) -> None:
+    """Whether idle workers stay. A search submits a few jobs at a time, and a new worker starts slowly."""
+    with _scheduler.working:
+        _scheduler.keeps_workers = keep
+        if not (keep or busy()):
+            _scheduler.stop_workers()
 
 
 def busy() -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 from gemmery.runtime import files
 
 _VERSION = b"gemmery kernel 1\n"
+_IN_MEMORY = "memory-"  # starts the key of an entry that is not written
 _locks: dict[str, threading.Lock] = {}
 _entries: dict[str, bytes] = {}
 _thread = threading.local()
@@ -29,7 +30,7 @@ def folder() -> Path:
 
 
 class Missing(Exception):
-    """What a miss raises in the thread that has other processes compile."""
+    """A miss in the background thread, which hands the compilation to a worker process."""
 
     def __init__(self, key: str, make: Callable[[], bytes]) -> None:
         self.key, self.make = key, make
@@ -44,9 +45,9 @@ def lock_of(key: str) -> threading.Lock:
     return _locks.setdefault(key, threading.Lock())
 
 
-def fetch(inputs: tuple[object, ...], make: Callable[[], bytes]) -> bytes:
+def fetch(inputs: tuple[object, ...], make: Callable[[], bytes], on_disk: bool = True) -> bytes:
     """What `make` returns, which must depend only on `inputs`. It may run in another process."""
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    key = ("" if on_disk else _IN_MEMORY) + hashlib.sha256(repr(inputs).encode()).hexdigest()
     if not _load(key):
         if getattr(_thread, "raises", False):
             raise Missing(key, make)
@@ -57,7 +58,8 @@ def fetch(inputs: tuple[object, ...], make: Callable[[], bytes]) -> bytes:
 
 
 def put(key: str, content: bytes) -> None:
-    _write(key, content)
+    if not key.startswith(_IN_MEMORY):
+        _write(key, content)
     _entries[key] = content
 
 

@@ -115,13 +115,21 @@ def _check_room(call: Call, gpu: Gpu, shared_bytes: int) -> None:
         )
 
 
+def _entry_by_tritons_cache(call: Call, gpu: Gpu) -> bytes:
+    """For AMD and Intel GPUs, whose launches load the kernel from there."""
+    kernel = compiled(call, gpu)
+    facts = kernel.metadata.shared, kernel.asm.get("amdgcn", "")
+    return json.dumps(facts).encode() + b"\n" + kernel.kernel
+
+
 def binary(call: Call, gpu: Gpu) -> Binary:
     """The call's kernel, which stays in a cache for its launch. This needs no GPU, unless Intel's."""
     if gpu.generation:
         facts, code = cubin(call, gpu)
         shared_bytes, assembly = facts["shared_bytes"], ""
     else:
-        kernel = compiled(call, gpu)
-        code, shared_bytes, assembly = kernel.kernel, kernel.metadata.shared, kernel.asm.get("amdgcn", "")
+        make = functools.partial(_entry_by_tritons_cache, call, gpu)
+        line, code = cache.fetch((call, gpu.arch), make, on_disk=False).split(b"\n", 1)
+        shared_bytes, assembly = json.loads(line)
         _check_room(call, gpu, shared_bytes)
     return Binary(call.name, code, gpu.lanes * call.warps, shared_bytes, assembly)

@@ -1,6 +1,7 @@
-"""Tries plans in worker processes: many compile, and one at a time has the GPU."""
+"""Tries plans in a worker process that has the GPU, while the background pool compiles the next ones."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +12,8 @@ import torch
 
 from gemmery.families import FAMILIES
 from gemmery.planner import Plan
-from gemmery.runtime import interpreter
-from gemmery.runtime.sandbox import Failure, Worker, cores, wait
+from gemmery.runtime import background, interpreter
+from gemmery.runtime.sandbox import Failure, Worker, cores
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.search.result import Trial
 from gemmery.tuning import harness
@@ -21,9 +22,9 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
 
-SLOW_S = 120.0  # the limit for starting CUDA and for compiling
+SLOW_S = 120.0  # the limit for starting CUDA and for loading a plan, which may compile it
 HANG_S = 5.0  # the limit for running a compiled plan, plus 200 times its estimate
-_MOST_COMPILERS = 16
+_MOST_COMPILING, _POLL_S = 16, 0.005
 _AHEAD = 256  # how far down a strategy's list a compiler looks for work
 
 
@@ -37,8 +38,7 @@ class Evaluator:
         # Compiling for Intel needs the device, so there the runner does it.
         self._ahead_of_time = gpu.arch.startswith(("sm_", "gfx")) and not interpreter.active()
         self._kernels: dict[int, Hashable] = {}
-        self._compiling: dict[Worker, Hashable] = {}
-        self.compiled: dict[Hashable, str | None] = {}  # with the reason if it failed
+        self.compilations: dict[Hashable, background.Task] = {}  # by kernel
         self._set_up()
 
     def _set_up(self) -> Worker:
@@ -79,36 +79,26 @@ class Evaluator:
         return self._kernels[row]
 
     def _compile(self, rows: Sequence[int]) -> None:
-        """Collects what the compilers have finished, and sets them to the first kernels that are lacking."""
-        for worker in [worker for worker in self._compiling if worker.done]:
-            kernel = self._compiling.pop(worker)
-            try:
-                self.compiled[kernel] = worker.result()
-            except Failure as failure:
-                self.compiled[kernel] = f"it did not compile: {failure}"
-        compilers = self._pool.compilers
+        """Starts on as many missing kernels as there are cores. The rest may yet be pruned."""
+        running = sum(not task.done for task in self.compilations.values())
         for row in rows:
-            if len(self._compiling) >= min(max(cores() - 1, 1), _MOST_COMPILERS):
+            if running >= min(max(cores() - 1, 1), _MOST_COMPILING):
                 break
-            kernel = self._kernel(row)
-            if kernel not in self.compiled and kernel not in self._compiling.values():
-                compilers[:] = [worker for worker in compilers if worker.alive]
-                if all(worker.busy for worker in compilers):
-                    compilers.append(self._pool.sandbox.fork())
-                worker = next(worker for worker in compilers if not worker.busy)
-                worker.submit(SLOW_S, harness.compile, self._problem, self._gpu, self._plans[row])
-                self._compiling[worker] = kernel
+            if (kernel := self._kernel(row)) not in self.compilations:
+                job = functools.partial(self._plans[row].compile, self._problem, self._gpu)
+                self.compilations[kernel] = background.Task(job)
+                running += 1
 
     def _first_ready(self, rows: Sequence[int], deadline_s: float) -> int | None:
         while True:
             self._compile(rows)
             starting = self._runner.alive and self._runner.busy and not self._runner.done
-            ready = (row for row in rows if self._kernel(row) in self.compiled)
+            ready = (row for row in rows if (task := self.compilations.get(self._kernel(row))) and task.done)
             if not starting and (row := next(ready, None)) is not None:
                 return row
             if time.monotonic() >= deadline_s:
                 return None
-            wait([*self._compiling, *([self._runner] if starting else [])], deadline_s)
+            time.sleep(_POLL_S)
 
     def evaluate(self, wanted: np.ndarray, deadline_s: float) -> Trial | None:
         rows = wanted[:_AHEAD].tolist()
@@ -116,8 +106,8 @@ class Evaluator:
         if row is None:
             return None
         try:
-            if self._ahead_of_time and (reason := self.compiled[self._kernel(row)]):
-                raise Failure(reason)
+            if self._ahead_of_time and (error := self.compilations[self._kernel(row)].error):
+                raise Failure(f"it did not compile: {error}")
             return Trial(row, self.trial(self._plans[row]))
         except Failure as failure:
             return Trial(row, math.inf, str(failure))
@@ -130,12 +120,7 @@ class Evaluator:
     def race(self, plans: Sequence[Plan], **how: Any) -> list[Measurement]:
         return self._run(self._limit_s(plans) + SLOW_S / 4, harness.race, plans, {"warmup": 1} | how)
 
-    def stop_compiling(self) -> None:
-        while self._compiling:
-            self._compiling.popitem()[0].kill()
-
     def close(self) -> None:
-        self.stop_compiling()
         if self._runner.alive:
             with contextlib.suppress(Failure):
                 self._run(SLOW_S, harness.tear_down)

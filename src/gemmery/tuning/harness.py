@@ -1,4 +1,4 @@
-"""What a search's workers do: compile a plan, check it on private operands, and time it.
+"""What a search's worker does: load a plan, check it on private operands, and time it.
 
 Everything here runs in a sandbox, where a worker serves one problem at a time.
 """
@@ -101,10 +101,6 @@ def _release_memory(spare_bytes: int = 0) -> None:
         and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > spare_bytes
     ):
         torch.cuda.empty_cache()
-
-
-def compile(problem: Problem, gpu: Gpu, plan: Plan) -> None:
-    plan.compile(problem, gpu)
 
 
 def set_up(problem: Problem, device: torch.device, gpu: Gpu, tf32: bool) -> None:

@@ -137,7 +137,6 @@ def search(
         evaluator = Evaluator(pool, problem, device, gpu, plans)
         spent_s = time.monotonic() - start_s + closing_s
         result = loop.search(table, evaluator.evaluate, rules, seed, subject, spent_s, watch)
-        evaluator.stop_compiling()
         found = _final(evaluator, plans, result)
         plan, own, before = _challenge(
             evaluator, found, incumbent, [plans[t.row] for t in result.trials if t.failure]
@@ -163,7 +162,7 @@ def search(
             stored.keep(problem, gpu, record)
     replaced, elapsed_s = plan.choice != incumbent.choice, time.monotonic() - start_s
     return Outcome(
-        record, plan, found, replaced, own, before, vendor, result, len(evaluator.compiled), elapsed_s
+        record, plan, found, replaced, own, before, vendor, result, len(evaluator.compilations), elapsed_s
     )
 
 

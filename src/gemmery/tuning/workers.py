@@ -1,4 +1,4 @@
-"""The pool of worker processes that searches share. It outlasts a search, since it takes seconds to start."""
+"""The process that runs a search's plans. It outlasts the search, since it takes seconds to start."""
 
 import atexit
 import contextlib
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from gemmery.runtime import interpreter
+from gemmery.runtime import background, interpreter
 from gemmery.runtime.sandbox import ONE_THREAD, Failure, Sandbox, Worker
 from gemmery.tuning import harness
 
@@ -25,8 +25,8 @@ class WorkerPool:
         self.sandbox = Sandbox([harness.__name__, "triton"], environment)
         self.interpreting = interpreter.active()
         self.runner: Worker | None = None
-        self.compilers: list[Worker] = []
         self.last_used_s = time.monotonic()
+        background.keep_workers(True)
 
 
 _pool: WorkerPool | None = None
@@ -37,8 +37,9 @@ def shut_down(idle_s: float = 0) -> None:
     global _pool
     if lock.acquire(blocking=False):
         if _pool and time.monotonic() - _pool.last_used_s >= idle_s:
-            for worker in filter(None, (_pool.runner, *_pool.compilers)):
-                worker.kill()
+            if _pool.runner:
+                _pool.runner.kill()
+            background.keep_workers(False)
             _pool.sandbox.close()
             _pool = None
         lock.release()
