@@ -165,7 +165,7 @@ def test_skipped_rows_are_counted_and_explained(reading):
         ("", "it is empty"),
         ("Dear diary,\n", "found no products"),
         ('{"a": 1}', "found no products"),
-        (bytes(range(256)), "it is not text"),
+        (b"\x7fELF" + bytes(range(256)), "it is not text"),
         (b"PK\x03\x04", "save the sheet as CSV"),
         (gzip.compress(TABLE.encode())[:-9], "damaged or cut short"),
         (gzip.compress(b"\n" * (64 << 20)), "more than 600 times its size"),

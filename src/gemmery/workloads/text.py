@@ -5,15 +5,13 @@ import contextlib
 import gzip
 import io
 import itertools
-import math
+import json
 import os
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import charset_normalizer
 
 from gemmery.runtime.messages import printable
 
@@ -23,10 +21,6 @@ MOST_BYTES = 16 << 30  # after decompression
 MOST_RATIO = 600  # traces compress some 20 times, one line repeated 250 times, and padding 1000 times
 MOST_CHARACTERS = 16 << 20  # of one line, or of one JSON value
 _CHUNK_BYTES = 1 << 20
-# A table's few letters would fit any code page, and any even number of bytes is Chinese in UTF-16. So these
-# are the candidates, the wide ones for text that is full of zeros. Latin-1 has the bytes that cp1252 lacks.
-_NARROW = ["utf_8", "cp1252", "latin_1"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]")
 _ARCHIVES = {
@@ -37,6 +31,9 @@ _ARCHIVES = {
     b"BZh9": "compressed with bzip2; unpack it",
 }
 _TOO_LARGE = f"it holds more than {MOST_BYTES >> 30} GiB, which is the limit"
+# Bytes that are not valid Unicode are read as Windows-1252, in which Excel saves CSV.
+_AS_WINDOWS = "gemmery-cp1252"
+codecs.register_error(_AS_WINDOWS, lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
 
 
 def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
@@ -53,25 +50,15 @@ def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
         yield chunk
 
 
-def _encoding(head: bytes) -> str:
+def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
+    """Every line ends in a plain newline."""
+    head = next(chunks, b"")
     for mark, what in _ARCHIVES.items():
         if head.startswith(mark):
             raise ValueError(f"it is {what}")
-    while len(head) > _CHUNK_BYTES - 4096 and head[-1] >= 0x80:  # a chunk may end inside a character
-        head = head[:-4]
-    candidates = _WIDE if 8 * head.count(0) > len(head) else _NARROW
-    fits = charset_normalizer.from_bytes(
-        head, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
-    )
-    # The best comes first, but no text is valid UTF-8 by chance.
-    return max((fit.encoding for fit in fits), key="utf_8".__eq__, default="utf_8")
-
-
-def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
-    """Every line ends in a plain newline."""
-    head = next(chunks, b"").removeprefix(codecs.BOM_UTF8)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(head))("replace"), True)
-    text = decoder.decode(head).removeprefix("\ufeff")
+    codec = codecs.getincrementaldecoder(json.detect_encoding(head))
+    decoder = io.IncrementalNewlineDecoder(codec(_AS_WINDOWS), translate=True)
+    text = decoder.decode(head)
     if 20 * len(_CONTROL.findall(text, 0, 4096)) > len(text[:4096]):
         raise ValueError("it is not text")
     yield text
