@@ -160,9 +160,6 @@ class Case:
 
         return call
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
-
     @contextlib.contextmanager
     def _tf32_as_asked(self, first: Tensor) -> Iterator[None]:
         if not (first.is_cuda and first.dtype in (torch.float32, torch.complex64)):

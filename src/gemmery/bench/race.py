@@ -15,7 +15,6 @@ from gemmery.ops.options import current_options
 from gemmery.planner import policy
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import out_of_memory
-from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.values.measurement import Measurement
 
@@ -99,23 +98,10 @@ def _plans(case: Case, report: Report, tuned: bool) -> Iterator[tuple[str, plann
         yield "tuned", policy.choose(case.problem, gpu, backend)
 
 
-def _checked(
-    case: Case, plans: dict[str, planner.Plan], operands: list[torch.Tensor], report: Report
-) -> dict[str, Callable[..., torch.Tensor]]:
-    """The function of each contender that can run the case."""
-    exact, calls = case.exact(operands), {}
-    for contender, plan in plans.items():
-        call = case.vendor if contender == "pytorch" else case.pinned(plan)
-        try:
-            result = call(*operands)
-        except (RuntimeError, ValueError) as error:
-            if contender != "pytorch" or out_of_memory(error):
-                raise
-            report.note(f"PyTorch cannot run {case}: {cause(error)}")
-            continue
-        case.check(result, exact, contender)
-        calls[contender] = call
-    return calls
+def _check(case: Case, calls: dict[str, Callable[..., Any]], operands: list[torch.Tensor]) -> None:
+    exact = case.exact(operands)
+    for name, call in calls.items():
+        case.check(call(*operands), exact, name)
 
 
 def run(
@@ -135,7 +121,13 @@ def _rows(
 ) -> Iterator[Row]:
     case, gpu = job.case, report.gpu
     plans, operands = dict(_plans(case, report, tuned)), case.draw(report.device)
-    calls, stopwatch = _checked(case, plans, operands, report), Stopwatch(operands, report.device)
+    calls: dict[str, Callable[..., Any]] = {
+        name: call
+        for name, plan in plans.items()
+        if (call := report.vendor_call(case, operands) if name == "pytorch" else case.pinned(plan))
+    }
+    _check(case, calls, operands)
+    stopwatch = Stopwatch(operands, report.device)
 
     # Two at a time, since one contender's heat slows the next. PyTorch's row is from its duel with gemmery.
     rival = {"pytorch": calls["pytorch"]} if "pytorch" in calls else {}

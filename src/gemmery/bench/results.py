@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from gemmery.bench.provenance import installed, provenance
 from gemmery.planner import VENDOR, Plan, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
-from gemmery.runtime.adapters import adapter_of
+from gemmery.runtime.adapters import adapter_of, out_of_memory
+from gemmery.runtime.messages import cause
 from gemmery.search.bound import lower_bound
 from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
@@ -94,6 +95,17 @@ class Results:
     def interrupt(self) -> None:
         self.interrupted = True
         self.warn("The run was interrupted, so these are only the rows that had finished.")
+
+    def vendor_call(self, case: Case, operands: Sequence[torch.Tensor]) -> Callable[..., Any] | None:
+        """PyTorch's function for the case, or None with a note if it has no kernel for it."""
+        try:
+            case.vendor(*operands)
+        except (RuntimeError, ValueError) as error:
+            if out_of_memory(error):
+                raise
+            self.note(f"PyTorch cannot run {case}: {cause(error)}")
+            return None
+        return case.vendor
 
     def audit(self, case: Case, plan: Plan, time: Measurement) -> None:
         """Takes over the timer's warnings, and adds one if the hardware cannot be that fast."""

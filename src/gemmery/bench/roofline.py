@@ -77,11 +77,7 @@ def _fastest_stream(device: torch.device) -> tuple[int, Measurement]:
 def _fastest_product(cube: Case, results: Results) -> tuple[str, Measurement, Measurement]:
     """The faster of PyTorch's kernel and gemmery's, with its burst and sustained times."""
     operands, vendor = cube.draw(results.device), planner.Plan(planner.VENDOR, "")
-    calls = {results.vendor: cube.vendor}
-    try:
-        cube.vendor(*operands)
-    except (RuntimeError, ValueError):  # PyTorch has no product of this dtype
-        calls = {results.vendor: cube.pinned(vendor)}
+    calls = {results.vendor: results.vendor_call(cube, operands) or cube.pinned(vendor)}
     if results.gpu and (own := planner.own_plan(cube.problem, results.gpu)):
         calls[results.kernel(own)] = cube.pinned(own)
     stopwatch = Stopwatch(operands, results.device, "warm")

@@ -20,6 +20,7 @@ from gemmery.runtime.messages import cause
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.search.rules import Rules
 from gemmery.tuning import tuner
+from gemmery.tuning.workers import SearchFailed
 from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
@@ -126,7 +127,7 @@ class LocalExecutor:
         if job.search_s:
             try:
                 tuner.search(problem, self._device, Rules(timeout=job.search_s), watch=lambda _: tick())
-            except tuner.SearchFailed as error:
+            except SearchFailed as error:
                 remarks.warn(f"The search for {job.product} failed: {error}")
 
         # A race of its own: the winner's time in the duel that chose it is biased low.
@@ -145,13 +146,8 @@ class LocalExecutor:
     ) -> tuple[Measurement | None, Measurement, Measurement]:
         """The vendor's time and each plan's. What runs the same kernel is timed once."""
         operands, calls = case.draw(self._device), dict[Hashable, Callable[..., Any]]()
-        try:
-            case.vendor(*operands)
-            calls[VENDOR] = case.vendor
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            remarks.note(f"PyTorch cannot run {case.product}, so no total has it: {cause(error)}")
+        if vendor := remarks.vendor_call(case, operands):
+            calls[VENDOR] = vendor
         names = [VENDOR if calls and plan.family == VENDOR else plan.choice for plan in plans]
         calls = {name: case.pinned(plan) for name, plan in zip(names, plans, strict=True)} | calls
         # As in a model: no rest, long turns, and other work between two calls.

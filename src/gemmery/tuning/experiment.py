@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gemmery.bench.cases import Case, benchmarks, parse_shape
 from gemmery.bench.jobs import check_room
@@ -14,28 +14,17 @@ from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.options import check_choice, current_options
 from gemmery.planner import VENDOR, Plan, own_plan, stored
 from gemmery.runtime import files
-from gemmery.runtime.messages import cause, file_name
+from gemmery.runtime.messages import file_name
 from gemmery.runtime.timer import Stopwatch
 from gemmery.search.result import Result
 from gemmery.search.rules import ALGORITHMS, Rules, read_settings
+from gemmery.tuning import tuner
+from gemmery.tuning.tuner import Outcome
+from gemmery.tuning.workers import SearchFailed
 from gemmery.values import dtypes
 from gemmery.values.measurement import Measurement
 
-if TYPE_CHECKING:
-    from gemmery.tuning.tuner import Outcome
-
-__all__ = [
-    "ALGORITHMS",
-    "KERNELS",
-    "Experiment",
-    "Round",
-    "Rules",
-    "check_outputs",
-    "draw",
-    "in_ns",
-    "kernels",
-    "rules_from",
-]
+__all__ = ["ALGORITHMS", "Rules"]  # for the command, which may not import `search`
 
 _WARMUPS, _RUNS = 4, 40
 _REPLAY_EVALUATIONS = 100
@@ -110,7 +99,7 @@ class Round:
     iteration: int
     case: Case
     winner: Plan
-    outcome: "Outcome | None"  # None where there was nothing to search
+    outcome: Outcome | None  # None where there was nothing to search
     time: Measurement
     reference: Measurement | None  # None where PyTorch has no such product
 
@@ -205,9 +194,7 @@ class Experiment(Results):
             found["_".join((_LETTERS.get(dtype, f"{dtype}_") + name, *map(str, sizes.values())))] = case
         return found
 
-    def _search(self, case: Case, seed: int) -> "Outcome | None":
-        from gemmery.tuning import tuner
-
+    def _search(self, case: Case, seed: int) -> Outcome | None:
         gpu = gpu_for(self.device, current_options().backend)
         if gpu is None:
             self.note(
@@ -224,8 +211,6 @@ class Experiment(Results):
 
     def run(self, name: str, case: Case, iteration: int) -> None:
         """Each search starts afresh, with a seed of its own, whatever the store holds."""
-        from gemmery.tuning.tuner import SearchFailed
-
         try:
             outcome = self._search(case, self.seed + iteration)
         except SearchFailed as error:
@@ -236,11 +221,8 @@ class Experiment(Results):
             self.warn(f"A plan for {name} was set aside: {failure}")
         winner = outcome.found if outcome else Plan(VENDOR, "")
         operands, calls = case.draw(self.device), {"winner": case.pinned(winner)}
-        try:
-            case.vendor(*operands)
-            calls["reference"] = case.vendor
-        except (RuntimeError, ValueError) as error:
-            self.note(f"PyTorch cannot run {case}: {cause(error)}")
+        if vendor := self.vendor_call(case, operands):
+            calls["reference"] = vendor
         stopwatch = Stopwatch(operands, self.device, "warm" if self.device.type == "cpu" else "cold")
         times = stopwatch.race(calls, _WARMUPS, _RUNS, watch=True)
         self.audit(case, winner, times["winner"])

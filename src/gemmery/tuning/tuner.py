@@ -24,8 +24,6 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
 
-__all__ = ["Outcome", "SearchFailed", "on_first_sight", "search", "start", "tuned_plan"]
-
 _FINALISTS, _FINAL_MARGIN = 8, 1.08  # a trial is three short samples, and may be off by this much
 _CLOSING_S = 1.2  # of the timeout, for the final and the duels, plus the time of `_CLOSING_CALLS` calls
 _CLOSING_CALLS = 100
@@ -35,12 +33,8 @@ _given_up: set[tuple[str, str]] = set()
 @dataclass(frozen=True)
 class Outcome:
     record: Record
-    plan: Plan  # gemmery's own plan that is now in force
     found: Plan  # the best of this search
     replaced: bool  # whether that beat the incumbent
-    time: Measurement  # of `plan`
-    before: Measurement  # of the incumbent
-    vendor: Measurement | None
     result: Result
     kernels: int  # that were compiled, or found in the cache
     elapsed_s: float
@@ -80,13 +74,12 @@ def _final(evaluator: Evaluator, plans: Sequence[Plan], result: Result) -> Plan:
 
 def _challenge(
     evaluator: Evaluator, found: Plan, incumbent: Plan, failed: Sequence[Plan]
-) -> tuple[Plan, Measurement, Measurement]:
-    """The plan that prevails, its time and the incumbent's. An incumbent that fails its check has lost."""
+) -> tuple[Plan, Measurement]:
+    """The plan to keep, and its time. An incumbent that fails its check has lost."""
     if incumbent.choice in {plan.choice for plan in (found, *failed)} or not _passes(evaluator, incumbent):
-        (alone,) = _duel(evaluator, found)
-        return found, alone, alone
+        return found, _duel(evaluator, found)[0]
     new, old = _duel(evaluator, found, incumbent)
-    return (found, new, old) if new.against(old) == "faster" else (incumbent, old, old)
+    return (found, new) if new.against(old) == "faster" else (incumbent, old)
 
 
 def _against_vendor(
@@ -138,7 +131,7 @@ def search(
         spent_s = time.monotonic() - start_s + closing_s
         result = loop.search(table, evaluator.evaluate, rules, seed, subject, spent_s, watch)
         found = _final(evaluator, plans, result)
-        plan, own, before = _challenge(
+        plan, own = _challenge(
             evaluator, found, incumbent, [plans[t.row] for t in result.trials if t.failure]
         )
         prefers_vendor, vendor = False, None
@@ -161,9 +154,7 @@ def search(
         if keep:
             stored.keep(problem, gpu, record)
     replaced, elapsed_s = plan.choice != incumbent.choice, time.monotonic() - start_s
-    return Outcome(
-        record, plan, found, replaced, own, before, vendor, result, len(evaluator.compilations), elapsed_s
-    )
+    return Outcome(record, found, replaced, result, len(evaluator.compilations), elapsed_s)
 
 
 def on_first_sight(problem: Problem, device: torch.device, backend: str) -> None:
@@ -188,9 +179,3 @@ def search_all(problems: Iterable[Problem], device: torch.device) -> None:
     for problem in problems:
         on_first_sight(problem, device, current_options().backend)
     workers.shut_down()
-
-
-def tuned_plan(problem: Problem, device: torch.device, backend: str) -> Plan:
-    """What `matmul_autotuned` would follow."""
-    on_first_sight(problem, device, backend)
-    return policy.choose(problem, gpu_for(device, backend), backend)
