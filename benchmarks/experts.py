@@ -107,7 +107,7 @@ def row(layer: Layer, tokens: int, learning: bool, functions: dict[str, Callable
 
     def race(*names: str, graphs: bool = True) -> dict[str, float]:
         stopwatch = Stopwatch((), tensors[0].device, "warm", graphs)
-        times = stopwatch.race({name: calls[name] for name in names if name in calls}, warmup=1, samples=5)
+        times = stopwatch.measure({name: calls[name] for name in names if name in calls}, warmup=1, samples=5)
         return {name: time.median_us / ROUTINGS for name, time in times.items()}
 
     # Liger reads a count on the host, so no graph can hold it.
@@ -143,7 +143,7 @@ def grouped_contenders(layer: Layer, tokens: int) -> dict[str, Callable[[], obje
 
 
 def grouped_row(layer: Layer, tokens: int, calls: dict[str, Callable[[], object]]) -> str:
-    times = Stopwatch((), torch.device("cuda"), "warm").race(calls, warmup=1, samples=7)
+    times = Stopwatch((), torch.device("cuda"), "warm").measure(calls, warmup=1, samples=7)
     ours_us, *theirs_us = (time.median_us for time in times.values())
     cells = layer.name, str(tokens), f"{ours_us:.0f}", *(f"{us / ours_us:.2f}×" for us in theirs_us)
     return f"| {' | '.join(cells)} |"

@@ -57,7 +57,7 @@ def duel(name: str, calls: dict[str, Callable[[int], Tensor]], copies: int) -> N
             who: lambda f=f: [f(i) for i in range(copies)] for who, f in ((rival, theirs), ("gemmery", ours))
         }
         stopwatch = Stopwatch([], torch.device("cuda"), "warm")
-        first, second = stopwatch.race(rounds, warmup=1, samples=6, sample_us=6000).values()
+        first, second = stopwatch.measure(rounds, warmup=1, samples=6, sample_us=6000).values()
         cells.append(f"{second.median_us / copies:.1f} µs, {first.median_us / second.median_us:.2f}× {rival}")
     print(name, *cells, sep="   ", flush=True)
 

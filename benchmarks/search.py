@@ -49,7 +49,7 @@ def measure(case: Case) -> dict[str, Any]:
     def behind(plan: planner.Plan) -> float:
         if plan.choice == whole.found.choice:
             return 0
-        times = stopwatch.race({"it": case.pinned(plan), "best": case.pinned(whole.found)}, samples=30)
+        times = stopwatch.measure({"it": case.pinned(plan), "best": case.pinned(whole.found)}, samples=30)
         return times["it"].median_us / times["best"].median_us - 1
 
     result, bounds_us = quick.result, whole.result.candidates.bounds_us

@@ -67,7 +67,7 @@ def duel(line: str, eager: bool, device: torch.device) -> Json:
     with gemmery.options(backend=VENDOR if plan.family == VENDOR else "own"):
         case.check(calls["gemmery"](*operands), case.exact(operands), "gemmery")
         stopwatch = Stopwatch(operands, device, "warm" if eager else "cold", graphs=not eager)
-        theirs, ours = stopwatch.race(calls, warmup=1, samples=SAMPLES, sample_us=SAMPLE_US).values()
+        theirs, ours = stopwatch.measure(calls, warmup=1, samples=SAMPLES, sample_us=SAMPLE_US).values()
     return {
         "speedup": round(theirs.median_us / ours.median_us, 3),
         "pytorch_us": round(theirs.median_us, 2),

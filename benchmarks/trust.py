@@ -40,7 +40,7 @@ def agreement(references: dict[str, Reference]) -> None:
         stopwatch = Stopwatch(operands(shape), torch.device("cuda", 0))
         times_us: dict[str, list[float]] = {name: [] for name in ("gemmery", *references)}
         for _ in range(3):
-            times_us["gemmery"].append(stopwatch.race({"": torch.matmul}, **effort())[""].mean_us)
+            times_us["gemmery"].append(stopwatch.measure({"": torch.matmul}, **effort())[""].mean_us)
             for name, reference in references.items():
                 time.sleep(0.1)  # the others take no rests, so they get their burst only from a cool start
                 times_us[name].append(reference(torch.matmul, stopwatch.sets))

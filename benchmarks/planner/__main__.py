@@ -24,7 +24,7 @@ from rich.progress import track
 
 from gemmery import planner
 from gemmery.bench import shapes
-from gemmery.bench.calibration import Sitting, compiled, picks
+from gemmery.bench.calibration import Calibrator, compiled, picks
 from gemmery.planner import calibration, races
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
@@ -79,7 +79,7 @@ RACE_MIX = {
 
 
 def time_plans(arguments: argparse.Namespace) -> None:
-    gpu = Sitting.on(devices.default()).gpu
+    gpu = Calibrator.on(devices.default()).gpu
     if arguments.step == "measure":
         work = [(case, measure.sample(case, gpu)) for case in shapes.cases(MEASURE_MIX, arguments.seed)]
     else:
@@ -106,28 +106,28 @@ def fit_families(arguments: argparse.Namespace) -> None:
 
 
 def race(arguments: argparse.Namespace) -> None:
-    sitting, cases = Sitting.on(devices.default()), shapes.cases(RACE_MIX, f"race {arguments.seed}")
+    calibrator, cases = Calibrator.on(devices.default()), shapes.cases(RACE_MIX, f"race {arguments.seed}")
     if arguments.compile_only:
         count = sum(
             1
             for _ in compiled(
-                picks(cases, sitting.gpu),
-                sitting.gpu,
+                picks(cases, calibrator.gpu),
+                calibrator.gpu,
                 time.monotonic() + arguments.seconds,
             )
         )
         print(f"{count} of {len(cases)} are compiled")
         return
-    for _ in sitting.run(cases, arguments.seconds):
+    for _ in calibrator.run(cases, arguments.seconds):
         pass
-    sitting.write(
-        arguments.file or races.SHIPPED / f"{races.local_path(sitting.gpu).stem}-{arguments.seed}.json"
+    calibrator.write(
+        arguments.file or races.SHIPPED / f"{races.local_path(calibrator.gpu).stem}-{arguments.seed}.json"
     )
-    for row in sitting.summary()["kinds"]:
+    for row in calibrator.summary()["kinds"]:
         print("{kind:36} {races:4} races, {won:4} won, median {median_speedup:.2f}×".format(**row))
-    print(*sitting.warnings, sep="\n")
-    if sitting.failures:
-        raise SystemExit("\n".join(sitting.failures.values()))
+    print(*calibrator.warnings, sep="\n")
+    if calibrator.failures:
+        raise SystemExit("\n".join(calibrator.failures.values()))
 
 
 def report_regrets(found: list[records.Record]) -> None:
@@ -141,9 +141,9 @@ def report_regrets(found: list[records.Record]) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     kinds = defaultdict(list)
-    for sitting in races.shipped():
-        for kind, rows in sitting.kinds.items():
-            kinds[sitting.gpu, sitting.sms, kind] += rows
+    for calibrator in races.shipped():
+        for kind, rows in calibrator.kinds.items():
+            kinds[calibrator.gpu, calibrator.sms, kind] += rows
     print(f"{'':60} races  losses  kept  kept losses  speed-up  if all were kept")
     for (gpu, sms, kind), rows in sorted(kinds.items()):
         if len(rows) > 1:

@@ -40,7 +40,7 @@ def measure(case: Case, plans: Sequence[Plan], gpu: Gpu) -> Record:
         case.check(contender(*operands), exact, str(plan))
     del exact
     stopwatch = Stopwatch(operands, operands[0].device, most_copies=24)
-    results = stopwatch.race(
+    results = stopwatch.measure(
         dict(enumerate(contenders)), warmup=1, samples=3, sample_us=250, expected_us=plans[0].estimate_us
     )
     times_us = [result.median_us for result in results.values()]

@@ -21,7 +21,7 @@ _FRESH_CASES = 120
 
 def disguised() -> Gpu:
     """This GPU as its driver describes it, with the rates that an architecture without a record gets."""
-    real = calibration.Sitting.on(devices.default()).gpu
+    real = calibration.Calibrator.on(devices.default()).gpu
     facts = real.sms, real.shared_bytes, real.l2_bytes, real.max_mhz, real.dram_gb_per_s
     del FAMILIES["hopper"]
     return replace(identify("A stranger", "unknown", *facts), arch=real.arch)
@@ -40,14 +40,16 @@ def show(seconds: float) -> None:
         mock.patch.object(devices, "gpu_of", lambda _: gpu),
     ):
         print(f"Before: `auto` takes {len(taken())} of {len(fresh)} fresh products", flush=True)
-        start_s, sitting = time.monotonic(), calibration.Sitting.on(device)
-        count = sum(1 for _ in sitting.run(calibration.default_cases(), seconds))
-        sitting.write(sitting.destination())
-        print(f"{count} races in {time.monotonic() - start_s:.0f} s; failures: {sitting.failures or 'none'}")
-        for row in sitting.summary()["kinds"]:
+        start_s, calibrator = time.monotonic(), calibration.Calibrator.on(device)
+        count = sum(1 for _ in calibrator.run(calibration.default_cases(), seconds))
+        calibrator.write(calibrator.destination())
+        print(
+            f"{count} races in {time.monotonic() - start_s:.0f} s; failures: {calibrator.failures or 'none'}"
+        )
+        for row in calibrator.summary()["kinds"]:
             print("  {kind:36} {races:4} races, {won:4} won, median {median_speedup:.2f}×".format(**row))
         print(f"After: it takes {len(cases := taken())}", flush=True)
-        trial = calibration.Sitting.on(device)
+        trial = calibration.Calibrator.on(device)
         for _ in trial.run(cases, seconds):
             pass
     if speedups := [race.speedup for rows in trial.kinds.values() for race in rows]:

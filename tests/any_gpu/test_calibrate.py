@@ -16,36 +16,36 @@ CASES = [
 
 
 @pytest.fixture
-def sitting(tmp_path, monkeypatch):
+def calibrator(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMERY_STORE", str(tmp_path / "plans.db"))
-    yield calibration.Sitting(torch.device(DEVICE), gpu_for(torch.device(DEVICE), "own"))
+    yield calibration.Calibrator(torch.device(DEVICE), gpu_for(torch.device(DEVICE), "own"))
     races.forget()
 
 
-def test_the_races_are_stored_by_kind(sitting):
-    assert sum(1 for _ in sitting.run(CASES, seconds=300)) == 3
-    sitting.write(sitting.destination())
-    stored = races.local(sitting.gpu)
-    assert stored == sitting.races and not stored.outdated and not stored.failures
+def test_the_races_are_stored_by_kind(calibrator):
+    assert sum(1 for _ in calibrator.run(CASES, seconds=300)) == 3
+    calibrator.write(calibrator.destination())
+    stored = races.local(calibrator.gpu)
+    assert stored == calibrator.races and not stored.outdated and not stored.failures
     assert {kind: len(rows) for kind, rows in stored.kinds.items()} == {
         "float16 aligned plain": 2,
         "float16 aligned fused": 1,
     }
 
 
-def test_one_wrong_result_disqualifies_its_kind(sitting, monkeypatch):
-    first, second, _ = sorted(calibration.picks(CASES, sitting.gpu), key=lambda x: x[0].op != "matmul")
-    sitting.race(*first)
+def test_one_wrong_result_disqualifies_its_kind(calibrator, monkeypatch):
+    first, second, _ = sorted(calibration.picks(CASES, calibrator.gpu), key=lambda x: x[0].op != "matmul")
+    calibrator.measure(*first)
     monkeypatch.setattr(Case, "pinned", lambda *_: lambda a, b: a @ b + 1)
-    sitting.race(*second)
-    assert not sitting.kinds and "is wrong" in sitting.failures["float16 aligned plain"]
+    calibrator.measure(*second)
+    assert not calibrator.kinds and "is wrong" in calibrator.failures["float16 aligned plain"]
 
 
-def test_nothing_is_stored_without_a_race(sitting):
-    assert not list(sitting.run(CASES, seconds=0))
-    with pytest.raises(ValueError, match="no race"):
-        sitting.write(sitting.destination())
-    assert races.local(sitting.gpu) is None
+def test_nothing_is_stored_without_a_race(calibrator):
+    assert not list(calibrator.run(CASES, seconds=0))
+    with pytest.raises(ValueError, match="nothing was measured"):
+        calibrator.write(calibrator.destination())
+    assert races.local(calibrator.gpu) is None
 
 
 def test_doctor_suggests_it_for_a_gpu_that_was_never_measured():

@@ -136,7 +136,7 @@ def test_only_a_clear_duel_replaces_the_plan(samples, replaced, monkeypatch):
     incumbent, found = planner.ranking(PROBLEM, GPU)[:2]
     times = [Measurement(samples, ""), Measurement((10, 10.1, 9.9, 10), "")]
     monkeypatch.setattr(tuner, "_final", lambda *_: found)
-    monkeypatch.setattr(tuner, "_duel", lambda _, *plans: times[: len(plans)])
+    monkeypatch.setattr(tuner, "_compare", lambda _, *plans: times[: len(plans)])
     outcome = tuner.search(PROBLEM, PLACE, BRIEF)
     assert outcome.replaced == replaced and outcome.record == stored.find(PROBLEM, GPU)
     assert policy.choose(PROBLEM, GPU, "own").config == (found if replaced else incumbent).config

@@ -133,7 +133,7 @@ def simulate(monkeypatch):
 
 
 def timed(device, fn, clock):
-    return timer.Stopwatch((), device, "warm", clock=clock).race({"": fn}, **timer.effort(4))[""]
+    return timer.Stopwatch((), device, "warm", clock=clock).measure({"": fn}, **timer.effort(4))[""]
 
 
 GPU_CLOCKS = [
@@ -168,7 +168,7 @@ def test_calls_kept_apart_do_not_overlap_and_the_spacer_is_not_counted(simulate,
 
     monkeypatch.setattr(torch, "zeros", lambda *_, **__: SimpleNamespace(neg_=spacer))
     watches = (timer.Stopwatch((), device, "warm", apart=apart) for apart in (False, True))
-    close, apart = (x.race({"": overlapping}, samples=3)[""] for x in watches)
+    close, apart = (x.measure({"": overlapping}, samples=3)[""] for x in watches)
     assert (close.mean_us, apart.mean_us) == pytest.approx((8, 10), rel=0.01) and "apart" in apart.method
 
 
@@ -251,7 +251,7 @@ def test_a_driver_that_tells_nothing_costs_only_the_readings(simulate):
 
 def test_a_plain_race_asks_nvml_nothing(simulate):
     device, queue = simulate("cuda")
-    timer.Stopwatch((), device, "warm").race({"": lambda: queue.launch(1e-3)}, samples=3)
+    timer.Stopwatch((), device, "warm").measure({"": lambda: queue.launch(1e-3)}, samples=3)
     assert not sensors.sensors_of.cache_info().misses and not watch.events_fault.cache_info().misses
 
 
@@ -264,6 +264,9 @@ def test_rests_keep_a_burst_apart_from_sustained_load(simulate):
         queue.launch(1e-3 if busy_s[0] < 0.3 else 1.2e-3)
 
     stopwatch = timer.Stopwatch((), device, "warm")
-    sustained, burst = stopwatch.sustained(heating, 1), stopwatch.race({"": heating}, **timer.effort(200))[""]
+    sustained, burst = (
+        stopwatch.sustained(heating, 1),
+        stopwatch.measure({"": heating}, **timer.effort(200))[""],
+    )
     assert (burst.mean_us, sustained.mean_us) == pytest.approx((1000, 1200), rel=0.01)
     assert burst.method.endswith("bursts") and sustained.method.endswith("sustained")

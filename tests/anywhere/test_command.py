@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import H100, python
 
-from gemmery.bench import cases, race, roofline
+from gemmery.bench import cases, contenders, roofline
 from gemmery.bench.results import Results
 from gemmery.command import app
 from gemmery.planner import Plan
@@ -65,7 +65,7 @@ def test_a_model_on_a_cpu_is_cut_short_and_says_so(command, monkeypatch):
     tiny = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
     tiny |= {"vocab_size": 50}
     monkeypatch.setattr(sources, "known_models", lambda: {"tiny": tiny})
-    monkeypatch.setattr(race, "effort", lambda _: timer.effort(2))
+    monkeypatch.setattr(contenders, "effort", lambda _: timer.effort(2))
     status, out, _ = command("bench", "--model", "tiny", "--tokens", 4096, "--device", "cpu", "--tuned")
     assert out.count("tuned (PyTorch)") == out.count("gemmery (PyTorch)") > 0 and "Tuned, it spends" in out
     assert (

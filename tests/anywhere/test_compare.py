@@ -106,8 +106,8 @@ def test_real_results_are_read(flags, compare, command):
     [
         (b"", "holds no result"),
         (b"\x89PNG\xff", "holds no result"),
-        (b'{"version": 1, "ro', "not sound JSON"),
-        pytest.param(b'{"a":' * 100_000, "not sound JSON", id="deep"),
+        (b'{"version": 1, "ro', "not valid JSON"),
+        pytest.param(b'{"a":' * 100_000, "not valid JSON", id="deep"),
         (2 * json.dumps(result(row(8, STEADY))).encode(), "more than one"),
         (result(version=2), "version 2"),
         ({"version": 1}, "'rows'"),
@@ -117,7 +117,7 @@ def test_real_results_are_read(flags, compare, command):
             (result(row(8, samples)), "samples_ms")
             for samples in ([], [0], [-1], ["1"], [float("nan")], [10**400])
         ),
-        (result(row(9, STEADY)), "no product in common"),
+        (result(row(9, STEADY)), "no GEMM in common"),
     ],
 )
 def test_a_bad_file_gets_one_line(b, named, compare):

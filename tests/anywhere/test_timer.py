@@ -84,7 +84,9 @@ def test_an_impatient_race_still_takes_three_samples(clock):
     def call():
         clock[0] += 10
 
-    result = timer.Stopwatch((), torch.device("cpu"), "warm").race({"": call}, samples=30, patience_s=1)[""]
+    result = timer.Stopwatch((), torch.device("cpu"), "warm").measure({"": call}, samples=30, patience_s=1)[
+        ""
+    ]
     assert len(result.samples_us) == 3
 
 
@@ -97,7 +99,7 @@ def test_sampling_ends_when_the_interval_is_tight_or_time_is_up(noise, tight, le
     def call():
         clock[0] += 5e-3 * (1 + generator.uniform(-noise, noise))
 
-    result = timer.Stopwatch((), torch.device("cpu"), "warm").race({"": call}, **timer.effort())[""]
+    result = timer.Stopwatch((), torch.device("cpu"), "warm").measure({"": call}, **timer.effort())[""]
     assert least <= len(result.samples_us) <= most and (result.spread <= 0.005) == tight and clock[0] < 1.6
 
 

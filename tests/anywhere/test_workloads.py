@@ -161,10 +161,10 @@ def test_skipped_rows_are_counted_and_explained(reading):
         ("m,n,k\n4,096,8,8\n", "line 2: the row has 4 cells and the header 3"),
         ("title\nm,n,k,M\n1,2,3,4\n", "line 2: the columns 'm' and 'M' both mean m"),
         ('m,n,k,name\n1,2,3,"open\n4,5,6,next\n', "line 2: a quotation mark is not closed"),
-        ("m,n,k\n", "this table holds no products"),
+        ("m,n,k\n", "this table holds no GEMMs"),
         ("", "it is empty"),
-        ("Dear diary,\n", "found no products"),
-        ('{"a": 1}', "found no products"),
+        ("Dear diary,\n", "found no GEMMs"),
+        ('{"a": 1}', "found no GEMMs"),
         (b"\x7fELF" + bytes(range(256)), "it is not text"),
         (b"PK\x03\x04", "save the sheet as CSV"),
         (gzip.compress(TABLE.encode())[:-9], "damaged or cut short"),
@@ -191,7 +191,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(content, message, reading
 
 def test_the_number_of_different_products_is_limited(reading, monkeypatch):
     monkeypatch.setattr(workloads, "MOST_PRODUCTS", 2)
-    with pytest.raises(ValueError, match="line 4: there are more than 2 different products"):
+    with pytest.raises(ValueError, match="line 4: there are more than 2 different GEMMs"):
         reading("m,n,k\n1,1,1\n2,2,2\n3,3,3\n")
 
 
@@ -304,7 +304,7 @@ LINES = {
 def test_a_log_line_is_turned_to_row_major(line, reading):
     found = reading(f'{{"loss": 3.2}}\n{line}\nstep 2\n\n\x1b[32m{line.upper()}\x1b[0m\r\n')
     assert counts(found) == {LINES[line]: 2}
-    assert found.omissions == ["Skipped 2 (first at line 1): the line is not a call of a product."]
+    assert found.omissions == ["Skipped 2 (first at line 1): the line is not a call of a GEMM."]
 
 
 def test_a_log_may_start_with_json_and_tables(reading):
@@ -469,7 +469,7 @@ def test_operators_that_hide_products_are_skipped_with_their_time(reading):
     for events, share in ((host, "40.0% of the host"), (host + gpu, "90.0% of the GPU")):
         found = reading(events)
         assert counts(found) == {"2x4x3 float32 nn": 2}
-        assert found.omissions == [f"Skipped 1 ({share}'s time): engine::moe_forward hides its products."]
+        assert found.omissions == [f"Skipped 1 ({share}'s time): engine::moe_forward hides its GEMMs."]
         assert reading(found.as_json()).omissions == found.omissions
 
 
@@ -480,7 +480,7 @@ def test_a_recording_counts_operators_that_hide_products():
 
     with gemmery.record() as workload:
         experts(torch.ones(2, 2))
-    assert workload.skipped == {"test_workloads::fused_experts hides its products": 1}
+    assert workload.skipped == {"test_workloads::fused_experts hides its GEMMs": 1}
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

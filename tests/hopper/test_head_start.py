@@ -217,7 +217,9 @@ def test_calls_kept_apart_get_no_head_start():
             found[apart] = edges()[0]
 
     for apart in (True, False):
-        Stopwatch((), a.device, "warm", apart=apart).race({"": partial(call, apart)}, samples=1, sample_us=20)
+        Stopwatch((), a.device, "warm", apart=apart).measure(
+            {"": partial(call, apart)}, samples=1, sample_us=20
+        )
     assert found[False] > found[True] == 0
 
 

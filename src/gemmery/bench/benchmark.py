@@ -32,7 +32,7 @@ def benchmark(
         raise TypeError(f"gemmery.benchmark: fn must be a function or a dictionary of functions, not {fn!r}")
     places = [arg.device for arg in args if isinstance(arg, torch.Tensor)] or [devices.default()]
     device = next((place for place in places if place.type != "cpu"), places[0])
-    results = Stopwatch(args, device, cache, graphs).race(contenders, warmup, **effort(samples))
+    results = Stopwatch(args, device, cache, graphs).measure(contenders, warmup, **effort(samples))
     for warning in next(iter(results.values())).warnings:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return results if isinstance(fn, Mapping) else results[""]

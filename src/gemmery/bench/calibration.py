@@ -1,4 +1,4 @@
-"""Races the planner's picks against PyTorch on the GPU at hand, so that `auto` knows where they win."""
+"""Benchmarks the planner's picks against PyTorch on the GPU at hand, so that `auto` knows where they win."""
 
 import functools
 import json
@@ -68,7 +68,7 @@ def compiled(
         yield entry
 
 
-def _fault(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None:
+def _failure(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None:
     exact = case.exact(operands)
     try:
         case.check(case.pinned(plan)(*operands), exact, f"the {plan.family} kernel")
@@ -82,13 +82,13 @@ def _fault(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None:
 def _speedup(case: Case, plan: Plan, operands: list[torch.Tensor]) -> float:
     stopwatch = Stopwatch(operands, operands[0].device, most_copies=24)
     contenders = {"ours": case.pinned(plan), "vendor": case.vendor}
-    times = stopwatch.race(contenders, warmup=1, samples=4, sample_us=500, expected_us=plan.estimate_us)
+    times = stopwatch.measure(contenders, warmup=1, samples=4, sample_us=500, expected_us=plan.estimate_us)
     return times["vendor"].median_us / times["ours"].median_us
 
 
 @dataclass
-class Sitting:
-    """Races as they are run. A result is checked against float64 before it is timed."""
+class Calibrator:
+    """Collects calibration data. A result is checked against float64 before it is timed."""
 
     device: torch.device
     gpu: Gpu
@@ -98,13 +98,13 @@ class Sitting:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def on(cls, device: torch.device) -> "Sitting":
+    def on(cls, device: torch.device) -> "Calibrator":
         if (gpu := devices.gpu_of(device)) is None:
             raise ValueError("there is no GPU to calibrate; `gemmery doctor` says what PyTorch sees")
         return cls(device, gpu)
 
     def destination(self) -> Path:
-        """Where `auto` looks. Ask before the races, so that a read-only folder does not cost them."""
+        """Where `auto` looks. Call it first, so that a read-only folder does not waste the run."""
         try:
             file = races.local_path(self.gpu)
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -116,22 +116,22 @@ class Sitting:
         return file
 
     def run(self, cases: Iterable[Case], seconds: float) -> Iterator[None]:
-        """Races the planner's pick for each case, while other processes compile. Yields after each race."""
+        """Times the planner's pick for each case, while other processes compile. Yields after each."""
         deadline_s = time.monotonic() + seconds
         with devices.selected(self.device):
             self.warnings += Watch(self.device, adapter_of(self.device).clocks[-1]).warnings
             for case, plan in compiled(picks(cases, self.gpu), self.gpu, deadline_s):
-                self.race(case, plan)
+                self.measure(case, plan)
                 yield
 
-    def race(self, case: Case, plan: Plan) -> None:
+    def measure(self, case: Case, plan: Plan) -> None:
         if (kind := str(Kind.of(case.problem))) in self.failures:
             return
         self.families.add(plan.family)
         try:
             operands = case.draw(self.device)
-            if fault := _fault(case, plan, operands):
-                self.failures[kind] = f"{case}: {fault}"
+            if failure := _failure(case, plan, operands):
+                self.failures[kind] = f"{case}: {failure}"
                 self.kinds.pop(kind, None)
             else:
                 speedup = _speedup(case, plan, operands)
@@ -148,7 +148,7 @@ class Sitting:
 
     def write(self, file: Path) -> None:
         if not self.kinds and not self.failures:
-            raise ValueError("no race was run; allow more time, or see `gemmery doctor`")
+            raise ValueError("nothing was measured; allow more time, or see `gemmery doctor`")
         files.write(file, json.dumps(self.races.as_json()) + "\n")
         races.forget()
 

@@ -1,4 +1,4 @@
-"""Benchmark cases: a product on random operands, as gemmery runs it and as a PyTorch user would."""
+"""Benchmark cases: a GEMM on random operands, as gemmery runs it and as a PyTorch user would."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ def as_one(result: Tensor | Sequence[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Case:
-    """A product under the name and the sizes that results give it. `op` is a key of `benchmarks()`."""
+    """A GEMM under the name and the sizes that results give it. `op` is a key of `benchmarks()`."""
 
     op: str
     dtype: str

@@ -24,7 +24,7 @@ _SAMPLE_RANGE_MS = 1e-12, 1e12
 
 
 class Key(NamedTuple):
-    """What makes two rows the same product."""
+    """What makes two rows the same GEMM."""
 
     name: str
     op: str
@@ -72,7 +72,7 @@ def _parse(path: Path) -> Any:
     try:
         result, end = json.JSONDecoder(parse_float=_number).raw_decode(text, start.start(1))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not sound JSON: {error}") from None
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
     if re.search(r'\{\s*"', text[end:]):
         raise ValueError(f"{path} holds more than one result; save each run in a file of its own")
     return result
@@ -81,7 +81,7 @@ def _parse(path: Path) -> Any:
 def _field(record: Any, name: str, kind: Any, where: str, default: Any = None) -> Any:
     value = record.get(name, default) if isinstance(record, dict) else None
     if not isinstance(value, kind) or isinstance(value, bool):
-        raise ValueError(f"{where} has no sound {name!r}; compare takes the JSON of `bench` or `sweep`")
+        raise ValueError(f"{where} has no valid {name!r}; compare takes the JSON of `bench` or `sweep`")
     return value
 
 
@@ -164,7 +164,7 @@ def compare(path_a: Path, path_b: Path, tolerance: float, contender: str | None 
         rows.append(Row(key, a.times[key], b.times[key], ratio, ratio.verdict(tolerance)))
     if not rows:
         whose = f" for contender {contender!r}" if contender else ""
-        raise ValueError(f"{path_a} and {path_b} have no product in common{whose}")
+        raise ValueError(f"{path_a} and {path_b} have no GEMM in common{whose}")
 
     notes, warnings = [], a.warnings + b.warnings
     if differences := _differences(a.machine, b.machine):

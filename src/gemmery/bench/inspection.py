@@ -1,4 +1,4 @@
-"""The kernels that a product would run on a GPU that need not be present, and AMD's instructions."""
+"""The kernels that a GEMM would run on a GPU that need not be present, and AMD's instructions."""
 
 import re
 from typing import Any
@@ -97,7 +97,7 @@ def _notes(problem: Problem, gpu: Gpu, plan: planner.Plan) -> list[str]:
 
 
 def kernels(case: Case, gpu: Gpu, family: str | None = None, assembly: bool = False) -> dict[str, Any]:
-    """Compiles the case's plan. The product's kernel stands at the top level, and any others beside it."""
+    """Compiles the case's plan. The GEMM's kernel stands at the top level, and any others beside it."""
     plan = _plan(case.problem, gpu, family)
     if not interpreter.switch_off():
         raise ValueError("Triton cannot compile in a process that already uses its interpreter")

@@ -1,4 +1,4 @@
-"""From the flags of `bench` to the products that it races."""
+"""From the flags of `bench` to the GEMMs that it times."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Job:
     case: Case
 
 
-def jobs(
+def jobs_from(
     report: Results,
     *,
     sizes: str | None,
@@ -37,7 +37,7 @@ def jobs(
     precision: str | None,
     samples: int | None,
 ) -> list[Job]:
-    """What the command's flags ask for. Raises ValueError, before anything runs, if that is unsound."""
+    """What the command's flags ask for. Raises ValueError, before anything runs, if the flags are invalid."""
     check_choice("GEMMERY_BACKEND", current_options().backend, BACKENDS)
     device = report.device
     if sizes is not None and model is not None:
@@ -77,7 +77,7 @@ def jobs(
 
 
 def _job(row: Row, case: Callable[..., Case], report: Results) -> Job:
-    """A model's row as the flags ask. It stays grouped and quantized if they ask for a plain product."""
+    """A model's row as the flags ask. It stays grouped and quantized if they ask for a plain GEMM."""
     asked = case(1, *row.product[2:5])
     own = row.product._replace(dtype=asked.dtype, layout=asked.layout, precision=asked.precision, epilogue=())
     plain = asked.op == "matmul" and asked.dtype in own.operation.DTYPES and asked.layout[0] == "n"

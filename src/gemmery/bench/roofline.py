@@ -1,4 +1,4 @@
-"""A roofline from this device's own measurements: its fastest large product, and its memory's bandwidth."""
+"""A roofline from this device's own measurements: its fastest large GEMM, and its memory's bandwidth."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -69,8 +69,8 @@ class Roofline:
 def _fastest_stream(device: torch.device) -> tuple[int, Measurement]:
     """Reading, or copying from one half to the other: both move all the bytes once."""
     halves = torch.rand(2, min(_STREAM_BYTES, adapter_of(device).room_bytes() // 8) // 8, device=device)
-    ways = {"read": lambda x: x.sum(), "copy": lambda x: x[1].copy_(x[0])}
-    times = Stopwatch((halves,), device, "warm").race(ways, warmup=1, **effort(8))
+    streams = {"read": lambda x: x.sum(), "copy": lambda x: x[1].copy_(x[0])}
+    times = Stopwatch((halves,), device, "warm").measure(streams, warmup=1, **effort(8))
     return halves.nbytes, min(times.values(), key=lambda time: time.median_us)
 
 
@@ -81,7 +81,7 @@ def _fastest_product(cube: Case, results: Results) -> tuple[str, Measurement, Me
     if results.gpu and (own := planner.own_plan(cube.problem, results.gpu)):
         calls[results.kernel(own)] = cube.pinned(own)
     stopwatch = Stopwatch(operands, results.device, "warm")
-    bursts = stopwatch.race(calls, **effort())
+    bursts = stopwatch.measure(calls, **effort())
     kernel = min(bursts, key=lambda name: bursts[name].mean_us)
     return kernel, bursts[kernel], stopwatch.sustained(calls[kernel], _LOAD_S)
 

@@ -1,4 +1,4 @@
-"""Random products, on which the planner is calibrated and checked."""
+"""Random GEMMs, on which the planner is calibrated and checked."""
 
 import math
 import random
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gemmery.bench.cases import Case
 
-# How many products of each sort to draw: operation, dtype or precision, and whether rows are aligned.
+# How many GEMMs of each sort to draw: operation, dtype or precision, and whether rows are aligned.
 Mix = dict[tuple[str, str, bool], int]
 
 # Ranges of batch, m, n and k, with how often each is drawn.

@@ -181,7 +181,7 @@ class Sweep(Results):
 
         plans = {"pytorch": Plan(VENDOR, ""), "gemmery": current_options().plan(flat.problem, self.gpu)}
         background.wait()
-        for name, time in stopwatch.race(calls, self.warmups, **effort(self.samples)).items():
+        for name, time in stopwatch.measure(calls, self.warmups, **effort(self.samples)).items():
             self.audit(flat, plans[name], time)
             yield Row(dim, case, name, self.kernel(plans[name]), time)
 

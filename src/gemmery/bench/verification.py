@@ -64,7 +64,7 @@ class Report(Results):
 
     @classmethod
     def start(cls, device: torch.device, shape: str, path: Path | None) -> "Report":
-        """Raises ValueError, before anything runs, if what is asked for is unsound."""
+        """Raises ValueError, before anything runs, if the arguments are invalid."""
         sizes, gpu = parse_shape(shape), _gpu(device)
         path = path or Path(f"gemmery-{gpu.arch}-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
         files.check_writable(path)
@@ -116,8 +116,8 @@ class Report(Results):
             case.check(case.vendor(*operands).cpu(), exact, self.vendor)
             calls["vendor"] = case.vendor
         except (RuntimeError, ValueError, ArithmeticError) as error:
-            self.note(f"{self.vendor} is no rival for {case}. {_complaint(error)[:200]}")
-        times = Stopwatch(operands, self.device).race(calls, **effort(None))
+            self.note(f"{self.vendor} gives no baseline for {case}. {_complaint(error)[:200]}")
+        times = Stopwatch(operands, self.device).measure(calls, **effort(None))
         ours, theirs = times["gemmery"], times.get("vendor")
         self.audit(case, plan, ours)
         row |= time_json(ours) | {

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from gemmery.bench import race as racing
-from gemmery.bench import results, roofline
+from gemmery.bench import contenders, results, roofline
 from gemmery.bench.cases import benchmarks
+from gemmery.bench.jobs import jobs_from
 from gemmery.command.flags import Device, Markdown, Precision
 from gemmery.command.output import check_one_form, figure, print_table, progress, with_spread
 from gemmery.command.results import deliver
@@ -21,9 +21,9 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        Option(help=f"A model's weight products: config.json, OWNER/NAME or {', '.join(known_models())}."),
+        Option(help=f"A model's weight GEMMs: config.json, OWNER/NAME or {', '.join(known_models())}."),
     ] = None,
-    tokens: Annotated[int | None, Option(min=1, help="Rows of the model's products (default: 4096).")] = None,
+    tokens: Annotated[int | None, Option(min=1, help="Rows of the model's GEMMs (default: 4096).")] = None,
     op: Annotated[str, Option(help=f"One of {', '.join(benchmarks())}.")] = "matmul",
     dtype: Annotated[
         str | None,
@@ -41,7 +41,7 @@ def bench(
     ] = None,
     device: Device = None,
     tuned: Annotated[
-        bool, Option("--tuned", help="Also race matmul_autotuned's plan, searching for it if need be.")
+        bool, Option("--tuned", help="Also time matmul_autotuned's plan, searching for it if need be.")
     ] = False,
     with_roofline: Annotated[
         bool, Option("--roofline", help="Place each result under this device's measured peak and bandwidth.")
@@ -56,14 +56,14 @@ def bench(
     markdown: Markdown = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every sample.")] = False,
 ) -> None:
-    """Race gemmery against PyTorch's kernels (cuBLAS). Each result is checked before it is timed.
+    """Benchmark gemmery against PyTorch's kernels (cuBLAS). Each result is checked before it is timed.
 
     Example: gemmery bench --model llama-3.1-8b --tokens 4096
     """
     check_one_form(markdown, as_json)
     paths = file or []
-    report = racing.Report(racing.parse_device(device))
-    jobs = racing.jobs(
+    report = contenders.Report(results.parse_device(device))
+    jobs = jobs_from(
         report,
         samples=iters,
         sizes=sizes,
@@ -82,14 +82,14 @@ def bench(
             tuner.search_all((job.case.problem for job in progress(jobs, "Searching")), report.device)
         if with_roofline or any(path.suffix.lower() in results.PICTURES for path in paths):
             report.roofline = roofline.measure(jobs[0].case, report)
-        for job in progress(jobs, "Racing"):
-            racing.run(job, report, warmup, iters, tuned, sustain)
+        for job in progress(jobs, "Timing"):
+            contenders.run(job, report, warmup, iters, tuned, sustain)
     except KeyboardInterrupt:
         report.interrupt()
     deliver(report.as_json(), paths, None if as_json else lambda: _show(report, bool(model), markdown))
 
 
-def _show(report: racing.Report, of_model: bool, markdown: bool) -> None:
+def _show(report: contenders.Report, of_model: bool, markdown: bool) -> None:
     first = report.rows[0]
     case, footer = first.job.case, [*report.notes]
     what = f"{case.op}, {case.dtype_label}, layout {case.layout} ({first.time.method})"
@@ -109,16 +109,16 @@ def _show(report: racing.Report, of_model: bool, markdown: bool) -> None:
         ours_ms, vendor_ms = report.total_ms(contender), report.total_ms("pytorch")
         if of_model and ours_ms and vendor_ms:
             footer.append(
-                f"{opening} spends {ours_ms:.2f} ms in these products, against {vendor_ms:.2f} ms "
+                f"{opening} spends {ours_ms:.2f} ms in these GEMMs, against {vendor_ms:.2f} ms "
                 f"with {report.vendor}: {vendor_ms / ours_ms:.2f}×."
             )
     print_table(f"{report.device_name}: {what}", list(_cells(first, report, True)), groups, footer, markdown)
 
 
-def _cells(row: racing.Row, report: racing.Report, first: bool) -> dict[str, str]:
+def _cells(row: contenders.Row, report: contenders.Report, first: bool) -> dict[str, str]:
     doubt = {"tie": "tie ", "too noisy": "noisy "}.get(row.verdict or "", "")
     cells = {
-        "Product": f"{row.job.name} {row.job.case.shape}".strip() if first else "",
+        "GEMM": f"{row.job.name} {row.job.case.shape}".strip() if first else "",
         "Contender": row.kernel
         if row.contender in ("pytorch", "portable")
         else f"{row.contender} ({row.kernel})",

@@ -10,29 +10,29 @@ from gemmery.command.output import INTERRUPTED, print_table, progress, warn
 
 
 def calibrate(
-    seconds: Annotated[float, Option(min=1, help="Stop racing after this long, compiling included.")] = 150,
+    seconds: Annotated[float, Option(min=1, help="Stop after this long, compiling included.")] = 150,
     device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Race gemmery's kernels against PyTorch's on this GPU, so that they are used wherever they win.
+    """Benchmark gemmery's kernels against PyTorch's on this GPU, so that they are used wherever they win.
 
     Each result is checked against float64 first. It exits 1 if a check fails.
 
     Example: gemmery calibrate
     """
-    from gemmery.bench.calibration import Sitting, default_cases
+    from gemmery.bench.calibration import Calibrator, default_cases
     from gemmery.bench.results import parse_device
 
-    sitting = Sitting.on(parse_device(device))
-    file, cases = sitting.destination(), default_cases()
+    calibrator = Calibrator.on(parse_device(device))
+    file, cases = calibrator.destination(), default_cases()
     try:
-        for _ in zip(progress(cases, "Calibrating"), sitting.run(cases, seconds), strict=False):
+        for _ in zip(progress(cases, "Calibrating"), calibrator.run(cases, seconds), strict=False):
             pass
     except KeyboardInterrupt:
         warn(["interrupted; nothing was stored"])
         raise Exit(INTERRUPTED) from None
-    sitting.write(file)
-    summary = sitting.summary()
+    calibrator.write(file)
+    summary = calibrator.summary()
     warn(summary["warnings"])
     if as_json:
         print(json.dumps(summary | {"file": str(file)}))
@@ -47,10 +47,10 @@ def calibrate(
             )
             for x in summary["kinds"]
         ]
-        footer = [f"PyTorch keeps '{kind}', because of {why}" for kind, why in sitting.failures.items()]
-        footer.append(f"gemmery's kernels now run near the shapes that they won. The races are in {file}.")
+        footer = [f"PyTorch keeps '{kind}', because of {why}" for kind, why in calibrator.failures.items()]
+        footer.append(f"gemmery's kernels now run near the shapes that they won. The results are in {file}.")
         print_table(
-            summary["gpu"], ("Kind", "Races", "Won", "Median", "Best"), [rows], footer, text_columns=1
+            summary["gpu"], ("Kind", "Shapes", "Won", "Median", "Best"), [rows], footer, text_columns=1
         )
-    if sitting.failures:
+    if calibrator.failures:
         raise Exit(1)

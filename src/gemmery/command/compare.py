@@ -38,7 +38,7 @@ def compare(
     if as_json:
         print(json.dumps(found.as_json()))
     else:
-        header = ("Product", "Contender", "Verdict", "A (µs)", "B (µs)", "Time", "95% interval")
+        header = ("GEMM", "Contender", "Verdict", "A (µs)", "B (µs)", "Time", "95% interval")
         footer = [
             *found.notes,
             ", ".join(f"{count} {name}" for name, count in sorted(verdicts.items())) + ".",

@@ -1,4 +1,4 @@
-"""The end of a run of `bench` or `sweep`."""
+"""Prints and saves the results of `bench` and `sweep`."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ def deliver(result: dict[str, Any], paths: Sequence[Path], show: Callable[[], No
         try:
             for path in paths:
                 results.save(result, path)
-        finally:  # neither a full disk nor a closed pipe may cost both copies
+        finally:  # print even if saving failed, so that the result is not lost
             show() if show else print(json.dumps(result))
         for path in paths:
             print("Wrote", printable(str(path)), file=sys.stderr)

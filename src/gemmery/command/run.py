@@ -58,12 +58,12 @@ def run(
     ],
     module: Annotated[bool, Option("-m", help="SCRIPT names a module, as for python -m.")] = False,
     precision: Precision = None,
-    top: Annotated[int, Option(min=1, help="How many products to list.")] = 12,
+    top: Annotated[int, Option(min=1, help="How many GEMMs to list.")] = 12,
     as_json: Annotated[
         bool, Option("--json", help="Print the list as one JSON object. The program's output goes to stderr.")
     ] = False,
 ) -> None:
-    """Run a Python program with gemmery enabled, then list its products, who ran each, and why.
+    """Run a Python program with gemmery enabled, then list its GEMMs, who ran each, and why.
 
     Example: gemmery run train.py --epochs 3
     """

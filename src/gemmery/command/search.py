@@ -52,7 +52,7 @@ def search(
     device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every run.")] = False,
 ) -> None:
-    """Search for a kernel's fastest plan, store it, and race it against PyTorch (cuBLAS).
+    """Search for a kernel's fastest plan, store it, and time it against PyTorch (cuBLAS).
 
     Example: gemmery search -k gemm --shape 1280x1280x1280 --dtype bf16 -r 3
     """
@@ -133,7 +133,9 @@ def _verdict(rounds: list[Round]) -> str:
     if best.outcome and (bound := best.outcome.result.bound).time_us:
         text += f" No plan can beat {bound.time_us * 1e3:.0f} ns, set by {bound.bottleneck}."
     replaced = any(one.outcome and one.outcome.replaced for one in rounds)
-    return text + (" A faster plan is now stored." if replaced else " No duel unseated the plan in force.")
+    return text + (
+        " A faster plan is now stored." if replaced else " No plan was clearly faster than the current one."
+    )
 
 
 def _replay(path: Path, rules: experiments.Rules, seeds: range, picture: Path | None, as_json: bool) -> None:

@@ -31,15 +31,13 @@ def tune(
         bool, Option("--ray", help="Use all GPUs of the Ray cluster at ADDRESS, or else start Ray here.")
     ] = False,
     device: Device = None,
-    again: Annotated[
-        bool, Option("--again", help="Also search the products that have had a search.")
-    ] = False,
+    again: Annotated[bool, Option("--again", help="Also search the GEMMs that have had a search.")] = False,
     html: Annotated[Path | None, Option(help="Also write the report as one page with plots.")] = None,
     top: Top = 50,
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Tune a workload's products, and report the time saved. Ctrl-C keeps what is finished.
+    """Tune a workload's GEMMs, and report the time saved. Ctrl-C keeps what is finished.
 
     Example: gemmery tune config.json --tokens 1,16,128,4096 --budget 2m --lock gemmery.lock
     """

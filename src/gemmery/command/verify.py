@@ -37,7 +37,7 @@ def verify(
     if as_json:
         print(json.dumps(report.as_json()))
     else:
-        header = ("Product", "Kernel", "Check", "Error", "Time (µs)", "TFLOP/s", f"vs {report.vendor}")
+        header = ("GEMM", "Kernel", "Check", "Error", "Time (µs)", "TFLOP/s", f"vs {report.vendor}")
         footer = [*report.notes, *(row["failure"][-300:] for row in report.rows if "failure" in row)]
         footer.append(f"The report is in {report.path}. Please send it to gemmery's maintainers.")
         title = f"{report.device_name}: {report.trials[0][0].shape}"

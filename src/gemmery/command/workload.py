@@ -22,9 +22,9 @@ Tokens = Annotated[
         help="For a model: tokens in each forward pass, with commas. 4096,1:256 has 256 passes of one token."
     ),
 ]
-Dtype = Annotated[str | None, Option(help="A format for every product, in place of the file's.")]
+Dtype = Annotated[str | None, Option(help="A format for every GEMM, in place of the file's.")]
 Merge = Annotated[
-    bool, Option("--merge", help="For a model: Q, K and V are one product, and so are gate and up.")
+    bool, Option("--merge", help="For a model: Q, K and V are one GEMM, and so are gate and up.")
 ]
 Convention = Annotated[
     str | None,
@@ -44,7 +44,7 @@ def workload(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Show the products in a file, their counts and their shares of the arithmetic.
+    """Show the GEMMs in a file, their counts and their shares of the arithmetic.
 
     Example: gemmery workload config.json --tokens 4096
     """
@@ -72,10 +72,8 @@ def workload(
     if rest := rows[top:]:
         share = sum(row.flops for row in rest) / flops
         footer.insert(
-            0, f"The other {len(rest):,} products have {share:.1%} of the arithmetic; --top shows more."
+            0, f"The other {len(rest):,} GEMMs have {share:.1%} of the arithmetic; --top shows more."
         )
     kind = found.kind + " (a guess)" * found.guess
-    title = f"{found.source}: {kind}, {len(rows):,} product{'s' * (len(rows) > 1)}"
-    print_table(
-        title, ("Product (MxNxK)", "As", "Count", "GFLOP", "Share"), [cells, [total]], footer, markdown
-    )
+    title = f"{found.source}: {kind}, {len(rows):,} GEMM{'s' * (len(rows) > 1)}"
+    print_table(title, ("GEMM (MxNxK)", "As", "Count", "GFLOP", "Share"), [cells, [total]], footer, markdown)

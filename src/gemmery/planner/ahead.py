@@ -106,7 +106,7 @@ def plans(layers: Sequence[Problem], gpu: Gpu) -> Iterator[tuple[Plan, Problem]]
     """A plan for each kernel that these layers can need, the likeliest first. This needs no GPU."""
     seen: set[Hashable] = set()
     for index, plan, problem in _candidates(layers, gpu):
-        # The choice is the cheaper test. A single row has other strides, and may have other kernels.
+        # Choices are cheaper to compare than kernels. M = 1 has other strides, and so maybe other kernels.
         if (choice := (index, problem.m == 1, plan.choice, *(x.choice for x in plan.children))) not in seen:
             kernel = index, problem.m == 1, _kernel(plan, problem, gpu)
             if kernel not in seen:
@@ -158,7 +158,7 @@ def expect(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
 
 
 def expect_every_layer() -> None:
-    """From now on a layer's first call is reason enough. A model may yet be moved, cast or autocast."""
+    """From now on, a layer's first call starts its compilation: the model may yet be moved or cast."""
     global _expects_every_layer
     _expects_every_layer = True
 

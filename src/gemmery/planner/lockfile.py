@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 class Contents(NamedTuple):
     entries: list[Entry]
-    unreadable: list[str]  # a sentence for each plan that this version cannot even describe
+    unreadable: list[str]  # a sentence for each plan that this version cannot parse
 
 
 def _object(line: str) -> dict[str, Any] | None:
@@ -118,7 +118,7 @@ def check(path: File) -> None:
 
 
 def _displaces(new: Record, old: Record) -> bool:
-    """The planner's pick displaces nothing, so that a run with no search leaves the file as it is."""
+    """Only a searched plan replaces an entry, so that a run with no search leaves the file unchanged."""
     return bool(new.evaluations) and (new.current or not (old.evaluations and old.current))
 
 

@@ -40,7 +40,7 @@ def _m_of(problem: str) -> int:
 
 
 class _Foreign(Exception):
-    """The file is sound, but not for this version of gemmery to touch."""
+    """The file is not a plan store of this version, and must be left alone."""
 
 
 class Store:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Record", "fingerprint"]
 
-_MOST_BEHIND = 1.1  # a plan found for another M serves unless the model puts it this far behind its own pick
+_MOST_BEHIND = 1.1  # another M's plan is used unless its estimate is this much worse than the best one
 
 generation = 0  # changes with each new record, and with that the key of every prepared call
 _generations = itertools.count(1)
@@ -67,7 +67,7 @@ def near(problem: Problem, gpu: Gpu) -> dict[Problem, Record]:
 
 
 def covers(problem: Problem, gpu: Gpu) -> bool:
-    """Whether the store has a search of this problem or a similar one, whose plan is still on offer."""
+    """Whether the store has a search of this problem or a similar one, whose plan is still valid."""
     return any(not record.obstacle(other, gpu) for other, record in near(problem, gpu).items())
 
 
@@ -92,7 +92,7 @@ def restore(lock: File, gpu: Gpu) -> None:
 
 
 def sources() -> tuple[str | None, ...]:
-    """What names the files that plans come from."""
+    """The environment variables that name the lockfile and the store."""
     return tuple(map(os.environ.get, ("GEMMERY_LOCK", "GEMMERY_STORE", "XDG_CACHE_HOME")))
 
 
@@ -124,7 +124,7 @@ def _records(problem: Problem, gpu: Gpu) -> Iterator[tuple[str, int | None, Reco
 
 
 def _suits(borrowed: Plan, ranking: Ranking) -> bool:
-    """Another M may need another wave of the same tiles. A calibrated model sees that."""
+    """At this M the same tiles may need one more wave, which a calibrated cost model predicts."""
     pick, calibrated = ranking.best or borrowed, calibration.of_family(borrowed.family).holds_on(ranking.gpu)
     return not calibrated or (borrowed.estimate_us or 0) <= _MOST_BEHIND * (pick.estimate_us or 0)
 
@@ -138,8 +138,8 @@ def searched(ranking: Ranking) -> tuple[Plan, Record] | None:
         if plan and (other_m is None or _suits(plan, ranking)):
             similar = "" if other_m is None else f" for a similar problem (M = {other_m})"
             earlier = "" if record.current else ", from an earlier version of the kernel"
-            rival = f", and the vendor {record.vendor_us:.4g} µs" if record.vendor_us else ""
-            times = f"gemmery took {record.time_us:.4g} µs{rival}"
+            vendor = f", and the vendor {record.vendor_us:.4g} µs" if record.vendor_us else ""
+            times = f"gemmery took {record.time_us:.4g} µs{vendor}"
             return replace(
                 plan, reason=f"the {origin} has a search's result{similar}{earlier}: {times}"
             ), record

@@ -82,7 +82,7 @@ class _Scheduler:
         return True
 
     def _compile(self, miss: cache.Missing) -> None:
-        if not cache.lock_of(miss.key).acquire(blocking=False):  # a worker or a call is at it already
+        if not cache.lock_of(miss.key).acquire(blocking=False):  # a worker or a call is compiling it already
             return
         try:
             self.workers = [worker for worker in self.workers if worker.alive]

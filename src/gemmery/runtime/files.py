@@ -22,7 +22,7 @@ File = str | os.PathLike[str]
 _DRAFT = ".gemmery-"
 _DRAFT_NAME = re.compile(r"\.gemmery-([0-9a-f]{8}-)?[0-9a-f]{16}")
 _ABANDONED_S = 600  # no write takes this long
-_PATIENCE_S = 300  # for a lock
+_LOCK_TIMEOUT_S = 300
 
 
 def _cannot(verb: str, path: File, why: object) -> ValueError:
@@ -69,7 +69,7 @@ def _draft_prefix(target: Path) -> str:
 
 
 def _remove_drafts(folder: Path, prefix: str, least_age_s: float) -> None:
-    """A writer that is killed cannot remove its own."""
+    """Deletes the temporary files that killed writers have left."""
     for draft in folder.glob(f"{prefix}*"):
         with contextlib.suppress(OSError):
             if _DRAFT_NAME.fullmatch(draft.name) and time.time() - draft.stat().st_mtime >= least_age_s:
@@ -77,7 +77,7 @@ def _remove_drafts(folder: Path, prefix: str, least_age_s: float) -> None:
 
 
 def replace(target: Path, content: bytes) -> None:
-    """Writes a draft and renames it, so that readers see all of the content or none. Raises OSError."""
+    """Writes a temporary file and renames it, so that readers see all of it or none. Raises OSError."""
     _remove_drafts(target.parent, _DRAFT, _ABANDONED_S)
     draft = target.with_name(_draft_prefix(target) + secrets.token_hex(8))
     try:
@@ -128,7 +128,7 @@ def locked(target: Path) -> contextlib.AbstractContextManager[object]:
     """
     from filelock import FileLock
 
-    return FileLock(target.with_name(f".{target.name}.lock"), timeout=_PATIENCE_S)
+    return FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_TIMEOUT_S)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Processes for work that may hang or crash.
 
-A crash spoils a CUDA context for good and a hang cannot be interrupted, so such work needs a process that
+A crash leaves a CUDA context unusable, and a hang cannot be interrupted, so such work needs a process that
 can be thrown away. Importing PyTorch takes seconds, and a process that has started CUDA cannot fork. So one
 server does the imports, never touches the GPU, and forks a worker whenever it is asked. Unlike
 multiprocessing's fork server, it does not import the user's main module. It ends, with all its workers,

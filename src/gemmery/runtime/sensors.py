@@ -47,7 +47,7 @@ class Sensors:
         return len(self._of_device("ComputeRunningProcesses") or ())
 
     def _power_w(self) -> float | None:
-        # The plain query gives the mean of the last second, which is longer than most races.
+        # The plain query gives the mean of the last second, which is longer than most measurements.
         fields = self._of_device("FieldValues", [self._nvml.NVML_FI_DEV_POWER_INSTANT])
         instant = fields and fields[0].nvmlReturn == self._nvml.NVML_SUCCESS
         milliwatts = fields[0].value.uiVal if instant else self._of_device("PowerUsage")

@@ -33,7 +33,7 @@ _COOLING_S = 0.5
 
 
 def effort(samples: int | None = None) -> dict[str, Any]:
-    """The settings of a race that a user will see: exactly `samples`, or else as many as it takes."""
+    """The settings for a measurement that a user will see: exactly `samples`, or else as many as it takes."""
     adaptive = {"samples": 10, "tight": 0.005, "patience_s": 1.5}
     return {"rest": True, "watch": True} | (adaptive if samples is None else {"samples": samples})
 
@@ -46,7 +46,7 @@ class Stopwatch:
     flushed before each run, and a run uses no copy twice.
 
     In a graph, a call may start while the one before it ends. To keep them `apart`, a tiny kernel runs
-    after each, and its own time is taken off. Products get no head start on that kernel.
+    after each, and its own time is taken off. Programmatic dependent launch is off meanwhile.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Stopwatch:
         self._spacer, self._spacer_us = None, 0.0
         if apart and self.clock == "graphs":
             self._spacer, self.method = torch.zeros(1, device=device), f"{self.method}, calls apart"
-            self._spacer_us = self.race({"": lambda *_: None}, samples=5, sample_us=500)[""].median_us
+            self._spacer_us = self.measure({"": lambda *_: None}, samples=5, sample_us=500)[""].median_us
 
     def _rotates(self, arg: Any) -> bool:
         return (
@@ -139,7 +139,7 @@ class Stopwatch:
         for order in itertools.cycle((runs, runs[::-1])):
             yield {name: sample(run) for name, run in order}
 
-    def race(
+    def measure(
         self,
         contenders: Mapping[Name, Callable[..., Any]],
         warmup: int = 3,
@@ -154,7 +154,7 @@ class Stopwatch:
         """A sample takes about `sample_us`. Knowing roughly how long a call takes saves a trial run.
 
         With `tight`, sampling goes on past `samples` until every 95% interval is within that share of
-        its mean. After `patience_s` the race ends anyway, though never before three samples.
+        its mean. After `patience_s` it ends anyway, though never before three samples.
 
         With `rest`, a GPU idles for as long as each sample took. That keeps it under its power limit,
         where its clock would wander. With `watch`, the results carry sensor readings and warnings.
@@ -163,14 +163,16 @@ class Stopwatch:
             raise ValueError(f"samples must be at least 1 and warmup at least 0, not {samples} and {warmup}")
         if tight and patience_s == math.inf:
             raise ValueError("an interval may never get tight, so tight needs patience_s")
-        rest, race, wanted = rest and self.device.type != "cpu", os.urandom(8), samples
+        rest, run_id, wanted = rest and self.device.type != "cpu", os.urandom(8), samples
         method = f"{self.method}, bursts" if rest else self.method
         taken: list[dict[Name, float]] = []
 
         def results() -> dict[Name, Measurement]:
             # If the first samples were not enough, the device was probably still settling.
             kept = taken[samples:] if len(taken) >= 2 * samples else taken
-            return {name: Measurement(tuple(x[name] for x in kept), method, race=race) for name in contenders}
+            return {
+                name: Measurement(tuple(x[name] for x in kept), method, race=run_id) for name in contenders
+            }
 
         with devices.selected(self.device):
             watcher, pool = Watch(self.device, self.clock) if watch else None, self._adapter.pool()
@@ -187,12 +189,12 @@ class Stopwatch:
                 if len(taken) == wanted:
                     if not tight or all(result.spread <= tight for result in results().values()):
                         break
-                    wanted *= 2  # testing after every sample would let a lucky streak end the race
+                    wanted *= 2  # testing after every sample would let a lucky streak end the run
         return {name: watcher.annotate(x) if watcher else x for name, x in results().items()}
 
     def sustained(self, fn: Callable[..., Any], seconds: float) -> Measurement:
         """Runs `fn` without rest, and keeps the second half, by when the clock should have settled."""
-        (whole,) = self.race({"": fn}, samples=sys.maxsize, patience_s=seconds, watch=True).values()
+        (whole,) = self.measure({"": fn}, samples=sys.maxsize, patience_s=seconds, watch=True).values()
         if self.device.type != "cpu":
             time.sleep(_COOLING_S)  # for whatever is timed next
         return replace(

@@ -55,11 +55,11 @@ def search(
     )
     log = EventLog(rules, {**subject, "algorithm": rules.algorithm, "seed": seed})
     if log.resume(result):
-        deadline_s = 0  # it has had its time
+        deadline_s = 0  # the logged search already ran to this timeout
 
     pruning = rules.algorithm != "exhaustive"
     while True:
-        rows = np.flatnonzero(result.hopeful(rules.distance_to_best or 0) if pruning else result.untried)
+        rows = np.flatnonzero(result.unpruned(rules.distance_to_best or 0) if pruning else result.untried)
         result.stopped_by = _reason_to_stop(result, rules, rows, deadline_s)
         if result.stopped_by:
             log.end(result)

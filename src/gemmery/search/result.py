@@ -17,7 +17,7 @@ def finite(number: float) -> float | None:
 
 class Trial(NamedTuple):
     row: int
-    time_us: float  # infinite if it was set aside
+    time_us: float  # infinite if it failed
     failure: str | None = None
 
 
@@ -52,13 +52,13 @@ class Result:
         """The trials that passed, the best first."""
         return sorted((trial for trial in self.trials if not trial.failure), key=lambda trial: trial.time_us)
 
-    def hopeful(self, distance_percent: float = 0) -> np.ndarray:
+    def unpruned(self, distance_percent: float = 0) -> np.ndarray:
         """The untried candidates whose bound lets them beat the best by more than this."""
         return self.untried & (self.candidates.bounds_us * (1 + distance_percent / 100) < self.best_us)
 
     @property
     def pruned(self) -> int:
-        return int(self.untried.sum() - self.hopeful().sum())
+        return int(self.untried.sum() - self.unpruned().sum())
 
     @property
     def bound(self) -> Bound:

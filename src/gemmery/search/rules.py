@@ -20,8 +20,8 @@ class Rules:
     event_log: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        def require(name: str, sound: bool, wanted: str) -> None:
-            if not sound:
+        def require(name: str, valid: bool, wanted: str) -> None:
+            if not valid:
                 raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
 
         timeout, most, distance, log = (

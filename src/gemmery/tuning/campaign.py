@@ -1,4 +1,4 @@
-"""Spends a budget of time on a workload: first on timing its products, then where the most can be won."""
+"""Spends a budget of time on a workload: first on timing its GEMMs, then where the most can be won."""
 
 import contextlib
 import math
@@ -21,12 +21,12 @@ from gemmery.tuning.report import Line, Report
 from gemmery.values.gpu import Gpu
 from gemmery.workloads.workload import Workload
 
-_LEAST_SEARCH_S = 3.0  # a shorter one would be spent on compiling and duels
-_RACE_S, _RACE_CALLS = 1.0, 20  # what timing a product takes, at least
-_SURVEY_SHARE = 2 / 3  # of the time left, for timing products before any of them is searched
-_EVEN_SHARE = 2 / 3  # of the searches' time, in equal minimum shares; the rest is shared by stake
-_EXPECTED = 64  # products whose kernels compile ahead
-_MOST_UNTIMED = 1000  # products in a lockfile; each takes milliseconds to plan
+_LEAST_SEARCH_S = 3.0  # a shorter one would be spent on compiling and the final comparison
+_TIMING_S, _TIMING_CALLS = 1.0, 20  # what timing a GEMM takes, at least
+_SURVEY_SHARE = 2 / 3  # of the time left, for timing GEMMs before any of them is searched
+_EVEN_SHARE = 2 / 3  # of the searches' time, in equal minimum shares; the rest is shared by headroom
+_EXPECTED = 64  # GEMMs whose kernels compile ahead
+_MOST_UNTIMED = 1000  # GEMMs in a lockfile; each takes milliseconds to plan
 _UNITS_S = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -41,19 +41,19 @@ def parse_budget(text: str) -> float:
 
 
 def _rough_us(product: Product, gpu: Gpu | None) -> float:
-    """Only to order products before they are timed, and to keep clear of those that would take too long."""
+    """Only to order GEMMs before they are timed, and to keep clear of those that would take too long."""
     if gpu is None or gpu.arch == "interpreter":
         return (product.flops + 10 * product.size_bytes) / (1e2 if gpu else 1e4)
     arithmetic = {"float32": "float32", "float64": "float64"}.get(product.dtype, "float16")
     return 2 + product.flops / gpu.flops_per_us(arithmetic) + product.size_bytes / gpu.dram_bytes_per_us
 
 
-def allot(stakes: list[float], left_s: float, workers: int) -> float:
-    """Seconds for the first search, given all stakes in descending order. Unused time goes to the next."""
-    least_s, total_s = _LEAST_SEARCH_S + _RACE_S, left_s * workers
-    served = stakes[: max(1, int(_EVEN_SHARE * total_s / least_s))]
+def allot(headrooms_us: list[float], left_s: float, workers: int) -> float:
+    """Seconds for the first search, given each GEMM's headroom, largest first. Unused time rolls over."""
+    least_s, total_s = _LEAST_SEARCH_S + _TIMING_S, left_s * workers
+    served = headrooms_us[: max(1, int(_EVEN_SHARE * total_s / least_s))]
     share = served[0] / sum(served) if sum(served) else 1 / len(served)
-    return max(_LEAST_SEARCH_S, min(least_s + share * (total_s - len(served) * least_s), left_s) - _RACE_S)
+    return max(_LEAST_SEARCH_S, min(least_s + share * (total_s - len(served) * least_s), left_s) - _TIMING_S)
 
 
 class _Campaign:
@@ -80,7 +80,7 @@ class _Campaign:
         until_s, first = time.monotonic() + _SURVEY_SHARE * self._left_s, True
         while self._untimed and (first or time.monotonic() < until_s):
             line = self._untimed.pop()
-            if _RACE_CALLS * _rough_us(line.product, self._gpu) / 1e6 < max(self._left_s, _RACE_S):
+            if _TIMING_CALLS * _rough_us(line.product, self._gpu) / 1e6 < max(self._left_s, _TIMING_S):
                 first = False
                 yield self._job(line, 0)
             else:
@@ -90,12 +90,14 @@ class _Campaign:
         waiting = [
             line
             for line in self._report.rows
-            if line.stake_us is not None and line.product not in self._searched and (again or not line.record)
+            if line.headroom_us is not None
+            and line.product not in self._searched
+            and (again or not line.record)
         ]
-        waiting.sort(key=lambda line: -(line.stake_us or 0))
+        waiting.sort(key=lambda line: -(line.headroom_us or 0))
         # However small the budget, each run gets one search further.
-        while waiting and (self._left_s >= _LEAST_SEARCH_S + _RACE_S or not self._searched):
-            search_s = allot([line.stake_us or 0 for line in waiting], self._left_s, self._executor.size)
+        while waiting and (self._left_s >= _LEAST_SEARCH_S + _TIMING_S or not self._searched):
+            search_s = allot([line.headroom_us or 0 for line in waiting], self._left_s, self._executor.size)
             self._searched.add(waiting[0].product)
             yield self._job(waiting.pop(0), search_s)
 
@@ -115,13 +117,13 @@ class _Campaign:
         self._executor.expect(line.product for line in self._untimed[::-1][:_EXPECTED])
         self._do(self._timings())
         self._do(self._searches(again))
-        while self._untimed and self._left_s >= _RACE_S:
+        while self._untimed and self._left_s >= _TIMING_S:
             self._do(self._timings())
             self._do(self._searches(again))
 
 
 def _entries(report: Report, gpu: Gpu) -> Iterator[Entry]:
-    """Products that had no search, or no timing, are locked too, so that `precompile` covers them."""
+    """GEMMs that had no search, or no timing, are locked too, so that `precompile` covers them."""
     untimed = [line for line in report.rows if not (line.finding or line.trouble)]
     for line in [line for line in report.rows if line.finding] + untimed[:_MOST_UNTIMED]:
         found, problem = line.finding, Case.of(line.product).problem
@@ -178,7 +180,7 @@ def tune(
     if isinstance(budget_s, bool) or not isinstance(budget_s, (int, float)) or not 0 < budget_s < math.inf:
         raise ValueError(f"budget_s must be a number of seconds above 0, not {budget_s!r}")
     if not workload:
-        raise ValueError(" ".join(("the workload has no products.", *workload.omissions[:3])))
+        raise ValueError(" ".join(("the workload has no GEMMs.", *workload.omissions[:3])))
     if stored.locked():
         raise ValueError(
             "GEMMERY_LOCK would hide whatever the searches find; unset it, and give --lock instead"

@@ -183,7 +183,7 @@ class Cluster:
         return self._site
 
     def expect(self, products: Iterable[Product]) -> None:
-        """Which worker will get which product is not known."""
+        """Which worker will get which GEMM is not known."""
 
     def run(self, jobs: Iterable[Job], tick: Tick) -> Iterator[Done]:
         fresh = ((job, 1) for job in jobs)

@@ -63,7 +63,7 @@ class Evaluator:
         try:
             return runner.call(limit_s, function, *args)
         except Failure:
-            runner.kill()  # its context or its operands may be spoilt
+            runner.kill()  # its context or its operands may be corrupt
             raise
 
     def _limit_s(self, plans: Sequence[Plan]) -> float:
@@ -117,8 +117,8 @@ class Evaluator:
         self._run(SLOW_S, harness.load, plan)
         return self._run(self._limit_s([plan]), harness.trial, plan)
 
-    def race(self, plans: Sequence[Plan], **how: Any) -> list[Measurement]:
-        return self._run(self._limit_s(plans) + SLOW_S / 4, harness.race, plans, {"warmup": 1} | how)
+    def measure(self, plans: Sequence[Plan], **how: Any) -> list[Measurement]:
+        return self._run(self._limit_s(plans) + SLOW_S / 4, harness.measure, plans, {"warmup": 1} | how)
 
     def close(self) -> None:
         if self._runner.alive:

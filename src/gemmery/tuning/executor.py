@@ -1,4 +1,4 @@
-"""The work that needs the device: timing a product, and searching it. A cluster has an executor per GPU."""
+"""The work that needs the device: timing a GEMM, and searching it. A cluster has an executor per GPU."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -25,9 +25,9 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
 
-# A race may take this share of its search's time, so the rows that weigh most get the most samples.
-_RACE_SHARE, _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 1 / 12, 0.8, 4
-# At the power limit, short turns would share one clock rate, which favours the kernel that draws more.
+# The final timing may take this share of its search's time, so the rows that weigh most get the most samples.
+_TIMING_SHARE, _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 1 / 12, 0.8, 4
+# At the power limit, short runs would share one clock rate, which favours the kernel that draws more.
 _TURN_US = 100_000
 Tick = Callable[[], None]
 
@@ -44,12 +44,12 @@ class Site(NamedTuple):
 class Job(NamedTuple):
     product: Product
     search_s: float  # 0 to time it only
-    records: dict[Problem, Record]  # what the campaign's store has for the product and its shape bucket
+    records: dict[Problem, Record]  # what the campaign's store has for the GEMM and its shape bucket
 
 
 class Finding(NamedTuple):
     problem: Problem
-    vendor: Measurement | None  # None if PyTorch cannot run the product
+    vendor: Measurement | None  # None if PyTorch cannot run the GEMM
     untuned: Measurement
     tuned: Measurement
     plan: Plan  # the tuned one
@@ -112,7 +112,7 @@ class LocalExecutor:
                 return self._work(job, tick)
         except torch.OutOfMemoryError:
             return "it does not fit in the device's free memory"
-        except RuntimeError as error:  # one product's failure must not cost the others their report
+        except RuntimeError as error:  # one GEMM's failure must not cost the others their report
             return f"it failed ({cause(error)})"
         finally:
             if self._device.type != "cpu":  # the search runs in another process, and needs the room
@@ -130,10 +130,10 @@ class LocalExecutor:
             except SearchFailed as error:
                 remarks.warn(f"The search for {job.product} failed: {error}")
 
-        # A race of its own: the winner's time in the duel that chose it is biased low.
+        # Timed again, since the measurement that chose the winner is biased low.
         plans = policy.untuned(problem, gpu, backend), policy.choose(problem, gpu, backend)
-        patience_s = min(max(_RACE_SHARE * job.search_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
-        vendor, untuned, tuned = self._race(case, plans, patience_s, remarks)
+        patience_s = min(max(_TIMING_SHARE * job.search_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
+        vendor, untuned, tuned = self._measure(case, plans, patience_s, remarks)
         bound_us = candidates.bound(problem, gpu).time_us if gpu and planner.own_plan(problem, gpu) else None
         found = stored.find(problem, gpu) if gpu else None
         found = found if found and found.current else None
@@ -141,7 +141,7 @@ class LocalExecutor:
             problem, vendor, untuned, tuned, plans[1], bound_us, found, remarks.notes, remarks.warnings
         )
 
-    def _race(
+    def _measure(
         self, case: Case, plans: tuple[Plan, Plan], patience_s: float, remarks: Results
     ) -> tuple[Measurement | None, Measurement, Measurement]:
         """The vendor's time and each plan's. What runs the same kernel is timed once."""
@@ -150,10 +150,10 @@ class LocalExecutor:
             calls[VENDOR] = vendor
         names = [VENDOR if calls and plan.family == VENDOR else plan.choice for plan in plans]
         calls = {name: case.pinned(plan) for name, plan in zip(names, plans, strict=True)} | calls
-        # As in a model: no rest, long turns, and other work between two calls.
+        # As in a model: no idle time, long runs, and other work between two calls.
         how: dict[str, Any] = effort() | {"rest": False, "patience_s": patience_s}
         if self._device.type != "cpu":
             how["sample_us"] = _TURN_US
-        times = Stopwatch(operands, self._device, apart=True).race(calls, warmup=1, **how)
+        times = Stopwatch(operands, self._device, apart=True).measure(calls, warmup=1, **how)
         remarks.audit(case, plans[1], times[names[1]])
         return times.get(VENDOR), times[names[0]], times[names[1]]

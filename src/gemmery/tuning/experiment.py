@@ -1,4 +1,4 @@
-"""What `gemmery search` does: whole searches of named kernels, and a race of each winner with the vendor."""
+"""What `gemmery search` does: whole searches of named kernels, and each winner timed against the vendor."""
 
 import math
 import re
@@ -101,7 +101,7 @@ class Round:
     winner: Plan
     outcome: Outcome | None  # None where there was nothing to search
     time: Measurement
-    reference: Measurement | None  # None where PyTorch has no such product
+    reference: Measurement | None  # None where PyTorch has no such GEMM
 
     @property
     def speedup(self) -> float:
@@ -179,7 +179,7 @@ class Experiment(Results):
     def cases(
         self, names: Sequence[str], shape: str | None, dtype: str | None, layout: str, precision: str | None
     ) -> dict[str, Case]:
-        """By name. Raises ValueError, before anything runs, if the flags are unsound."""
+        """By name. Raises ValueError, before anything runs, if the flags are invalid."""
         found, dtype = {}, dtypes.parse(dtype or "float32")
         for name in [word.strip().lower() for words in names for word in words.split(",")] or KERNELS:
             check_choice("kernel", name, tuple(kernels()))
@@ -218,13 +218,13 @@ class Experiment(Results):
             self.failed = True
             return
         for failure in {trial.failure for trial in outcome.result.trials} - {None} if outcome else ():
-            self.warn(f"A plan for {name} was set aside: {failure}")
+            self.warn(f"A plan for {name} was rejected: {failure}")
         winner = outcome.found if outcome else Plan(VENDOR, "")
         operands, calls = case.draw(self.device), {"winner": case.pinned(winner)}
         if vendor := self.vendor_call(case, operands):
             calls["reference"] = vendor
         stopwatch = Stopwatch(operands, self.device, "warm" if self.device.type == "cpu" else "cold")
-        times = stopwatch.race(calls, _WARMUPS, _RUNS, watch=True)
+        times = stopwatch.measure(calls, _WARMUPS, _RUNS, watch=True)
         self.audit(case, winner, times["winner"])
         self.rounds.append(
             Round(name, iteration, case, winner, outcome, times["winner"], times.get("reference"))

@@ -130,11 +130,11 @@ def trial(plan: Plan) -> float:
     """A quick time, in microseconds, for a plan that gives the right result."""
     _harness.check(_harness.call(plan))
     expected_us = plan.estimate_us if _harness.gpu.known else None
-    (time,) = race([plan], {"warmup": 0, "samples": 3, "sample_us": 400, "expected_us": expected_us})
+    (time,) = measure([plan], {"warmup": 0, "samples": 3, "sample_us": 400, "expected_us": expected_us})
     return time.median_us
 
 
-def race(plans: Sequence[Plan], how: dict[str, Any]) -> list[Measurement]:
-    times = _harness.stopwatch.race(dict(enumerate(map(_harness.call, plans))), **how)
+def measure(plans: Sequence[Plan], how: dict[str, Any]) -> list[Measurement]:
+    times = _harness.stopwatch.measure(dict(enumerate(map(_harness.call, plans))), **how)
     _release_memory(_MOST_SPARE_BYTES)
     return list(times.values())

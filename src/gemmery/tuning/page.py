@@ -71,7 +71,7 @@ def page(report: "Report") -> str:
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     plots = {}
     if count := len(report.compared):
-        longest = f"The {_PLOTTED} products that take longest" if count > _PLOTTED else "Each product"
+        longest = f"The {_PLOTTED} GEMMs that take longest" if count > _PLOTTED else "Each GEMM"
         plots = {"The whole workload": _address(_totals(report)), longest: _address(_products(report))}
     methods = dict.fromkeys(line.finding.tuned.method for line in report.rows if line.finding)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)

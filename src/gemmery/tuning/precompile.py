@@ -21,7 +21,7 @@ _TOKENS = 256  # any number gives the same layers
 
 
 class Precompiled(NamedTuple):
-    plans: int  # whose kernels are in the cache now: the lockfile's, or one for each of a model's products
+    plans: int  # whose kernels are in the cache now: the lockfile's, or one for each of a model's GEMMs
     kernels: int  # with those for the other M
     older: int  # of those plans, how many were measured with another version of their kernels
     left_out: list[str]

@@ -1,4 +1,4 @@
-"""What tuning found: each product's three times, their totals, and the time saved."""
+"""What tuning found: each GEMM's three times, their totals, and the time saved."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ class Time(NamedTuple):
 
     @classmethod
     def between(cls, slow: Measurement, fast: Measurement) -> "Time":
-        """Round by round within their race, which cancels the drift that both share."""
+        """Paired by round, which cancels the drift that both share."""
         rounds = zip(slow.samples_us, fast.samples_us, strict=True)
         return cls.of(Measurement(tuple(a - b for a, b in rounds), slow.method))
 
@@ -85,7 +85,7 @@ class Line:
         return self.finding.record if self.finding else None
 
     @property
-    def stake_us(self) -> float | None:
+    def headroom_us(self) -> float | None:
         """The most that a search could win: the count times the gap to the bound."""
         found = self.finding
         if found is None or found.bound_us is None:
@@ -184,7 +184,7 @@ class Report:
     def summary(self) -> str:
         totals, vendor, (unit, unit_us) = self.totals, self.site.vendor, self.unit
         if not totals:
-            return f"No product could be compared with {vendor}."
+            return f"No GEMM could be compared with {vendor}."
         saved, whole_us = totals["saved"], totals["vendor"].us
         amount = Time(abs(saved.us), saved.half_us)
         share, gain = amount.text(whole_us / 100), totals["saved_by_tuning"]
@@ -205,7 +205,7 @@ class Report:
     def notes(self) -> list[str]:
         statuses = Counter(line.status for line in self.rows)
         notes = [
-            f"Products: {', '.join(f'{count:,} {status}' for status, count in statuses.items())}, "
+            f"GEMMs: {', '.join(f'{count:,} {status}' for status, count in statuses.items())}, "
             f"in {self.elapsed_s:.0f} s{f' on {self.workers} workers' * (self.workers > 1)}."
         ]
         if self.site.gpu is None:
@@ -214,7 +214,7 @@ class Report:
             )
         elif self.site.gpu.arch == "interpreter":
             notes.append("These are the times of Triton's interpreter, which say nothing about a GPU.")
-        if self.interrupted or any(line.stake_us is not None and not line.record for line in self.rows):
+        if self.interrupted or any(line.headroom_us is not None and not line.record for line in self.rows):
             notes.append(f"{'The run was interrupted. ' * self.interrupted}Another run goes on from here.")
         if 0 < len(self.compared) < len(self.rows):
             notes.append(f"The totals cover {self.covered_fraction:.1%} of the workload's arithmetic.")
@@ -252,8 +252,8 @@ class Report:
         calls = sum(line.calls for line in compared)
         total = ("Total", "", f"{calls:,}", *figures(self.totals, 1, unit_us, f" {unit}"))
         times = (f"{name} (µs)" for name in (self.site.vendor, "Untuned", "Tuned"))
-        header = ("Product", "", "Count", *times, f"Saved ({unit})", "Saved")
-        key = "Times are means ± their 95% intervals, and a star marks a product that has had a search."
+        header = ("GEMM", "", "Count", *times, f"Saved ({unit})", "Saved")
+        key = "Times are means ± their 95% intervals, and a star marks a GEMM that has had a search."
         hidden = [f"{len(self.rows) - top:,} more rows are in the JSON."] * (len(self.rows) > top)
         title = ", ".join(filter(None, (self.title, " ".join(common))))
         return Table(

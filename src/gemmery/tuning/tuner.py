@@ -25,7 +25,7 @@ from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
 
 _FINALISTS, _FINAL_MARGIN = 8, 1.08  # a trial is three short samples, and may be off by this much
-_CLOSING_S = 1.2  # of the timeout, for the final and the duels, plus the time of `_CLOSING_CALLS` calls
+_CLOSING_S = 1.2  # of the timeout, for the final comparisons, plus the time of `_CLOSING_CALLS` calls
 _CLOSING_CALLS = 100
 _given_up: set[tuple[str, str]] = set()
 
@@ -33,15 +33,18 @@ _given_up: set[tuple[str, str]] = set()
 @dataclass(frozen=True)
 class Outcome:
     record: Record
+    plan: Plan  # gemmery's own plan that is now in force
     found: Plan  # the best of this search
     replaced: bool  # whether that beat the incumbent
+    time: Measurement  # of `plan`
+    vendor: Measurement | None
     result: Result
     kernels: int  # that were compiled, or found in the cache
     elapsed_s: float
 
 
-def _duel(evaluator: Evaluator, *plans: Plan) -> list[Measurement]:
-    return evaluator.race(plans, samples=20, sample_us=3000, patience_s=0.3)
+def _compare(evaluator: Evaluator, *plans: Plan) -> list[Measurement]:
+    return evaluator.measure(plans, samples=20, sample_us=3000, patience_s=0.3)
 
 
 def _passes(evaluator: Evaluator, plan: Plan) -> bool:
@@ -52,7 +55,7 @@ def _passes(evaluator: Evaluator, plan: Plan) -> bool:
 
 
 def _final(evaluator: Evaluator, plans: Sequence[Plan], result: Result) -> Plan:
-    """The minimum of many noisy times is biased low, so the fastest are checked again and raced."""
+    """The minimum of many noisy times is biased low, so the fastest are checked and timed again."""
     near: list[Trial] = []
     for trial in result.fastest:
         if len(near) == _FINALISTS or (near and trial.time_us > _FINAL_MARGIN * near[0].time_us):
@@ -65,7 +68,7 @@ def _final(evaluator: Evaluator, plans: Sequence[Plan], result: Result) -> Plan:
     finalists = [plans[trial.row] for trial in near]
     with contextlib.suppress(Failure):
         if len(finalists) > 1:
-            times = evaluator.race(
+            times = evaluator.measure(
                 finalists, samples=10, sample_us=2000, expected_us=result.best_us, patience_s=0.3
             )
             return min(zip(finalists, times, strict=True), key=lambda pair: pair[1].median_us)[0]
@@ -77,17 +80,17 @@ def _challenge(
 ) -> tuple[Plan, Measurement]:
     """The plan to keep, and its time. An incumbent that fails its check has lost."""
     if incumbent.choice in {plan.choice for plan in (found, *failed)} or not _passes(evaluator, incumbent):
-        return found, _duel(evaluator, found)[0]
-    new, old = _duel(evaluator, found, incumbent)
+        return found, _compare(evaluator, found)[0]
+    new, old = _compare(evaluator, found, incumbent)
     return (found, new) if new.against(old) == "faster" else (incumbent, old)
 
 
 def _against_vendor(
     evaluator: Evaluator, plan: Plan, prefers_vendor: bool
 ) -> tuple[bool, Measurement | None]:
-    """Whether "auto" should take the vendor's kernel: as before, unless the duel is clear."""
+    """Whether "auto" should take the vendor's kernel: as before, unless the difference is clear."""
     try:
-        ours, theirs = _duel(evaluator, plan, Plan(VENDOR, ""))
+        ours, theirs = _compare(evaluator, plan, Plan(VENDOR, ""))
     except Failure:
         return prefers_vendor, None
     return theirs.against(ours) == "faster" or (prefers_vendor and ours.against(theirs) != "faster"), theirs
@@ -135,7 +138,7 @@ def search(
             evaluator, found, incumbent, [plans[t.row] for t in result.trials if t.failure]
         )
         prefers_vendor, vendor = False, None
-        if not problem.batch_invariant and device.type != "cpu":  # the interpreter is no rival
+        if not problem.batch_invariant and device.type != "cpu":  # the interpreter is not worth comparing
             so_far = policy.choose(problem, gpu, "auto").family == VENDOR
             prefers_vendor, vendor = _against_vendor(evaluator, plan, so_far)
         evaluator.close()
@@ -154,7 +157,7 @@ def search(
         if keep:
             stored.keep(problem, gpu, record)
     replaced, elapsed_s = plan.choice != incumbent.choice, time.monotonic() - start_s
-    return Outcome(record, found, replaced, result, len(evaluator.compilations), elapsed_s)
+    return Outcome(record, plan, found, replaced, own, vendor, result, len(evaluator.compilations), elapsed_s)
 
 
 def on_first_sight(problem: Problem, device: torch.device, backend: str) -> None:

@@ -1,4 +1,4 @@
-"""The products in a model, a trace, a log, a table or a running program. `record` imports the rest lazily."""
+"""The GEMMs in a model, a trace, a log, a table or a running program. `record` imports the rest lazily."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def record() -> "contextlib.AbstractContextManager[Workload]":
-    """Collects the products that this thread and its backward passes run, gemmery's and PyTorch's alike.
+    """Collects the GEMMs that this thread and its backward passes run, gemmery's and PyTorch's alike.
 
     with gemmery.record() as workload:
         model(x)

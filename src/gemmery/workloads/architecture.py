@@ -1,4 +1,4 @@
-"""Asks Transformers: builds a configuration's own architecture without weights, and runs it.
+"""Builds a configuration's architecture in Transformers, without weights, and runs it.
 
 Only classes that are part of Transformers are built. A repository's own code is never loaded.
 """
@@ -28,7 +28,7 @@ from gemmery.workloads.layer import Layer, Role
 from gemmery.workloads.sources import Config
 from gemmery.workloads.workload import GROUPED, Workload, brief, spread
 
-# Through these a configuration could name code, kernels or weights to fetch.
+# Keys that could make Transformers fetch code, kernels or weights.
 _FETCHING = re.compile(
     r"auto_map|custom_pipelines|trust_remote_code|_?(attn|experts)_implementation.*|quantization_config"
 )
@@ -179,7 +179,7 @@ class Architecture:
         )
         for name, parameter in names:
             setattr(parameter, meta.WEIGHT, (name.removesuffix(".weight"), parameter.numel()))
-        for module in self._modules.values():  # some hybrids' caches fail, and none changes a product
+        for module in self._modules.values():  # some hybrids' caches fail, and none changes a GEMM
             if isinstance(module, transformers.PreTrainedModel):
                 module.config.use_cache = False
         accelerate(model, fuse=False)
@@ -309,7 +309,7 @@ class Architecture:
         return Layer(name, path, role, call.product, stored)
 
     def _merged(self, calls: list[meta.Call]) -> Iterator[Layer]:
-        """Q, K and V of one module, or its gate and up, are one product if they take the same input."""
+        """Q, K and V of one module, or its gate and up, are one GEMM if they take the same input."""
 
         def key(call: meta.Call) -> Any:
             parent, _, child = call.weight.rpartition(".")

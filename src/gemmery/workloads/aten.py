@@ -1,4 +1,4 @@
-"""From a call of one of PyTorch's operators to its products, for traces, recordings and models alike."""
+"""From a call of one of PyTorch's operators to its GEMMs, for traces, recordings and models alike."""
 
 import functools
 import itertools
@@ -52,7 +52,7 @@ _ONLY_PREPARES = re.compile(
 
 @functools.lru_cache(4096)
 def hides_products(name: str) -> bool:
-    """Whether an operator, such as `vllm::moe_forward`, multiplies matrices out of sight."""
+    """Whether an operator, such as `vllm::moe_forward`, runs GEMMs that no nested operator shows."""
     space, _, operator = name.rpartition("::")
     if space == "aten":
         return bool(_ATENS_HIDING.fullmatch(operator))
@@ -65,7 +65,7 @@ def hides_products(name: str) -> bool:
 
 
 def hidden_in(name: str) -> Skip:
-    return Skip(f"{name} hides its products")
+    return Skip(f"{name} hides its GEMMs")
 
 
 @functools.cache

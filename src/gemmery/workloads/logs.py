@@ -1,4 +1,4 @@
-"""Lines that TunableOp, hipBLASLt, rocBLAS, cuBLAS and cuBLASLt write for each product.
+"""Lines that TunableOp, hipBLASLt, rocBLAS, cuBLAS and cuBLASLt write for each GEMM.
 
 These libraries are column-major. PyTorch gets a row-major a @ b from them by asking for bᵀ @ aᵀ, so
 their A is its b, and their m its n.
@@ -118,7 +118,7 @@ def _bench(line: str, usual_dtype: str) -> Products:
 
 
 def _grouped(groups: list[Product]) -> Products:
-    """One grouped product if the groups differ in one size only, and else each of them."""
+    """One grouped GEMM if the groups differ in one size only, and else each of them."""
     axes = [axis for axis in "mnk" if len({getattr(x, axis) for x in groups}) > 1] or ["m"]
     if len(axes) > 1 or any(x.batch > 1 for x in groups):
         return tuple(groups)
@@ -135,7 +135,7 @@ def _profile(line: str) -> Products:
     pairs = ((_SYNONYMS.get(key, key), value) for key, value in _ENTRY.findall(line.partition("{")[2]))
     flags = {key: value for key, value in pairs if value != "false"}
     if flags.get("grouped_gemm", "0") != "0":
-        raise Skip("a profile does not give the sizes of a grouped product's groups")
+        raise Skip("a profile does not give the sizes of a grouped GEMM's groups")
     return (_amds(flags, "f32_r" if "rocblas_function" in line else "f16_r"),)
 
 
@@ -220,7 +220,7 @@ def _described(descriptors: tuple[tuple[str, str], ...], adds_c: bool) -> Produc
     found = {name: dict(word.partition("=")[::2] for word in text.split()) for name, text in descriptors}
     compute, d = found["compute"], found["d"]
     if "rows" not in d and any("group" in key or "array" in key for key in d):
-        raise Skip("the sizes of a grouped product's groups are on the GPU, and not in the log")
+        raise Skip("the sizes of a grouped GEMM's groups are on the GPU, and not in the log")
 
     def by_rows(x: dict[str, str]) -> bool:
         return x.get("order") == "order_row"

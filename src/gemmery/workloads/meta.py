@@ -1,4 +1,4 @@
-"""Runs a model on the meta device, where tensors have shapes and no values, and notes its weight products.
+"""Runs a model on the meta device, where tensors have shapes and no values, and notes its weight GEMMs.
 
 A model does read a few values: its positions, its masks, and which tokens go to which expert. So a small
 tensor that depends on no weight is also computed on the CPU, and routers choose their experts in turn.
@@ -25,7 +25,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class TooLong(Exception):
-    """The run has used up its operators."""
+    """The forward pass has exceeded its limit on operator calls."""
 
 
 class Call(NamedTuple):

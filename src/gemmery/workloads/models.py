@@ -1,4 +1,4 @@
-"""The weight products of a model, from its Hugging Face configuration.
+"""The weight GEMMs of a model, from its Hugging Face configuration.
 
 The built-in reader takes the types that it knows exactly. Transformers builds any other that it has, and
 what is left is a guess.
@@ -104,7 +104,7 @@ def _quantization(config: Config, workload: Workload) -> Quantization:
 
 
 def ungrouped(row: Row) -> Row:
-    """A grouped product as a call for each group."""
+    """A grouped GEMM as a call for each group."""
     product = row.product._replace(batch=1, kind=Product._field_defaults["kind"])
     return Row(product, row.calls * row.product.batch, row.name)
 
@@ -130,7 +130,7 @@ def _rows(config: Config, passes: Sequence[tuple[int, int]], merge: bool, worklo
 
 def read(config: Config, passes: Sequence[tuple[int, int]], merge: bool, workload: Workload) -> None:
     if not passes:
-        raise ValueError("a model's products depend on the number of tokens; give --tokens, such as 16,4096")
+        raise ValueError("a model's GEMMs depend on the number of tokens; give --tokens, such as 16,4096")
     workload.kind = "model configuration"
     for row in _rows(config, passes, merge, workload):
         try:

@@ -54,9 +54,9 @@ def read(
         elif config := _read_json(Document(text, start, trace.without_idle_arguments), workload):
             models.read(sources.completed(config, path), passes, merge, workload)
         if not workload.kind:
-            raise ValueError(f"found no products; expected {_KINDS}" if text.head.strip() else "it is empty")
+            raise ValueError(f"found no GEMMs; expected {_KINDS}" if text.head.strip() else "it is empty")
         if not workload:
-            raise ValueError(" ".join((f"this {workload.kind} holds no products.", *workload.omissions[:3])))
+            raise ValueError(" ".join((f"this {workload.kind} holds no GEMMs.", *workload.omissions[:3])))
         if not config and (passes or merge):
             raise ValueError(f"--tokens and --merge are for a model's configuration, not a {workload.kind}")
     if convention and workload.kind != "table":
@@ -112,11 +112,11 @@ def _read_lines(text: Text, convention: str | None, workload: Workload) -> None:
 
 
 def _entries(lines: Lines, workload: Workload) -> Iterator[tuple[logs.Format, logs.Products | str, int, int]]:
-    """Each call's products or why it has none, its count and its line."""
+    """Each call's GEMMs or why it has none, its count and its line."""
     for number, line in logs.joined((number, line.lower().replace("\xa0", " ")) for number, line in lines):
         if not (kind := logs.format_of(line)):
             if not _NOT_AN_ENTRY.match(line):
-                workload.skip("the line is not a call of a product", number)
+                workload.skip("the line is not a call of a GEMM", number)
             continue
         try:
             yield kind, kind.parse(line), logs.count_of(line), number
@@ -147,8 +147,6 @@ def _read_log(lines: Lines, workload: Workload) -> None:
         except Skip as reason:
             workload.skip(reason, first_lines[kind, found], count)
     if logs.TUNABLE in kinds:
-        workload.note("TunableOp lists a product once, however often it ran, so these counts are not calls.")
+        workload.note("TunableOp lists a GEMM once, however often it ran, so these counts are not calls.")
     if logs.CUBLAS in kinds and logs.CUBLASLT not in kinds:
-        workload.note(
-            "A cuBLAS log lacks what went straight to cuBLASLt, as PyTorch's products with a bias do."
-        )
+        workload.note("A cuBLAS log lacks what went straight to cuBLASLt, as PyTorch's GEMMs with a bias do.")

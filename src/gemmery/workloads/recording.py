@@ -1,4 +1,4 @@
-"""Collects the products that a program runs, by watching PyTorch's dispatcher."""
+"""Collects the GEMMs that a program runs, by watching PyTorch's dispatcher."""
 
 import contextlib
 import threading

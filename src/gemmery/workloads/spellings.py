@@ -34,7 +34,7 @@ def dtype_named(text: str) -> str:
 
 
 def as_quantized(product: Product) -> Product:
-    """A product of scaled operands as one with quantized weights, for lack of a row that says more.
+    """A GEMM of scaled operands as one with quantized weights, for lack of a row that says more.
 
     No operation has float4 operands, and no grouped one has float8.
     """

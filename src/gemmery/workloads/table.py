@@ -110,9 +110,11 @@ class Header(NamedTuple):
 
     def check(self) -> None:
         for column in _HEADINGS:
-            rivals = [repr(text) for text, x in zip(self.headings, self.columns, strict=True) if x == column]
-            if len(rivals) > 1:
-                raise ValueError(f"the columns {' and '.join(rivals[:2])} both mean {column}; rename one")
+            duplicates = [
+                repr(text) for text, x in zip(self.headings, self.columns, strict=True) if x == column
+            ]
+            if len(duplicates) > 1:
+                raise ValueError(f"the columns {' and '.join(duplicates[:2])} both mean {column}; rename one")
 
 
 def _whole(text: str, column: str, separator: str) -> int:
@@ -158,7 +160,7 @@ def _flag(row: dict[str, str], column: str) -> bool:
 
 def _from_cutlass(row: dict[str, str]) -> dict[str, str]:
     if row["operationkind"] != "gemm":
-        raise Skip(f"CUTLASS's {row['operationkind']} is not a plain product")
+        raise Skip(f"CUTLASS's {row['operationkind']} is not a plain GEMM")
     (a, a_order), (b, b_order), (out, _) = (
         text.partition(":")[::2]
         for text in (row.get("a", ""), row.get("b", ""), row.get("d") or row.get("c", ""))

@@ -1,7 +1,7 @@
 """Traces of PyTorch's profiler, in Chrome's format.
 
-One product shows as several nested events: `linear` holds `matmul`, which holds `mm`. So the events of
-products are kept, a few numbers for each, and their nesting is worked out at the end.
+One GEMM shows as several nested events: `linear` holds `matmul`, which holds `mm`. So the events of
+GEMMs are kept, a few numbers for each, and their nesting is worked out at the end.
 """
 
 import itertools
@@ -22,16 +22,16 @@ from gemmery.workloads.workload import Workload, check_variety
 
 _MOST_NUMBERS = 1 << 25  # that are kept, 2 to 5 for an event: some 10 million events, from a 10 GB trace
 _NAMES = {f"aten::{name}" for name in aten.PRODUCTS}
-_WRAPPERS = ("aten::linear", "aten::matmul")  # these count only if no product shows inside them
+_WRAPPERS = ("aten::linear", "aten::matmul")  # these count only if no GEMM shows inside them
 _OPERATORS = ("cpu_op", "operator", "")  # the categories of an operator's event
 _FIELDS = ("input type", "input dims", "input strides", "concrete inputs")  # their case has changed over time
 _NOT_TENSORS = ("", "scalar", "scalarlist", "genericlist")
 _SCALAR_TYPES = {"5": "float16", "6": "float32", "15": "bfloat16"}  # by their places in c10::ScalarType
 
-Call = tuple[str, tuple[Product, ...] | str]  # an operator, and its products or why it has none
+Call = tuple[str, tuple[Product, ...] | str]  # an operator, and its GEMMs or why it has none
 
 
-# The `args` of an event that is no product, where they follow its name.
+# The `args` of an event that is no GEMM, where they follow its name.
 _IDLE = re.compile(
     rf'("name": "(?!(?:{"|".join(_NAMES)})")[^"\\]*+",[^{{}}]*+(?<="args": )\{{)([^{{}}]*+)(?=\}})'
 )
@@ -144,17 +144,15 @@ def _counted(spans: np.ndarray, names: list[str]) -> Iterator[tuple[list[float],
         yield span, copies
 
 
-def _hiding(
-    suspects: np.ndarray, products: np.ndarray, names: list[str]
-) -> Iterator[tuple[list[float], int]]:
-    """The outermost suspects that show no product. A layer of experts may show that of its router."""
+def _hiding(opaque: np.ndarray, products: np.ndarray, names: list[str]) -> Iterator[tuple[list[float], int]]:
+    """The outermost opaque operators with no GEMM inside. An MoE layer may show only its router's."""
     middles = {
         thread: np.sort((rows[:, 1] - rows[:, 2]) / 2)
-        for thread in np.unique(suspects[:, 0]).tolist()
+        for thread in np.unique(opaque[:, 0]).tolist()
         for rows in [products[products[:, 0] == thread]]
     }
     counted = None
-    for span, copies in _distinct(suspects):
+    for span, copies in _distinct(opaque):
         if counted and _holds(counted, span):
             continue
         first, last = middles[span[0]].searchsorted((span[1], -span[2]))
@@ -164,7 +162,7 @@ def _hiding(
 
 
 def read(events: Iterable[Any], workload: Workload) -> None:
-    products, suspects, timeline = array("d"), array("d"), Timeline()
+    products, opaque, timeline = array("d"), array("d"), Timeline()
     calls: dict[Call, int] = {}
     recent: dict[str, int] = {}  # calls by their events' text
     budget = Budget()
@@ -172,11 +170,11 @@ def read(events: Iterable[Any], workload: Workload) -> None:
     def index_of(call: Call) -> int:
         if call not in calls:
             budget.spend(call)
-            check_variety(len(calls) // 3)  # `linear`, `matmul` and `mm` may be one product
+            check_variety(len(calls) // 3)  # `linear`, `matmul` and `mm` may be one GEMM
         return calls.setdefault(call, len(calls))
 
     for event in events:
-        if len(products) + len(suspects) + timeline.numbers > _MOST_NUMBERS:
+        if len(products) + len(opaque) + timeline.numbers > _MOST_NUMBERS:
             raise ValueError("the trace has too many GEMMs and kernels to hold in memory; record fewer steps")
         name = event.get("name") if type(event) is dict else None
         if name:
@@ -210,10 +208,10 @@ def read(events: Iterable[Any], workload: Workload) -> None:
                 recent[text] = index
             products.extend((thread, start_us, -end_us, name not in _WRAPPERS, index))
         elif category in _OPERATORS and (name.startswith("gemmery::") or aten.hides_products(name)):
-            suspects.extend((thread, start_us, -end_us, False, index_of(_call(name, []))))
+            opaque.extend((thread, start_us, -end_us, False, index_of(_call(name, []))))
 
     names = [name for name, _ in calls]
-    shown, hidden = (np.frombuffer(spans).reshape(-1, 5) for spans in (products, suspects))
+    shown, hidden = (np.frombuffer(spans).reshape(-1, 5) for spans in (products, opaque))
     counts, spans = [0] * len(calls), [array("d") for _ in calls]
     for span, copies in itertools.chain(_counted(shown, names), _hiding(hidden, shown, names)):
         counts[int(span[4])] += copies

@@ -1,4 +1,4 @@
-"""Products with their counts, and an account of what was left out."""
+"""GEMMs with their counts, and an account of what was left out."""
 
 import copy
 import json
@@ -29,11 +29,11 @@ def brief(text: str, most: int = 160) -> str:
 
 def check_variety(products: int) -> None:
     if products > MOST_PRODUCTS:
-        raise ValueError(f"there are more than {MOST_PRODUCTS:,} different products, which is the limit")
+        raise ValueError(f"there are more than {MOST_PRODUCTS:,} different GEMMs, which is the limit")
 
 
 def spread(product: Product, groups: int, axis: str = "m") -> list[Product]:
-    """A product whose size along `axis` is shared evenly among `groups`.
+    """A GEMM whose size along `axis` is shared evenly among `groups`.
 
     A row's sizes are whole, so the groups that get one more are a second row. Empty groups are left out.
     """
@@ -44,20 +44,20 @@ def spread(product: Product, groups: int, axis: str = "m") -> list[Product]:
     ]
     found = [product._replace(kind=GROUPED, strides=None, **x) for x in shares if all(x.values())]
     if not found:
-        raise Skip("the product is empty")
+        raise Skip("the GEMM is empty")
     return found
 
 
 def timing_note(product: Product, timed: Product) -> str | None:
-    """What a reader of the times must know, if the product is quantized or has block scales."""
+    """What a reader of the times must know, if the GEMM is quantized or has block scales."""
     if timed.weights:
         return "PyTorch's time includes dequantizing any quantized weights. --dtype times plain ones."
     if timed == product:
         return None
     if product.weights:
-        which = "Grouped products" if product.kind == GROUPED else "Products"
+        which = "Grouped GEMMs" if product.kind == GROUPED else "GEMMs"
         return f"{which} with {product.weights} weights are timed with unquantized ones in their place."
-    return "Products with such block scales are timed with row scales in their place."
+    return "GEMMs with such block scales are timed with row scales in their place."
 
 
 class TimeShare(NamedTuple):
@@ -81,7 +81,7 @@ class Row(NamedTuple):
 
 
 class Workload:
-    """`dtype`, if given, takes the place of every product's own format."""
+    """`dtype`, if given, takes the place of every GEMM's own format."""
 
     def __init__(self, source: File, dtype: str | None = None) -> None:
         self.source, self.dtype = file_name(source), dtype
@@ -96,7 +96,7 @@ class Workload:
         self._names: dict[Product, list[str]] = {}
 
     def add(self, product: Product, calls: int = 1, name: str = "") -> None:
-        """Raises Skip if gemmery has no such product."""
+        """Raises Skip if gemmery has no such GEMM."""
         if self.dtype:
             product = product.unquantized()._replace(dtype=self.dtype, b_dtype=None, out_dtype=None)
         product = product.canonical()
@@ -129,13 +129,13 @@ class Workload:
             self.notes.append(text)
 
     def assumed_dtype(self) -> str:
-        """For a product whose source names no format."""
+        """For a GEMM whose source names no format."""
         if not self.dtype:
             self.note(f"Where no format is named, {ASSUMED_DTYPE} is assumed. --dtype chooses another.")
         return self.dtype or ASSUMED_DTYPE
 
     def timeable(self) -> "Workload":
-        """With a stand-in, and a note, for each product whose weights or scales no operation takes."""
+        """With a stand-in, and a note, for each GEMM whose weights or scales no operation takes."""
         found = copy.copy(self)
         found.notes, found._calls, found._names = [*self.notes], Counter(), {}
         for product, calls, name in self.rows:
@@ -173,7 +173,7 @@ class Workload:
         ]
 
     def __repr__(self) -> str:
-        return f"<Workload: {len(self)} products in {self._calls.total()} calls, from {self.source}>"
+        return f"<Workload: {len(self)} GEMMs in {self._calls.total()} calls, from {self.source}>"
 
     def as_json(self) -> dict[str, Any]:
         flops = self.flops
@@ -198,7 +198,7 @@ class Workload:
         files.check_distinct(paths, [*self.files, *stored.paths()])
 
     def save(self, path: File) -> None:
-        """Writes the file that `gemmery workload` and `gemmery tune` read, with a line for each product."""
+        """Writes the file that `gemmery workload` and `gemmery tune` read, with a line for each GEMM."""
         self.check_outputs(path)
         document = self.as_json()
         rows = ",\n".join(map(json.dumps, document.pop("rows")))

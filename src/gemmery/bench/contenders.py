@@ -1,4 +1,4 @@
-"""Races gemmery against PyTorch's own kernels."""
+"""Benchmarks gemmery against PyTorch's own kernels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ import torch
 
 from gemmery import planner
 from gemmery.bench.cases import Case
-from gemmery.bench.jobs import Job, jobs
-from gemmery.bench.results import Results, case_json, parse_device, solved, time_json
+from gemmery.bench.jobs import Job
+from gemmery.bench.results import Results, case_json, solved, time_json
 from gemmery.bench.roofline import Roofline
 from gemmery.ops.options import current_options
 from gemmery.planner import policy
@@ -18,8 +18,6 @@ from gemmery.runtime.adapters import out_of_memory
 from gemmery.runtime.timer import Stopwatch, effort
 from gemmery.values.measurement import Measurement
 
-__all__ = ["Report", "Row", "jobs", "parse_device", "run"]
-
 
 @dataclass(frozen=True)
 class Row:
@@ -27,7 +25,7 @@ class Row:
     contender: str  # "pytorch", "portable", "gemmery" or "tuned"
     kernel: str
     time: Measurement
-    baseline: Measurement | None  # PyTorch's time, where it has such a product
+    baseline: Measurement | None  # PyTorch's time, where it has such a GEMM
     peak_tflops: float | None
     sustained: Measurement | None
 
@@ -107,7 +105,7 @@ def _check(case: Case, calls: dict[str, Callable[..., Any]], operands: list[torc
 def run(
     job: Job, report: Report, warmup: int, samples: int | None, tuned: bool = False, sustain_s: float = 0
 ) -> None:
-    """Checks each contender's result, then races them, and adds their rows to the report."""
+    """Checks each contender's result, then times them, and adds their rows to the report."""
     try:
         report.rows += list(_rows(job, report, warmup, samples, tuned, sustain_s))
     except RuntimeError as error:
@@ -129,18 +127,18 @@ def _rows(
     _check(case, calls, operands)
     stopwatch = Stopwatch(operands, report.device)
 
-    # Two at a time, since one contender's heat slows the next. PyTorch's row is from its duel with gemmery.
-    rival = {"pytorch": calls["pytorch"]} if "pytorch" in calls else {}
-    duels = {
-        name: stopwatch.race(rival | {name: calls[name]}, warmup, **effort(samples))
-        for name in sorted(calls.keys() - rival.keys())
+    # Two at a time, since one contender's heat slows the next. PyTorch's row is from its pair with gemmery.
+    baseline = {"pytorch": calls["pytorch"]} if "pytorch" in calls else {}
+    pairs = {
+        name: stopwatch.measure(baseline | {name: calls[name]}, warmup, **effort(samples))
+        for name in sorted(calls.keys() - baseline.keys())
     }
     for contender, call in calls.items():
-        duel, plan = duels.get(contender, duels["gemmery"]), plans[contender]
+        pair, plan = pairs.get(contender, pairs["gemmery"]), plans[contender]
         problem = solved(case, plan)
         peak_tflops = gpu.peak_tflops[problem.mma.unit] / problem.mma.passes if gpu and gpu.known else None
-        report.audit(case, plan, duel[contender])
+        report.audit(case, plan, pair[contender])
         sustained = stopwatch.sustained(call, sustain_s) if sustain_s else None
         yield Row(
-            job, contender, report.kernel(plan), duel[contender], duel.get("pytorch"), peak_tflops, sustained
+            job, contender, report.kernel(plan), pair[contender], pair.get("pytorch"), peak_tflops, sustained
         )
