@@ -1,4 +1,6 @@
+import contextlib
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +10,7 @@ from helpers import DEVICE, assert_product, python, random
 
 import gemmery
 from gemmery import planner
+from gemmery.integration import enable
 from gemmery.ops.options import overridden
 from gemmery.planner import stored
 
@@ -164,3 +167,62 @@ def test_saved_compiled_code_imports_gemmery(tmp_path):
     load = f"f = torch.compiler.load_compiled_function(open({saved!r}, 'rb'))"
     done = python("-c", f"{start}{load}\nimport sys; print(f(a, b).min().item(), 'gemmery' in sys.modules)")
     assert done.stdout == "32.0 True\n", done.stderr
+
+
+def test_blocks_may_overlap(launches):
+    def is_on():
+        launches.clear()
+        random(M, K) @ random(K, N)
+        return bool(launches)
+
+    first, second = contextlib.ExitStack(), contextlib.ExitStack()
+    first.enter_context(gemmery.enable())
+    second.enter_context(gemmery.enable())
+    with second:
+        first.close()
+        assert is_on()
+    assert not is_on()
+
+
+def test_a_kernel_outlives_the_switch_while_another_thread_is_in_it(launches, monkeypatch):
+    entered, leave, run = threading.Event(), threading.Event(), enable._run
+    monkeypatch.setattr(enable, "_run", lambda *args: (entered.set(), leave.wait(60), run(*args))[-1])
+    a, b = random(M, K), random(K, N)
+    with ThreadPoolExecutor(1) as pool:
+        with gemmery.enable():
+            result = pool.submit(torch.mm, a, b)
+            assert entered.wait(60)
+        kept = bool(enable._installed)
+        leave.set()
+        assert_product(result.result(), a, b)
+        a @ b
+    assert kept and len(launches) == 1
+
+
+def test_switching_beside_threads_that_multiply_or_wait():
+    done = python(
+        "-c",
+        f"""
+import gemmery, threading, torch
+from gemmery.integration import enable
+stop = threading.Event()
+a = torch.ones(4, 4, device="{DEVICE}", dtype=torch.{"double" if DEVICE == "cuda" else "long"})
+def work():
+    while not stop.is_set():
+        a @ a
+threads = [threading.Thread(target=target) for target in (work, work, stop.wait)]
+for thread in threads:
+    thread.start()
+for _ in range(300):
+    with gemmery.enable():
+        stop.wait(1e-4)
+stop.set()
+for thread in threads:
+    thread.join()
+timer = threading.Timer(60, print)
+timer.start()
+stop.clear(), stop.wait(0.1), gemmery.disable(), timer.cancel()
+assert not enable._installed""",
+        GEMMERY_BACKEND="own" if DEVICE == "cpu" else "auto",
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

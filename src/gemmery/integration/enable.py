@@ -3,7 +3,9 @@
 That is below autograd, autocast, tensor subclasses and dispatch modes, which therefore see no change.
 """
 
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +24,9 @@ from gemmery.runtime import interpreter, planes, torch_private
 
 _PRODUCT_NODES = frozenset(f"{name}Backward0" for name in ("Mm", "Addmm", "Bmm", "Baddbmm"))
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+_claims: set["_Claim"] = set()  # one for each `enable` since the last `disable` whose block has not ended
+_installed: dict[str, "_Kernels"] = {}  # by dispatch key
+_removed: list[Any] = []  # the last kernels to go, kept alive for a thread that was just entering one
 
 
 def _to_pytorch(*_: object) -> None:
@@ -94,7 +98,7 @@ def _kernel(
         if "out" in kwargs:
             scalars = dict(kwargs)
             out = scalars.pop("out")
-        if found := translate(*args, **scalars):
+        if _claims and (found := translate(*args, **scalars)):
             if torch.is_grad_enabled():  # autograd has done its part by now
                 with torch.set_grad_enabled(False):
                     result = _run(found, out)
@@ -107,55 +111,72 @@ def _kernel(
     return kernel
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    keys = ["XPU" if torch.xpu.is_available() else "CUDA"] if devices.present() else []
-    keys += ["CPU"] if interpreter.active() or dispatch.observer else []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, translate in TRANSLATORS.items():
-            for overload in (name, f"{name}.out", f"{name}_"):
-                packet, _, suffix = overload.partition(".")
-                for key in (
-                    keys if hasattr(getattr(torch.ops.aten, packet, None), suffix or "default") else ()
-                ):
-                    original = torch.library.get_kernel(f"aten::{overload}", key)
-                    kernel = _kernel(translate, original, overload.endswith("_"))
-                    library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
-    return library
+class _Kernels:
+    """gemmery's, in place of PyTorch's for one dispatch key. They go with this object's last reference."""
+
+    def __init__(self, key: str) -> None:
+        self._library, self.handles = torch.library.Library("aten", "IMPL"), []
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, translate in TRANSLATORS.items():
+                for overload in (name, f"{name}.out", f"{name}_"):
+                    packet, _, suffix = overload.partition(".")
+                    if hasattr(getattr(torch.ops.aten, packet, None), suffix or "default"):
+                        original = torch.library.get_kernel(f"aten::{overload}", key)
+                        kernel = _kernel(translate, original, overload.endswith("_"))
+                        self._library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+                        self.handles.append(torch.library.get_kernel(f"aten::{overload}", key))
 
 
-def _switch(on: bool) -> bool:
-    """Returns the state before."""
-    global _library
-    with _lock:
-        before = _library is not None
-        if on != before:
-            _library = _register() if on else None  # a library's kernels go with its last reference
-            inductor.take_every_graph(on)
-    return before
+def _others_wait() -> bool:
+    """A thread whose innermost frame is the standard library's is waiting, unless that runs its target."""
+    return all(
+        frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+        and frame.f_code.co_name != "run"
+        and not any(outer.f_globals is globals() for outer, _ in traceback.walk_stack(frame))
+        for thread, frame in sys._current_frames().items()
+        if thread != threading.get_ident()
+    )
 
 
-class _Restore:
-    def __init__(self, before: bool) -> None:
-        self._before = before
+def _follow_claims() -> None:
+    """PyTorch would free a kernel that is running. So while one may be, they stay, and pass calls on."""
+    if _claims:
+        keys = ["XPU" if torch.xpu.is_available() else "CUDA"] if devices.present() else []
+        keys += ["CPU"] if interpreter.active() or dispatch.observer else []
+        _installed.update({key: _Kernels(key) for key in keys if key not in _installed})
+    elif _installed and _others_wait():
+        _removed[:] = [kernels.handles for kernels in _installed.values()]
+        _installed.clear()
+    inductor.take_every_graph(bool(_claims))
+
+
+class _Claim:
+    def __init__(self) -> None:
+        with _lock:
+            _claims.add(self)
+            _follow_claims()
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _switch(self._before)
+        with _lock:
+            _claims.discard(self)
+            _follow_claims()
 
 
-def enable() -> _Restore:
+def enable() -> _Claim:
     """From now on gemmery runs each of PyTorch's products that it wins, on all threads.
 
     That covers `@`, `einsum`, `F.linear`, the backward pass and compiled code. In a `with` statement it holds
-    for the block, and blocks may nest.
+    for the block, and blocks may nest or overlap.
     """
-    return _Restore(_switch(True))
+    return _Claim()
 
 
 def disable() -> None:
     """Ends `enable`. Accelerated models and gemmery's own functions go on as before."""
-    _switch(False)
+    with _lock:
+        _claims.clear()
+        _follow_claims()
