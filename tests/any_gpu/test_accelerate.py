@@ -9,7 +9,7 @@ from helpers import DEVICE, no_vendor_product, random
 from torch import nn
 
 import gemmery
-from gemmery.integration import modules
+from gemmery.integration import fusion, modules
 
 
 class Gated(nn.Module):
@@ -82,6 +82,10 @@ def activations_run(model):
         ),
         (lambda: Gated(nn.ReLU6()), None),
         (lambda: Gated(nn.LeakyReLU(1e-4)), None),
+        (lambda: Gated(nn.LeakyReLU(1e-16)), None),
+        (lambda: Gated(nn.Threshold(0.02, 0)), None),
+        (lambda: Gated(nn.Hardtanh(1e-10, 1e9)), None),
+        (lambda: Gated(nn.Softplus(1e9)), None),
         (lambda: Gated(nn.Softmax(-1)), None),
         (Branching, None),
         (Reusing, None),
@@ -94,6 +98,37 @@ def test_only_the_same_function_is_fused(make, fused):
     assert f"it fuses {fused}" in report and not activations_run(model) if fused else "fuses" not in report
     assert_same(model, original)
     assert_same(model.eval(), original.eval())
+
+
+def test_transformers_activations_are_known_by_class_and_settings():
+    hf = pytest.importorskip("transformers.activations")
+    known = {name: hf.ACT2FN[name] for name in hf.ACT2CLS if name != "xielu"}
+    found = {name: kind for name, module in known.items() if (kind := fusion._identify(module))}
+    gelus = {
+        "gelu",
+        "gelu_python",
+        "gelu_new",
+        "gelu_fast",
+        "gelu_accurate",
+        "gelu_pytorch_tanh",
+        "gelu_python_tanh",
+    }
+    assert found.keys() == gelus | {"relu", "sigmoid", "silu", "swish"}
+    x = random(1000, dtype=torch.float64) * 4
+    for name, kind in found.items():
+        torch.testing.assert_close(known[name](x), fusion.ACTIVATE[kind](x), rtol=0, atol=1e-10)
+    known["gelu"].act, known["gelu_accurate"].precomputed_constant = torch.tanh, 0.8
+    assert not fusion._identify(known["gelu"]) and not fusion._identify(known["gelu_accurate"])
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_shared_child_is_replaced_in_one_place(place):
+    layer, activation = nn.Linear(16, 16), nn.GELU()
+    model = nn.Sequential(layer, activation, layer, activation)
+    original, report = accelerated(model)
+    assert "gelu(0) and gelu(2)" in report
+    model[place] = original[place] = nn.GELU("tanh") if place % 2 else nn.Linear(16, 16, device=DEVICE)
+    assert_same(model, original)
 
 
 def test_a_gate_with_biases_runs_unfused():

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import fx, nn
 
 from gemmery.integration import classes
 from gemmery.integration.modules import Projection, fused, observed, stands_aside, trained
-from gemmery.ops.activations import ACTIVATE, identify
+from gemmery.ops.activations import ACTIVATE
 
 _FUNCTIONS: dict[Any, str] = {
     F.relu: "relu",
@@ -21,10 +22,36 @@ _FUNCTIONS: dict[Any, str] = {
     F.silu: "silu",
     F.gelu: "gelu",
 }
-_ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by `approximate`
+_TORCH, _TRANSFORMERS, _TIMM = (
+    "torch.nn.modules.activation",
+    "transformers.activations",
+    "timm.layers.activations",
+)
+# By exact class: the activation that a module is, or a function of the module that says which.
+_MODULES: dict[tuple[str, str], Any] = {
+    (_TORCH, "ReLU"): "relu",
+    (_TORCH, "Sigmoid"): "sigmoid",
+    (_TORCH, "SiLU"): "silu",
+    (_TORCH, "GELU"): lambda module: _GELUS.get(module.approximate),
+    (_TRANSFORMERS, "SiLUActivation"): "silu",
+    (_TRANSFORMERS, "NewGELUActivation"): "gelu_tanh",
+    (_TRANSFORMERS, "FastGELUActivation"): "gelu_tanh",
+    (_TRANSFORMERS, "AccurateGELUActivation"): lambda module: (
+        "gelu_tanh" if module.precomputed_constant == math.sqrt(2 / math.pi) else None
+    ),
+    (_TRANSFORMERS, "GELUActivation"): lambda module: _held(module.act),
+    (_TRANSFORMERS, "GELUTanh"): lambda module: _held(module.act),
+    (_TIMM, "Sigmoid"): "sigmoid",
+    (_TIMM, "Swish"): "silu",
+    (_TIMM, "GELU"): "gelu",
+    (_TIMM, "GELUTanh"): "gelu_tanh",
+}
+_METHODS = {
+    (_TRANSFORMERS, "GELUActivation._gelu_python"): "gelu",
+    (_TRANSFORMERS, "GELUTanh._gelu_tanh_python"): "gelu_tanh",
+}
 _CHAIN = "_gemmery_chain"
-_PLAIN_SETTINGS = (bool, int, float, str, type(None))
-_identified: dict[tuple[Any, ...], str | None] = {}
 
 
 class Step(NamedTuple):
@@ -36,22 +63,20 @@ class Step(NamedTuple):
     up: str | None = None
 
 
-def _identify(module: nn.Module) -> str | None:
+def _identify(module: Any) -> str | None:
     """Which activation a module is at this moment: it may have been replaced, or its settings changed."""
-    settings = [x for name, x in module.__dict__.items() if name[0] != "_" and name != "training"]
-    key = (type(module), *[x if type(x) in _PLAIN_SETTINGS else _function_of(x) for x in settings])
-    if key not in _identified:
-        stateless = not [*module.parameters(), *module.buffers(), *module.children()]
-        known = stateless and type(module).__module__ in _ACTIVATION_HOMES
-        _identified[key] = identify(module.forward) if known else None
-    return _identified[key]
+    found = _MODULES.get((type(module).__module__, type(module).__qualname__))
+    return found(module) if callable(found) else found
 
 
-def _function_of(setting: Any) -> Any:
-    """What tells one function that a module holds from another, without keeping the module alive."""
-    if isinstance(setting, functools.partial):
-        return setting.func, repr(setting.args), repr(setting.keywords)
-    return getattr(setting, "__func__", setting) if callable(setting) else repr(setting)
+def _held(function: Any) -> str | None:
+    """Which activation the function is that a module of Transformers' holds."""
+    if isinstance(function, functools.partial):
+        plain = function.func is F.gelu and not function.args
+        return _GELUS.get(function.keywords.get("approximate", "none")) if plain else None
+    if inspect.ismethod(function):
+        return _METHODS.get((function.__module__, function.__qualname__))
+    return _FUNCTIONS.get(function)
 
 
 class _ChildrenAreLeaves(fx.Tracer):
@@ -102,8 +127,11 @@ def _chain(module: nn.Module) -> tuple[Step, ...] | None:
     """`module.forward` as steps, if it is a chain of children of which some can be fused."""
     if not any(isinstance(child, Projection) for child in module.children()) or not _is_straight(module):
         return None
+    # A trace calls a shared child by its first name, though a program may replace it under just one.
+    unshared = object.__new__(type(module))
+    vars(unshared).update(vars(module), _modules={name: nn.Module() for name in module._modules})
     try:
-        node, *rest, end = _ChildrenAreLeaves().trace(module).nodes
+        node, *rest, end = _ChildrenAreLeaves().trace(unshared).nodes
     except Exception:  # whatever stops the trace, the module stays as it is
         return None
 
@@ -113,7 +141,7 @@ def _chain(module: nn.Module) -> tuple[Step, ...] | None:
 
     def activation_of(candidate: fx.Node, source: fx.Node) -> tuple[str | None, str | None]:
         if name := child_of(candidate, source):
-            return _identify(module.get_submodule(name)), name
+            return _identify(module._modules[name]), name
         plain = (
             candidate.op == "call_function"
             and candidate.args == (source,)
