@@ -2,14 +2,18 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import DEVICE, random
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
+from gemmery.integration import lora
+from gemmery.integration.logits import LazyLogits
 
 SIZES = {
     "hidden_size": 16,
@@ -45,10 +49,14 @@ def step(model, **keywords):
     return output.logits, (output.loss, *torch.autograd.grad(output.loss, learning))
 
 
+def is_unread(logits):
+    return isinstance(logits, LazyLogits) and logits.computed is None
+
+
 def assert_trains_alike(twin, model, fused=True, **keywords):
-    (logits, ours), (_, theirs) = step(twin, **keywords), step(model, **keywords)
-    assert (logits is None) == fused
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    (logits, ours), (expected, theirs) = step(twin, **keywords), step(model, **keywords)
+    assert is_unread(logits) == fused
+    torch.testing.assert_close((logits, *ours), (expected, *theirs), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -68,13 +76,128 @@ def test_each_models_own_loss(quick, kind, settings):
     assert_trains_alike(gemmery.accelerate(twin, undo=True), model, fused=False)
 
 
-def test_a_changed_setting_or_a_hook_brings_the_logits_back(quick):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_fused_loss_follows_changes_to_the_model(quick, compiled):
     model = language_model("granite", logits_scaling=3.0)
+    twin = gemmery.accelerate(gemmery.accelerate(copy.deepcopy(model), loss=True))
+    torch.compiler.reset()
+    call = torch.compile(twin, backend="eager", fullgraph=True) if compiled else twin
+    assert_trains_alike(call, model)
+    for each in (twin, model):
+        each.config.logits_scaling = 2.0
+        torch.manual_seed(0)
+        each.resize_token_embeddings(24, mean_resizing=False)
+    assert_trains_alike(call, model)
+
+
+def test_a_hook_on_the_head_brings_the_plain_loss_back_with_a_warning(quick):
+    model = language_model()
     twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
-    with twin.lm_head.register_forward_hook(lambda *_: None):
+    with twin.lm_head.register_forward_hook(lambda *_: None), pytest.warns(match="its head has hooks"):
         assert_trains_alike(twin, model, fused=False)
-    twin.config.logits_scaling = model.config.logits_scaling = 2.0
-    assert_trains_alike(twin, model, fused=False)
+    assert_trains_alike(twin, model)
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(1, 21, (2, 5), device=DEVICE)
+
+
+@pytest.mark.parametrize("return_dict", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_every_output_keeps_its_place(quick, ids, kind, return_dict):
+    model = language_model(kind, use_cache=True, output_router_logits=True)
+    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
+    ours, theirs = (m(ids, labels=ids, return_dict=return_dict)[:] for m in (twin, model))
+    place = 1 + (kind == "mixtral")
+    assert len(ours) == len(theirs) and is_unread(ours[place])
+    torch.testing.assert_close(ours[: place + 1], theirs[: place + 1], rtol=1e-4, atol=1e-4)
+
+
+READERS = {
+    "in place": lambda z: z.mul_(2) + z.mT.mT,
+    "shifted": lambda z: z[..., :-1, :].contiguous().view(-1, z.size(-1)),
+    "operators": lambda z: 2 / (1 + z * z),
+    "functions": lambda z: F.log_softmax(input=torch.cat([z, z.half().float()]), dim=-1),
+}
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "model", "reader", "both"])
+def test_logits_that_are_read_have_values_and_gradients(quick, ids, compiled):
+    model = language_model("gemma2", final_logit_softcapping=2.0, head_dim=8)
+    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
+    torch.compiler.reset()
+
+    def compile_if(wanted, function):
+        return (
+            torch.compile(function, backend="aot_eager", fullgraph=True) if compiled == wanted else function
+        )
+
+    def penalty(logits):
+        return sum(read(logits).sin().mean() for read in READERS.values())
+
+    def total(call, penalty):
+        output = call(ids, labels=ids)
+        return output.loss + penalty(output.logits)
+
+    run = partial(compile_if("both", total), compile_if("model", twin), compile_if("reader", penalty))
+    run()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        ours = run()
+    found = [
+        (y, torch.autograd.grad(y, [*m.parameters()]))
+        for y, m in ((ours, twin), (total(model, penalty), model))
+    ]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_the_first_reader_does_not_decide_on_gradients(quick, ids):
+    twin, seen = gemmery.accelerate(language_model(), loss=True), []
+    logits = twin(ids, labels=ids).logits
+    logits.register_hook(seen.append)
+    assert logits.requires_grad and logits.shape == (2, 5, 21) and len(logits) == 2 and is_unread(logits)
+    with torch.no_grad():
+        assert logits.double().cpu().numpy().shape == (2, 5, 21)
+    with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
+        assert logits.sum().dtype == torch.float32
+    logits.sum().backward()
+    assert len(seen) == 1 and twin.lm_head.weight.grad.any()
+    assert torch.equal(pickle.loads(pickle.dumps(logits)), logits)
+
+
+def test_logits_that_would_be_wrong_raise(quick, ids):
+    twin = gemmery.accelerate(language_model(), loss=True)
+    output = twin(ids, labels=ids)
+    with pytest.raises(RuntimeError, match="would lose the gradient"):
+        checkpoint(torch.mul, output.logits, twin.lm_head.weight[0, 0], use_reentrant=True)
+    output.loss.backward()
+    torch.optim.AdamW(twin.parameters(), fused=True).step()
+    with pytest.raises(RuntimeError, match="head has been updated"):
+        output.logits.argmax(-1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_accelerates_cast_and_unwrapping_leave_the_logits_unread(quick, ids, compiled):
+    accelerate = pytest.importorskip("accelerate")
+    model = language_model()
+    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
+    driver = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    twin, model = driver.prepare(twin, model)
+    accelerate.state.AcceleratorState._reset_state(True)
+    gemmery.accelerate(twin)
+    call = torch.compile(twin, backend="aot_eager") if compiled else twin
+    ours, theirs = (m(ids, labels=ids).logits for m in (call, model))
+    assert ours.dtype == torch.float32 and is_unread(ours)
+    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.1)
+    assert_trains_alike(*(driver.unwrap_model(m, keep_fp32_wrapper=False) for m in (twin, model)))
+
+
+def test_a_model_trains_on_the_default_backend():
+    model = language_model(vocab_size=4200, hidden_size=64, initializer_range=0.05).bfloat16()
+    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
+    with gemmery.options(backend="auto"):
+        (logits, ours), (expected, theirs) = step(twin), step(model)
+    assert is_unread(logits) and max(errors((logits, *ours), (expected, *theirs))) < 3e-2
 
 
 @pytest.mark.parametrize(
@@ -104,14 +227,14 @@ def test_compiled_under_peft_without_a_break(quick):
     assert_trains_alike(torch.compile(twin, backend="aot_eager", fullgraph=True), model)
 
 
-def adapted_layer(**settings):
+def adapted_layer(sizes=(9, 24, 40), **settings):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False, **settings)
-    model = peft.get_peft_model(nn.Sequential(nn.Linear(24, 40)).to(DEVICE, torch.bfloat16), config)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(*sizes[1:])).to(DEVICE, torch.bfloat16), config)
     return (
         model,
         gemmery.accelerate(copy.deepcopy(model)),
-        random(2, 9, 24, dtype=torch.bfloat16).requires_grad_(),
+        random(2, *sizes[:2], dtype=torch.bfloat16).requires_grad_(),
     )
 
 
@@ -128,17 +251,39 @@ def errors(ours, theirs):
     return [((a.double() - b).norm() / b.double().norm()).item() for a, b in zip(ours, theirs, strict=True)]
 
 
+@pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_lora_keeps_its_float32_gradients(compiled):
-    model, twin, x = adapted_layer()
+def test_lora_keeps_its_float32_gradients_and_its_mask(compiled, dropout):
+    model, twin, x = adapted_layer(lora_dropout=dropout)
     ours = results(twin, x, torch.compile(twin, backend="aot_eager", fullgraph=True) if compiled else None)
     y, x_grad, *adapters = errors(ours, results(model, x))
     assert max(y, x_grad) < 3e-3
     assert 5e-7 < max(adapters) < 2e-5  # planes have run, and one alone would be off by 2e-3
 
 
-def test_lora_under_autocast():
-    model, twin, x = adapted_layer()
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_lora_on_the_default_backend(dropout, monkeypatch):
+    """On a CPU that is PEFT's own `forward`."""
+    model, twin, x = adapted_layer(
+        (2304, 2048, 2048) if DEVICE == "cuda" else (9, 24, 40), lora_dropout=dropout
+    )
+    calls, apply = [], lora._Adapted.apply
+    monkeypatch.setattr(lora._Adapted, "apply", lambda *args: calls.append(1) or apply(*args))
+    with gemmery.options(backend="auto"):
+        y, x_grad, *adapters = errors(results(twin, x), results(model, x))
+        assert len(calls) == lora.may_run_own(x.device, lora.options.current_options())
+    assert max(y, x_grad) < 5e-3 and max(adapters) < 2e-5
+
+
+def test_a_vectorized_jacobian_of_lora():
+    model, twin, x = adapted_layer((1, 8, 2))
+    found = [[torch.autograd.functional.jacobian(m, x, vectorize=True)] for m in (twin, model)]
+    assert max(errors(*found)) < 5e-3
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_lora_under_autocast(dropout):
+    model, twin, x = adapted_layer(lora_dropout=dropout)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert max(errors(results(twin, x), results(model, x))) < 1e-2
 

@@ -64,12 +64,13 @@ def accelerate(
     """Makes `model`'s `nn.Linear` layers, and Transformers' `Conv1D` and experts, call gemmery. Returns it.
 
     Under `torch.compile` gemmery takes the products that it wins in every graph that has such a layer.
+    A second call adds to the first.
 
     fuse: also merges an activation or a gate into the layer before it.
     undo: gives every module its own class back. Quantized ones stay, since their weights cannot come back.
     report: is called for each module that is changed or deliberately left alone; try `report=print`.
-    loss: a Transformers language model that trains with `labels` uses `linear_cross_entropy`, and returns
-        no logits.
+    loss: a Transformers language model that trains with `labels` uses `linear_cross_entropy`. Its logits
+        are computed only if they are read.
     weights: quantizes the layers and experts in place, to one of `quantize`'s schemes. The head is spared.
     activations: "float8" has layers with float8 weights quantize their input too.
     """
@@ -80,6 +81,9 @@ def accelerate(
     if weights:
         converting.check_weights(model, weights)
     for name, module in named:
+        # These could not be installed again: one was asked for, and the other has been wrapped since.
+        if not undo and (isinstance(module, causal_lm.FusedLoss) or classes.replaced_forward(module)):
+            continue
         fusion.forget(module)
         causal_lm.forget(module)
         if classes.remove(module) and undo and report:
@@ -97,9 +101,9 @@ def accelerate(
         if steps := fusion.install(module):
             reporter.fused(name, steps)
     for name, module in named:
-        if lora.is_layer(module):
+        if lora.is_layer(module) and not isinstance(module, lora.Lora):
             reporter.tried(name, lora.install(module), "it adds its adapter without float32 copies")
-        elif loss and causal_lm.is_model(module):
+        elif (loss and causal_lm.is_model(module)) or isinstance(module, causal_lm.FusedLoss):
             reporter.tried(name, causal_lm.install(module), "it trains on the fused loss")
     if loss and not any(causal_lm.is_model(module) for _, module in named):
         reporter.tried("", "it holds no language model of Transformers' whose loss could be fused", "")

@@ -2,11 +2,12 @@
 
 The model's own `forward` still runs, on a stand-in for `self`. There the head keeps its input and returns
 logits for no tokens, and the loss function computes the fused loss. All else, such as adding the routers'
-losses, goes on as before. What the model does to logits on the way is measured once, on made-up ones.
+losses, goes on as before. What the model does to logits on the way is measured on made-up ones.
 """
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
+from gemmery.integration.logits import lazy_logits, product_dtype
 from gemmery.integration.modules import Projection, observed, ordinary, stands_aside
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss_rows import Criterion
+from gemmery.runtime import inductor_private
 
 _RECIPE = "_gemmery_loss"
 _STANDARD_LOSS = "transformers.loss.loss_utils", "ForCausalLMLoss"
@@ -32,6 +35,7 @@ class Recipe(NamedTuple):
     softcap: float | None
     names: tuple[str, ...]  # of the model's and its configuration's settings that `forward` may read
     settings: tuple[Any, ...]  # as they were then
+    obstacle: str | None = None  # why the loss cannot be fused under those
 
 
 class Unproven(Exception):
@@ -109,7 +113,7 @@ def _on_logits(model: Any, head: str, logits: Tensor, **keywords: Any) -> Tensor
 
     replaced: dict[str, Any] = dict.fromkeys(model._modules, _Backbone(hidden))
     replaced |= {head: _Head(layer, lambda _: logits.clone()), "loss_function": watched, "training": True}
-    forward = classes.own_class(model).forward
+    forward = classes.own_forward(model)
     if "output_router_logits" in inspect.signature(forward).parameters:
         keywords["output_router_logits"] = False
     stand_in = _StandIn(model, replaced)
@@ -145,49 +149,74 @@ def is_model(module: nn.Module) -> bool:
     return {("transformers", "PreTrainedModel"), ("transformers", "GenerationMixin")} <= bases
 
 
-def _recipe(model: Any) -> Recipe:
-    layer, function = model.get_output_embeddings(), model.loss_function
-    head = next((name for name, child in model._modules.items() if child is layer), None)
-    if head is None or not (isinstance(layer, Projection) and isinstance(layer, nn.Linear)):
-        raise Unproven("its head is not a plain linear layer")
+def _obstacle(model: Any, layer: Any) -> str | None:
+    """What can be seen without running the model's `forward`."""
+    if not (type(layer) is nn.Linear or (isinstance(layer, Projection) and isinstance(layer, nn.Linear))):
+        return "its head is not a plain linear layer"
     if observed(layer):
-        raise Unproven("its head has hooks, which the fused loss would skip")
-    name = function.__module__, getattr(function, "__name__", None)
-    if name != _STANDARD_LOSS or "_loss_function" in vars(model):
-        raise Unproven("it has a loss function of its own")
-    if classes.replaced_forward(model):
-        raise Unproven("its forward has been replaced")
-    with torch.no_grad():
-        criterion = _measure(model, head)
-    read = inspect.unwrap(type(model).forward).__code__.co_names
+        return "its head has hooks, which the fused loss would skip"
+    return "it has a loss function of its own" if "_loss_function" in model.__dict__ else None
+
+
+def _recipe(model: Any, head: str) -> Recipe:
+    read = inspect.unwrap(classes.own_forward(model)).__code__.co_names
     own = vars(model).keys() | vars(model.config).keys()
     names = tuple(
         x for x in read if x in own - {"training"} and all(type(y) in _PLAIN for y in _settings(model, (x,)))
     )
-    return Recipe(head, criterion.temperature, criterion.softcap or None, names, _settings(model, names))
+    criterion, obstacle = Criterion(0, 0, 1), None
+    try:
+        if (model.loss_function.__module__, getattr(model.loss_function, "__name__", None)) != _STANDARD_LOSS:
+            raise Unproven("it has a loss function of its own")
+        with torch.no_grad():
+            criterion = _measure(model, head)
+    except Unproven as reason:
+        obstacle = str(reason)
+    except Exception as error:  # the model's own code, on stand-ins that it did not expect
+        obstacle = f"its forward could not be followed ({type(error).__name__}: {error})"
+    return Recipe(
+        head, criterion.temperature, criterion.softcap or None, names, _settings(model, names), obstacle
+    )
+
+
+@inductor_private.at_trace_time
+def _warn(obstacle: str) -> bool:
+    warnings.warn(f"gemmery: the model trains without the fused loss, since {obstacle}", stacklevel=1)
+    return True
 
 
 class FusedLoss(classes.Shortcut):
+    fx_traceable = False
+
+    @inductor_private.at_trace_time  # a method, since PyTorch 2.11 takes no module as the argument of such
+    def _renew_recipe(self) -> bool:
+        """Measures again after a setting has changed, as the size of the vocabulary does with new tokens."""
+        recipe = vars(self)[_RECIPE]
+        if stale := _settings(self, recipe.names) != recipe.settings:
+            vars(self)[_RECIPE] = _recipe(self, recipe.head)
+        return stale
+
     def keyword_shortcut(self: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        recipe = self.__dict__[_RECIPE]
-        if not self.training or kwargs.get("labels") is None or "_loss_function" in self.__dict__:
+        compiling = torch.compiler.is_dynamo_compiling()
+        if not self.training or kwargs.get("labels") is None or (stands_aside() and not compiling):
             return None
-        if stands_aside() and not torch.compiler.is_dynamo_compiling():
+        self._renew_recipe()
+        recipe = self.__dict__[_RECIPE]
+        if compiling and _settings(self, recipe.names) != recipe.settings:  # so that Dynamo guards on them
             return None
         layer, kept = self._modules[recipe.head], []
-        head_is_plain = isinstance(layer, Projection) and not observed(layer)
-        if not (head_is_plain and ordinary(layer._parameters.get("weight"))):
-            return None
-        if _settings(self, recipe.names) != recipe.settings:
+        obstacle = _obstacle(self, layer) or recipe.obstacle
+        if obstacle or not ordinary(layer._parameters.get("weight")):
+            _warn(obstacle or "its head's weight is not a plain parameter")
             return None
 
         def head(hidden: Tensor) -> Tensor:
-            kept.append(hidden.reshape(-1, hidden.shape[-1]))
-            return hidden.new_empty((*hidden.shape[:-2], 0, layer.out_features))
+            kept.append(hidden)
+            return hidden.new_empty((*hidden.shape[:-2], 0, layer.out_features), dtype=product_dtype(hidden))
 
         def cross_entropy(targets: Tensor, **settings: Any) -> Tensor:
             return linear_cross_entropy(
-                kept[0],
+                kept[0].reshape(-1, kept[0].shape[-1]),
                 layer.weight,
                 targets.to(kept[0].device),
                 linear_bias=layer.bias,
@@ -201,20 +230,29 @@ class FusedLoss(classes.Shortcut):
 
         stand_in = _StandIn(self, {recipe.head: _Head(layer, head), "loss_function": loss_function})
         output = forward(stand_in, *args, **kwargs)
-        if isinstance(output, tuple):
-            return output[:1] + output[2:] if output[1].numel() == 0 else output
-        return type(output)(**{name: x for name, x in output.items() if name != "logits"})
+        # A tuple may have the routers' loss before the logits.
+        keys = range(len(output)) if isinstance(output, tuple) else list(output.keys())
+        results: dict[Any, Any] = {key: output[key] for key in keys}
+        for key, x in list(results.items()):
+            if isinstance(x, Tensor) and x.shape[-2:] == (0, layer.out_features):
+                results[key] = lazy_logits(
+                    kept[0], layer, Criterion(0, recipe.softcap or 0, recipe.temperature), x
+                )
+        return tuple(results.values()) if isinstance(output, tuple) else type(output)(**results)
 
 
 def install(model: Any) -> str | None:
-    """Why the model is left alone, if it is."""
-    try:
-        recipe = _recipe(model)
-    except Unproven as reason:
-        return str(reason)
-    except Exception as error:  # the model's own code, on stand-ins that it did not expect
-        return f"its forward could not be followed ({type(error).__name__}: {error})"
-    classes.install(model, FusedLoss)
+    """Why the model is left alone, if it is. One that has the fused loss keeps it."""
+    layer = model.get_output_embeddings()
+    head = next((name for name, child in model._modules.items() if child is layer), None)
+    if obstacle := _obstacle(model, None if head is None else layer):
+        return obstacle
+    if classes.replaced_forward(model) and not isinstance(model, FusedLoss):
+        return "its forward has been replaced"
+    if (recipe := _recipe(model, str(head))).obstacle:
+        return recipe.obstacle
+    if not isinstance(model, FusedLoss):
+        classes.install(model, FusedLoss)
     vars(model)[_RECIPE] = recipe
     return None
 

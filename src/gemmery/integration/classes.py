@@ -5,6 +5,7 @@ and Accelerate's hooks keep its bound `forward`.
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ class Shortcut(nn.Module):
     """A mixin. Its subclasses' `forward` tries `shortcut` first."""
 
     arguments = 1  # how many a call must have, all by position
+    fx_traceable = True
 
     def shortcut(self, x: Any) -> Any:
         """The module's result, or None to have its own `forward` compute it."""
@@ -50,7 +52,10 @@ def _subclass(mixin: Any, original: Any) -> Any:
     def reduce(self: nn.Module, _: int) -> tuple[Any, ...]:  # pickle cannot find this class by name
         return blank, (mixin, original), self.__getstate__()
 
-    forward.__wrapped__ = original.forward  # type: ignore[attr-defined]  # tracers read its signature
+    # torch.fx finds the arguments only by `__wrapped__`, but Accelerate's `unwrap_model` then calls that.
+    forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
+    if mixin.fx_traceable:
+        forward.__wrapped__ = original.forward  # type: ignore[attr-defined]
     members = {
         "__module__": original.__module__,
         "forward": forward,
@@ -88,6 +93,11 @@ def own_class(module: nn.Module) -> Any:
 def unaccelerated(module: nn.Module) -> Any:
     """Its class, without any that `install` has given it."""
     return vars(type(module)).get(_ORIGINAL, type(module))
+
+
+def own_forward(module: nn.Module) -> Any:
+    """Its class's `forward`, without any shortcut."""
+    return getattr(type(module), _ORIGINAL, type(module)).forward
 
 
 def replaced_forward(module: nn.Module) -> bool:

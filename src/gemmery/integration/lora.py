@@ -59,7 +59,8 @@ class _Adapted(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, down, up, weights, hidden = ctx.saved_tensors
         _, wants_x, wants_down, wants_up, _ = ctx.needs_input_grad
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # planes have no derivative
+        # Planes have no derivative, and no rule for a batch of gradients.
+        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or torch_private.is_batched(grad)):
             wide, scaled = x.float(), grad.float() * ctx.scaling
             return grad, scaled @ up @ down, (scaled @ up).T @ wide, scaled.T @ (wide @ down.T), None
         down_planes, up_planes = weights.tensor_split((x.shape[1],))
@@ -95,6 +96,21 @@ def _is_plain(layer: nn.Module) -> bool:
     )
 
 
+def _drop_rate(dropout: nn.Module) -> float | None:
+    """None unless it is one of the two modules that PEFT puts there, and keeps something."""
+    if observed(dropout) or type(dropout) not in (nn.Identity, nn.Dropout):
+        return None
+    rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0
+    return rate if 0 <= rate < 1 else None
+
+
+def _masked(x: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
+    """Dropout without its factor, which would round x, and with the mask of PEFT's, which runs in `dtype`."""
+    # On a GPU the mask of a seed depends on the dtype and the strides, but never on the values.
+    mask = torch.native_dropout(torch.empty_like(x, dtype=dtype), rate, True)[1]
+    return torch.ops.aten.native_dropout_backward(x, mask, 1.0)
+
+
 class Lora(classes.Shortcut):
     def shortcut(self: Any, x: Any) -> Tensor | None:
         compiling = torch.compiler.is_dynamo_compiling()
@@ -104,7 +120,10 @@ class Lora(classes.Shortcut):
         if self.disable_adapters or self.merged or len(names) != 1 or names[0] in self.lora_variant:
             return None
         down, up, dropout = self.lora_A[names[0]], self.lora_B[names[0]], self.lora_dropout[names[0]]
-        if not (ordinary(x) and x.ndim and _is_plain(down) and _is_plain(up)) or observed(dropout):
+        if (
+            not (ordinary(x) and x.ndim and _is_plain(down) and _is_plain(up))
+            or (rate := _drop_rate(dropout)) is None
+        ):
             return None
         down, up, device = down.weight, up.weight, x.device
         elements = x.numel() // (x.shape[-1] or 1) * (down.shape[1] + up.shape[0])
@@ -115,8 +134,9 @@ class Lora(classes.Shortcut):
         if not (splits or autocasts) or not getattr(self, "cast_input_dtype_enabled", True):
             return None
 
-        y, scaling = self.base_layer(x), self.scaling[names[0]]
-        rows, dropped = y.reshape(-1, y.shape[-1]), dropout(x).reshape(-1, x.shape[-1])
+        y, scaling = self.base_layer(x), self.scaling[names[0]] / (1 - rate)
+        dropped = _masked(x, rate, down.dtype) if rate else x
+        rows, dropped = y.reshape(-1, y.shape[-1]), dropped.reshape(-1, x.shape[-1])
         if splits and y.dtype == x.dtype:
             return _Adapted.apply(rows, dropped, down, up, float(scaling)).view(y.shape)
         hidden = F.linear(dropped if autocasts else dropped.float(), down)

@@ -39,6 +39,9 @@ def at_trace_time(function: Function) -> Function:
     return function
 
 
+compile_context = find("CompileContext.try_get", lambda: None, "torch._guards")
+
+
 def _compilation() -> Any:
     """An object that lasts from a frame's trace to the compilation of its backward pass."""
     return find("TracingContext.try_get", lambda: None, "torch._guards")()

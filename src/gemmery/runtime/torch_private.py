@@ -38,6 +38,7 @@ FakeTensor = find("_subclasses.FakeTensor", torch.Tensor)
 _dispatch_mode_at = find("_C._get_dispatch_stack_at", lambda _: None)
 _transforms = find("_C._functorch.get_interpreter_stack", tuple)
 _saving_hooks = find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_forward_ad_enabled = find("_C._is_fwd_grad_enabled", _yes)
 _forward_ad, _modules = vars(torch.autograd.forward_ad), vars(torch.nn.modules.module)
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _own_hooks = operator.itemgetter(*(f"_{name}" for name in _HOOKS))
@@ -46,6 +47,11 @@ _global_hooks = [_modules.get(f"_global_{name}", True) for name in _HOOKS]
 
 def in_forward_mode() -> bool:
     return _forward_ad.get("_current_level", 0) >= 0
+
+
+def in_autograd_function() -> bool:
+    """Its `forward` runs with forward-mode AD switched off, as otherwise only inference mode does."""
+    return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def dispatch_modes() -> list[Any]:
@@ -75,7 +81,7 @@ backward_pass = find("_C._current_graph_task_id", lambda: -1)
 backward_node = find("_C._current_autograd_node", lambda: None)
 after_backward_pass = find("autograd.Variable._execution_engine.queue_callback", lambda _: None)
 version = operator.attrgetter("_version")
-_is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
+is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
 
 
 def for_each_gradient(backward: Callable[..., Sequence[Any]], *grads: Any) -> Sequence[Any]:
@@ -83,7 +89,7 @@ def for_each_gradient(backward: Callable[..., Sequence[Any]], *grads: Any) -> Se
 
     Their tensors have no memory for a kernel to read, and lack many of PyTorch's views.
     """
-    batched = [x for x in grads if x is not None and _is_batched(x)]
+    batched = [x for x in grads if x is not None and is_batched(x)]
     if not batched:
         return backward(*grads)
     # Asked for a level that it lacks, a tensor is repeated: here, zero times.
@@ -131,6 +137,7 @@ def _autocast_off() -> Iterator[None]:
 
 
 no_autocast = find("_C._DisableAutocast", _autocast_off)
+no_subclass_functions = find("_C.DisableTorchFunctionSubclass")
 
 
 def inherited_local(key: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:

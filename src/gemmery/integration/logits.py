@@ -1,0 +1,151 @@
+"""The logits of a model that trains on the fused loss, which are computed only if the program reads them."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from gemmery.ops.loss_rows import Criterion
+from gemmery.runtime import inductor_private, torch_private
+
+# What Accelerate, DDP and FSDP do to a model's outputs is among these, and computes nothing.
+_FACTS = ("dtype", "device", "layout", "ndim", "is_cuda", "is_cpu", "grad_fn", "dim", "is_floating_point")
+_COPIES = ("to", "float", "half", "bfloat16", "double", "cpu", "cuda", "clone")
+_STALE = (
+    "gemmery: with loss=True logits are computed when first read, and the head has been updated or sharded "
+    "since the forward pass; read them sooner"
+)
+
+
+class Source(NamedTuple):
+    hidden: Tensor
+    layer: list[Tensor]  # the head's weight, and any bias
+    columns: list[Tensor]  # of those that learn, as they were
+    dtype: torch.dtype  # of the head's product
+    criterion: Criterion
+    requires_grad: bool
+    hooks: "OrderedDict[int, Callable[..., Any]]"
+    casts: tuple[Tensor, ...] = ()  # empty tensors, with each dtype and device on the way
+    in_function: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.hidden.shape[:-1], self.layer[0].shape[0]
+
+
+def _columns(layer: list[Tensor]) -> list[Tensor]:
+    """They show an optimizer's step, which a version counter misses if the step is fused or uses `.data`."""
+    return [x.detach()[:, 0] if x.ndim == 2 else x.detach() for x in layer if x.requires_grad]
+
+
+def _check_head(source: Source) -> None:
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not (compiling or all(x.untyped_storage().nbytes() for x in source.layer)):
+        raise RuntimeError(_STALE)
+    for now, then in zip(_columns(source.layer), source.columns, strict=False):
+        same = torch.isclose(now, then, 0, 0, equal_nan=True).all()
+        if compiling:
+            torch_private.assert_on_device(same, _STALE)
+        elif not same:
+            raise RuntimeError(_STALE)
+
+
+def _computed(source: Source) -> Tensor:
+    """The values are kept, so the modes of their first reader have no say."""
+    _check_head(source)
+    hidden = source.hidden
+    with torch.set_grad_enabled(source.requires_grad), torch.autocast(hidden.device.type, enabled=False):
+        y = source.criterion.squashed(F.linear(*[x.to(source.dtype) for x in (hidden, *source.layer)]))
+        for hook in source.hooks.values():
+            y.register_hook(hook)
+        for like in source.casts:
+            y = y.to(like.device, like.dtype)
+    return y
+
+
+def _in_function(source: Source) -> bool:
+    """An `autograd.Function` has taken the tensor without values for its input."""
+    eager = not torch.compiler.is_dynamo_compiling()
+    return source.in_function or (eager and source.requires_grad and torch_private.in_autograd_function())
+
+
+def _read(x: Any) -> Any:
+    """`x` with values in place of any lazy logits in it."""
+    if type(x) in (list, tuple):
+        return type(x)([_read(item) for item in x])
+    if not isinstance(x, LazyLogits):
+        return x
+    if _in_function(x.source):
+        raise RuntimeError(
+            "gemmery: an autograd.Function would lose the gradient of the logits of a model with loss=True; "
+            "give it logits.contiguous()"
+        )
+    if x.computed is None and torch.compiler.is_dynamo_compiling():
+        x.computed = _computed(x.source)
+    elif x.computed is None:
+        with torch.inference_mode(False):
+            x.computed = _computed(x.source)
+    return x.computed
+
+
+class LazyLogits(Tensor):
+    """All of its own elements are one NaN. PyTorch's functions get the values in its place."""
+
+    source: Source
+    computed: Tensor | None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self = kwargs or {}, args[0] if args else None
+        if not torch.compiler.is_dynamo_compiling() and inductor_private.compile_context() is not None:
+            with torch_private.no_subclass_functions():  # Dynamo is asking what its guards will see
+                return func(*args, **kwargs)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if isinstance(self, LazyLogits) and self.computed is None:
+            source, rest = self.source, args[1:]
+            empty = source.casts[-1]
+            if name in _FACTS:
+                return func(empty)
+            if name in ("shape", "size", "numel", "__len__"):
+                return func(empty.new_empty(()).expand(source.shape), *rest, **kwargs)
+            if name == "requires_grad":
+                return source.requires_grad
+            if name == "_base":
+                return None
+            if name == "register_hook" and source.requires_grad and rest:
+                handle = RemovableHandle(source.hooks)
+                source.hooks[handle.id] = rest[0]
+                return handle
+            if name in _COPIES and (like := func(empty, *rest, **kwargs)).is_floating_point():
+                return self if like is empty else _copy(source, like)
+        return func(*_read(args), **{key: _read(x) for key, x in kwargs.items()})
+
+
+def _copy(source: Source, like: Tensor) -> LazyLogits:
+    requires_grad = source.requires_grad and torch.is_grad_enabled()
+    hooks = source.hooks if requires_grad else OrderedDict()
+    copy = like.new_full((), math.nan).expand(source.shape).as_subclass(LazyLogits)
+    copy.source = Source(*source[:5], requires_grad, hooks, (*source.casts, like), _in_function(source))
+    copy.computed = None
+    return copy
+
+
+def product_dtype(hidden: Tensor) -> torch.dtype:
+    casts = (
+        hidden.dtype != torch.float64 and not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
+    )
+    return torch.get_autocast_dtype(hidden.device.type) if casts else hidden.dtype
+
+
+def lazy_logits(hidden: Tensor, head: Any, criterion: Criterion, like: Tensor) -> LazyLogits:
+    """criterion.squashed(head(hidden)), with the dtype and device of the empty tensor `like`."""
+    layer = [x for x in (head.weight, head.bias) if x is not None]
+    columns, learns = [x.clone() for x in _columns(layer)], any(x.requires_grad for x in (hidden, *layer))
+    return _copy(
+        Source(hidden, layer, columns, product_dtype(hidden), criterion, learns, OrderedDict()), like
+    )
