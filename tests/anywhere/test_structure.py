@@ -1,17 +1,14 @@
 """What keeps a new kind of product, or a new PyTorch, from going wrong in silence."""
 
-import re
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import H100, python
+from helpers import H100
 
 import gemmery
 from gemmery.bench.cases import Case
 from gemmery.families import FAMILIES
-from gemmery.runtime import torch_private
 from gemmery.runtime.device import INTERPRETER
 from gemmery.values.operand import Scales
 from gemmery.values.problem import Gemm, Problem
@@ -53,24 +50,3 @@ def test_an_explanations_problem_keeps_its_attributes():
     problem = gemmery.explain(torch.ones(4, 8), torch.ones(8, 2), precision="bf16x6").problem
     assert (problem.op, problem.sides, problem.planes, problem.terms) == ("product", 1, 3, 6)
     assert (problem.b2, problem.bias, problem.activation, problem.has_alpha) == (None, None, None, False)
-
-
-def test_without_pytorchs_private_names_gemmery_still_gives_right_results():
-    source = Path(torch_private.__file__).read_text(encoding="utf-8")
-    names = re.findall(r'"(?:_C\.)?(_[a-z0-9_]+)"', source)
-    done = python(
-        "-c",
-        f"""
-import torch
-hidden = [(x, name, vars(x)[name]) for x in (torch, torch._C) for name in {names} if name in vars(x)]
-for home, name, _ in hidden:
-    delattr(home, name)
-import gemmery
-for home, name, value in hidden:
-    setattr(home, name, value)
-layer, x = gemmery.accelerate(torch.nn.Linear(4, 4)), torch.ones(4, 4)
-with gemmery.options(precision="ieee"):
-    gemmery.matmul(layer(x), x).sum().backward()
-print(len(hidden) > 8, layer.weight.grad.unique().tolist())""",
-    )
-    assert done.stdout == "True [16.0]\n", done.stderr

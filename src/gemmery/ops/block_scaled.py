@@ -125,8 +125,7 @@ class BlockScaledOperation(Operation):
         a, b, scale_a, scale_b = (self.inputs[role] for role in ("a", "b", *SCALES))
         (m, k), n, version = a.shape, b.shape[1], torch.version.cuda
         return bool(
-            torch_private.scaled_mm
-            and a.is_cuda
+            a.is_cuda
             and version
             and tuple(map(int, version.split("."))) >= (12, 9)
             and torch.cuda.get_device_capability(a.device) == (9, 0)

@@ -91,7 +91,7 @@ def _one(device: torch.device) -> Tensor:
 
 def _suits_scaled_mm(call: Dense) -> bool:
     a, b = call.oriented["a"], call.oriented["b"]
-    if not (torch_private.scaled_mm and a.ndim == b.ndim == 2) or torch.version.hip:
+    if not a.ndim == b.ndim == 2 or torch.version.hip:
         return False
     scales = [call.inputs[role] for role in SCALES if role in call.inputs]
     if any(x.numel() > 1 for x in scales):
@@ -115,9 +115,7 @@ def way(call: Dense, traced: bool) -> Way | None:
     lone_bias = row_bias and "c" not in extras
     # These kernels have neither derivatives nor rules for function transforms.
     special = a.is_cuda and not traced and 0 not in (*call.shape, a.shape[-1])
-    in_cublaslt = (
-        special and lone_bias and activation in ("relu", "gelu_tanh") and torch_private.addmm_activation
-    )
+    in_cublaslt = special and lone_bias and activation in ("relu", "gelu_tanh")
     batched = a.ndim == b.ndim == 3 and len(a) == len(b)
 
     # The commonest calls, with the least host time.

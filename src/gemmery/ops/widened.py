@@ -10,7 +10,7 @@ _STRIP_ELEMENTS = 1 << 19  # as float32, they stay in a CPU's cache
 
 def suits_int_mm(a: Tensor, b: Tensor) -> bool:
     """Whether cuBLAS takes these int8 operands, once K runs along the rows of both."""
-    matrices = a.is_cuda and a.ndim == b.ndim == 2 and torch_private.int_mm
+    matrices = a.is_cuda and a.ndim == b.ndim == 2
     return bool(matrices and len(a) > 16 and b.numel() and not (b.shape[0] % 16 or b.shape[1] % 8))
 
 

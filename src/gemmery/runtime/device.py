@@ -134,7 +134,7 @@ def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     """Makes contiguous tensors on `device`, which must be the current one."""
     # Inductor's own shortcut past the dispatcher takes half the time of `torch.empty`.
-    shortcut = torch_private.empty_strided_cuda
-    if shortcut and device.type == "cuda":
-        return functools.partial(shortcut, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+    if device.type == "cuda":
+        strides = torch.empty(shape, device="meta").stride()
+        return functools.partial(torch_private.empty_strided_cuda, tuple(shape), strides, dtype)
     return functools.partial(torch.empty, shape, dtype=dtype, device=device)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 
 from gemmery.runtime.imports import after_import
-from gemmery.runtime.torch_private import find
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,12 +38,12 @@ def at_trace_time(function: Function) -> Function:
     return function
 
 
-compile_context = find("CompileContext.try_get", lambda: None, "torch._guards")
+compile_context = torch._guards.CompileContext.try_get
 
 
 def _compilation() -> Any:
     """An object that lasts from a frame's trace to the compilation of its backward pass."""
-    return find("TracingContext.try_get", lambda: None, "torch._guards")()
+    return torch._guards.TracingContext.try_get()
 
 
 def mark_compilation() -> None:
@@ -130,7 +129,7 @@ def lower_to_call(
 
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Inductor's passes run in a mode that makes every new tensor a fake one."""
-    return find("unset_fake_temporarily", contextlib.nullcontext, "torch._subclasses.fake_tensor")()
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
 
 
 def has_symbols(value: Any) -> bool:

@@ -1,52 +1,36 @@
-"""Every private name of PyTorch's that gemmery uses. One that is missing costs a feature or some speed.
-
-A question that cannot be asked gets the answer that leaves the work to PyTorch.
-"""
+"""Every private name of PyTorch's that gemmery uses, apart from its compiler's."""
 
 import atexit
-import contextlib
 import ctypes
 import functools
-import importlib
 import operator
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-
-
-def find(name: str, otherwise: Any = None, module: str = "torch") -> Any:
-    try:
-        return operator.attrgetter(name)(importlib.import_module(module))
-    except (ImportError, AttributeError):
-        return otherwise
-
-
-def _yes() -> bool:
-    return True
-
+from torch.utils import _python_dispatch
 
 # Who is watching a call.
-autocasting = find("_C._is_any_autocast_enabled", _yes)
-transforming = find("_C._are_functorch_transforms_active", _yes)
-dispatch_mode_count = find("_C._len_torch_dispatch_stack", _yes)
-jit_tracing = find("_C._is_tracing", torch.jit.is_tracing)
-FakeTensor = find("_subclasses.FakeTensor", torch.Tensor)
-_dispatch_mode_at = find("_C._get_dispatch_stack_at", lambda _: None)
-_transforms = find("_C._functorch.get_interpreter_stack", tuple)
-_saving_hooks = find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
-_forward_ad_enabled = find("_C._is_fwd_grad_enabled", _yes)
+autocasting = torch._C._is_any_autocast_enabled
+transforming = torch._C._are_functorch_transforms_active
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+jit_tracing = torch._C._is_tracing
+FakeTensor = torch._subclasses.FakeTensor
+_dispatch_mode_at = torch._C._get_dispatch_stack_at
+_transforms = torch._C._functorch.get_interpreter_stack
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_forward_ad_enabled = torch._C._is_fwd_grad_enabled
 _forward_ad, _modules = vars(torch.autograd.forward_ad), vars(torch.nn.modules.module)
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _own_hooks = operator.itemgetter(*(f"_{name}" for name in _HOOKS))
-_global_hooks = [_modules.get(f"_global_{name}", True) for name in _HOOKS]
+_global_hooks = [_modules[f"_global_{name}"] for name in _HOOKS]
 
 
 def in_forward_mode() -> bool:
-    return _forward_ad.get("_current_level", 0) >= 0
+    return _forward_ad["_current_level"] >= 0
 
 
 def in_autograd_function() -> bool:
@@ -69,19 +53,16 @@ def saved_tensors_are_hooked() -> bool:
 
 def hooked(module: torch.nn.Module) -> bool:
     if torch.compiler.is_dynamo_compiling():  # it cannot trace the quick way
-        return any([getattr(module, f"_{name}", True) for name in _HOOKS] + _global_hooks)
-    try:
-        return any(_own_hooks(module.__dict__)) or any(_global_hooks)
-    except KeyError:
-        return True
+        return any([getattr(module, f"_{name}") for name in _HOOKS] + _global_hooks)
+    return any(_own_hooks(module.__dict__)) or any(_global_hooks)
 
 
-# Where a backward pass is. Without an answer, nothing is shared from one of its products to the next.
-backward_pass = find("_C._current_graph_task_id", lambda: -1)
-backward_node = find("_C._current_autograd_node", lambda: None)
-after_backward_pass = find("autograd.Variable._execution_engine.queue_callback", lambda _: None)
+# Where a backward pass is.
+backward_pass = torch._C._current_graph_task_id
+backward_node = torch._C._current_autograd_node
+after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 version = operator.attrgetter("_version")
-is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
+is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def for_each_gradient(backward: Callable[..., Sequence[Any]], *grads: Any) -> Sequence[Any]:
@@ -107,22 +88,22 @@ def assert_on_device(nonzero: torch.Tensor, message: str) -> None:
 
 
 # Products that have no public name.
-int_mm, scaled_mm, addmm_activation = find("_int_mm"), find("_scaled_mm"), find("_addmm_activation")
+int_mm, scaled_mm, addmm_activation = torch._int_mm, torch._scaled_mm, torch._addmm_activation
 
 # Quicker ways to what a public function does.
-raw_stream = find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
-current_cuda_device = find("_C._cuda_getDevice", torch.cuda.current_device)
-empty_strided_cuda = find("_C._dynamo.guards._empty_strided_cuda")
-_TensorGuards = find("_C._dynamo.guards.TensorGuards")
-_fp32_precision = find("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only GPU builds have these two
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_fp32_precision = torch._C._get_fp32_precision_getter
 
 
-def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
+def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool]:
     """Whether as many other strided tensors have these ones' types, dtypes, devices, sizes and strides.
 
     It also compares `requires_grad` and dispatch keys, which autocast, modes, tracers and transforms change.
     """
-    return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def tf32_allowed() -> bool:
@@ -130,25 +111,14 @@ def tf32_allowed() -> bool:
     return _fp32_precision("cuda", "matmul") == "tf32"
 
 
-@contextlib.contextmanager
-def _autocast_off() -> Iterator[None]:
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
-
-
-no_autocast = find("_C._DisableAutocast", _autocast_off)
-no_subclass_functions = find("_C.DisableTorchFunctionSubclass")
+no_autocast = torch._C._DisableAutocast
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def inherited_local(key: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     """The getter and setter of a thread-local value, at first None, that autograd's threads inherit."""
-    has, get, put = (
-        find(f"_C.{name}") for name in ("_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls")
-    )
-    if not (has and get and put):
-        local = threading.local()
-        return lambda: getattr(local, key, None), functools.partial(setattr, local, key)
-    remove = find("_C._remove_obj_from_tls")
+    has, get, put = torch._C._is_key_in_tls, torch._C._get_obj_in_tls, torch._C._stash_obj_in_tls
+    remove = getattr(torch._C, "_remove_obj_from_tls", None)  # PyTorch 2.11 lacks it
 
     def set_value(value: Any) -> None:
         if value is None and remove:
@@ -172,7 +142,7 @@ def _let_threads_end() -> None:
 
 
 # Watching operators.
-TorchDispatchMode = find("TorchDispatchMode", object, "torch.utils._python_dispatch")
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 schema_of = operator.attrgetter("_schema")
 
 
