@@ -141,9 +141,9 @@ def report_regrets(found: list[records.Record]) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     kinds = defaultdict(list)
-    for calibrator in races.shipped():
-        for kind, rows in calibrator.kinds.items():
-            kinds[calibrator.gpu, calibrator.sms, kind] += rows
+    for data in races.shipped():
+        for kind, rows in data.kinds.items():
+            kinds[data.gpu, data.sms, kind] += rows
     print(f"{'':60} races  losses  kept  kept losses  speed-up  if all were kept")
     for (gpu, sms, kind), rows in sorted(kinds.items()):
         if len(rows) > 1:

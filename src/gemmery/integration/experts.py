@@ -5,10 +5,10 @@ implementation that runs wherever gemmery would not win.
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
 from gemmery.families.portable import grouped as portable_grouped
@@ -20,7 +20,6 @@ from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import Options, current_options
 from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.runtime.device import capturing
-from gemmery.runtime.imports import after_import
 from gemmery.runtime.inductor_private import at_trace_time
 from gemmery.runtime.torch_private import autocasting
 from gemmery.values.problem import Problem
@@ -177,4 +176,4 @@ def describe(module: Any) -> str:
     return "its experts' products run through gemmery, around its own gate"
 
 
-after_import(_INTERFACE, lambda: sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS.register(_NAME, forward))
+wrapt.register_post_import_hook(lambda moe: moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, forward), _INTERFACE)

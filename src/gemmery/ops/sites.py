@@ -58,8 +58,8 @@ def note(site: int, call: dispatch.Call, tensors: Sequence[Tensor]) -> None:
     """Of a call that nothing watches and that needs no gradient, with the tensors among its inputs."""
     if len(_thread.sites) >= _MOST_SITES:
         _thread.sites.clear()
-    if (state := _state(tensors)) and (check := tensor_check(*tensors)):
-        _thread.sites[site] = state, len(tensors), torch.is_grad_enabled(), check, call
+    if state := _state(tensors):
+        _thread.sites[site] = state, len(tensors), torch.is_grad_enabled(), tensor_check(*tensors), call
 
 
 def repeat(site: int, inputs: Inputs, tensors: Sequence[Any]) -> Any:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-
-from gemmery.runtime.imports import after_import
+import wrapt
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,7 +28,7 @@ def _optional() -> Iterator[None]:
 
 
 def when_loaded(install: Callable[[], None]) -> None:
-    after_import(_ENTRY, _optional()(install))
+    wrapt.register_post_import_hook(_optional()(lambda _: install()), _ENTRY)
 
 
 def at_trace_time(function: Function) -> Function:

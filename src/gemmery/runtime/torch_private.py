@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch
 # Who is watching a call.
 autocasting = torch._C._is_any_autocast_enabled
 transforming = torch._C._are_functorch_transforms_active
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_mode_count: Callable[[], Any] = torch._C._len_torch_dispatch_stack
 jit_tracing = torch._C._is_tracing
 FakeTensor = torch._subclasses.FakeTensor
 _dispatch_mode_at = torch._C._get_dispatch_stack_at
@@ -93,7 +93,7 @@ int_mm, scaled_mm, addmm_activation = torch._int_mm, torch._scaled_mm, torch._ad
 # Quicker ways to what a public function does.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only GPU builds have these two
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _TensorGuards = torch._C._dynamo.guards.TensorGuards
 _fp32_precision = torch._C._get_fp32_precision_getter
 

@@ -12,6 +12,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gemmery.runtime.messages import printable
 
@@ -31,9 +32,14 @@ _ARCHIVES = {
     b"BZh9": "compressed with bzip2; unpack it",
 }
 _TOO_LARGE = f"it holds more than {MOST_BYTES >> 30} GiB, which is the limit"
-# Bytes that are not valid Unicode are read as Windows-1252, in which Excel saves CSV.
-_AS_WINDOWS = "gemmery-cp1252"
-codecs.register_error(_AS_WINDOWS, lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    """For bytes that are not valid Unicode. Excel saves CSV in this code page."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("gemmery-cp1252", _as_windows_1252)
 
 
 def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
@@ -57,7 +63,7 @@ def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
         if head.startswith(mark):
             raise ValueError(f"it is {what}")
     codec = codecs.getincrementaldecoder(json.detect_encoding(head))
-    decoder = io.IncrementalNewlineDecoder(codec(_AS_WINDOWS), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codec("gemmery-cp1252"), translate=True)
     text = decoder.decode(head)
     if 20 * len(_CONTROL.findall(text, 0, 4096)) > len(text[:4096]):
         raise ValueError("it is not text")

@@ -9,18 +9,17 @@ import copy
 import functools
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import wrapt
 from torch import nn
 
 from gemmery.integration import classes, experts
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.integration.quantized.modules import MIXTRAL_NAMES, Holder, QuantizedExperts
 from gemmery.ops.quantized import checkpoints
-from gemmery.runtime.imports import after_import
 
 METHOD = "gemmery"  # as one of Transformers' quantizers
 _MODELS = "transformers.modeling_utils"
@@ -150,9 +149,7 @@ def _describing(save: Callable[..., Any]) -> Callable[..., Any]:
     return save_pretrained
 
 
-def _wrap_saving() -> None:
-    base = sys.modules[_MODELS].PreTrainedModel
+@wrapt.when_imported(_MODELS)
+def _wrap_saving(module: Any) -> None:
+    base = module.PreTrainedModel
     base.save_pretrained = _describing(base.save_pretrained)
-
-
-after_import(_MODELS, _wrap_saving)
