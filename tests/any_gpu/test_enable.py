@@ -160,7 +160,8 @@ def test_saved_compiled_code_imports_gemmery(tmp_path):
         f"import torch\ndef f(a, b): return a @ b\na, b = torch.ones(2, 32, 32, device='{DEVICE}').half()\n"
     )
     saved, script = str(tmp_path / "f.bin"), tmp_path / "save.py"
-    script.write_text(f"""import gemmery\n{start}with gemmery.enable():
+    script.write_text(f"""import gemmery\n{start}
+with gemmery.enable(), torch._dynamo.config.patch(enable_aot_compile=True):  # which PyTorch 2.11 needs
     torch.compile(f, fullgraph=True).aot_compile(((a, b), {{}})).save_compiled_function({saved!r})""")
     done = python(script, GEMMERY_BACKEND="own")
     assert done.returncode == 0, done.stderr
