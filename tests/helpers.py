@@ -83,6 +83,11 @@ def varied(plans, each=1):
     return [plan for group in groups.values() for plan in group[:each]]
 
 
+def gemm_source(steps):
+    """What the GEMM of one of Hopper's launch lists is compiled from."""
+    return max(steps, key=lambda step: step.shared_bytes).source
+
+
 def following(plan):
     return overridden(planner=lambda *_: plan)
 

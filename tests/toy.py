@@ -7,12 +7,12 @@ from gemmery.families import FAMILIES, sequence
 from gemmery.ops import operator
 from gemmery.ops.dense import Dense
 from gemmery.ops.operation import Settings, Signature
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.launches import rebound
+from gemmery.values.problem import GatedGemm, Problem
 from gemmery.values.space import Space
 
 NAME = "toy"
 missing, unrivalled, work, floors = sequence.missing, sequence.unrivalled, sequence.work, sequence.floors
-kernel, compile = sequence.kernel, sequence.compile
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def accepts(problem, gpu):
 
 def children(problem, gpu):
     sizes = problem.batch, problem.m, problem.n, problem.k
-    return [Gemm.of(*sizes, problem.operands, precision=problem.precision)]
+    return [GatedGemm.of(*sizes, problem.operands | {"b2": problem.b}, precision=problem.precision)]
 
 
 def space(problem, gpu):
@@ -34,7 +34,7 @@ def space(problem, gpu):
 
 
 def build(problem, gpu, config, product):
-    return lambda tensors, *scalars: (product(tensors, *scalars), tensors[2].square_())
+    return rebound(product, {"b2": "b"})
 
 
 @operator.register

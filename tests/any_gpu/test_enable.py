@@ -11,8 +11,8 @@ from helpers import DEVICE, assert_product, python, random
 import gemmery
 from gemmery import planner
 from gemmery.integration import enable
+from gemmery.ops import dispatch
 from gemmery.ops.options import overridden
-from gemmery.planner import stored
 
 M, N, K = (136, 200, 264) if DEVICE == "cuda" else (6, 10, 8)
 
@@ -20,14 +20,14 @@ M, N, K = (136, 200, 264) if DEVICE == "cuda" else (6, 10, 8)
 @pytest.fixture
 def launches(monkeypatch):
     """The problems that gemmery's own kernels are launched for."""
-    seen, build = [], planner.Plan.build
+    seen, prepare = [], dispatch.Choice.prepare
 
-    def watched(plan, problem, gpu):
-        launch = build(plan, problem, gpu)
-        return lambda *args: (seen.append(problem), launch(*args))
+    def watched(choice):
+        call = prepare(choice)
+        return lambda *args: seen.append(choice.description.problem) or call(*args)
 
-    monkeypatch.setattr(planner.Plan, "build", watched)
-    monkeypatch.setattr(stored, "generation", object())  # so that every thread prepares its calls anew
+    monkeypatch.setattr(dispatch.Choice, "prepare", watched)
+    monkeypatch.setattr(dispatch, "calls", {})
     return seen
 
 

@@ -72,17 +72,19 @@ def test_rows_that_were_padded_for_the_vendor_are_not():
 
 
 def test_a_site_keeps_its_launch_only_while_alignment_and_options_stay(monkeypatch):
-    memory, weight, keys, key_of = random(8 * 16 + 1), random(8, 16), [], dispatch.key_of
+    memory, weight, prepared, prepare = random(8 * 16 + 1), random(8, 16), [], dispatch.prepare
+    monkeypatch.setattr(dispatch, "calls", {})
     aligned, shifted = memory[:-1].view(8, 16), memory[1:].view(8, 16)
-    monkeypatch.setattr(dispatch, "key_of", lambda *args: keys.append(args) or key_of(*args))
+    monkeypatch.setattr(dispatch, "prepare", lambda x: prepared.append(x) or prepare(x))
     compiled = torch.compile(gemmery.linear, fullgraph=True)
     compiled(aligned, weight)
-    keys.clear()
+    prepared.clear()
     close(compiled(aligned, weight), aligned @ weight.T)
-    assert not keys
+    assert not prepared
     close(compiled(shifted, weight), shifted @ weight.T)
+    assert len(prepared) == 1
     with overridden(backend="vendor"):
-        assert torch.equal(compiled(aligned, weight), F.linear(aligned, weight)) and keys
+        assert torch.equal(compiled(aligned, weight), F.linear(aligned, weight)) and len(prepared) == 2
 
 
 def test_widened_operands_are_multiplied_as_they_were():
@@ -191,7 +193,7 @@ model, x = torch.nn.Sequential(torch.nn.Linear(16, 8)).to("{DEVICE}"), torch.one
 with torch.no_grad():
     for _ in range(2):
         torch.testing.assert_close(torch.compile(model)(x), x @ model[0].weight.T + model[0].bias)
-        print(len(dispatch.thread.calls), counters["inductor"]["fxgraph_cache_hit"])
+        print(len(dispatch.calls), counters["inductor"]["fxgraph_cache_hit"])
         gemmery.accelerate(model)"""
     runs = [python("-c", script, GEMMERY_BACKEND="own", TORCHINDUCTOR_CACHE_DIR=tmp_path) for _ in range(2)]
     assert [run.stdout.split() for run in runs] == [["0", "0", "1", "0"], ["0", "1", "1", "2"]], runs

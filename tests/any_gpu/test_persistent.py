@@ -7,7 +7,7 @@ from helpers import DEVICE, assert_product, following, plans_for, random
 import gemmery
 from gemmery.bench.cases import LAYOUTS
 from gemmery.families.portable import tiling
-from gemmery.runtime import triton_launcher
+from gemmery.runtime.triton_kernel import Call
 
 if DEVICE == "cuda" and (torch.version.hip or torch.cuda.get_device_capability()[0] not in (9, 10, 11)):
     pytest.skip("this GPU does not use that kernel", allow_module_level=True)
@@ -18,8 +18,8 @@ def calls(monkeypatch):
     """Those that get built. The interpreter passes for a Hopper."""
     if DEVICE == "cpu":
         monkeypatch.setattr(tiling, "_has_tma", lambda _: True)
-    found, bind = [], triton_launcher.bind
-    monkeypatch.setattr(triton_launcher, "bind", lambda call, gpu: (found.append(call), bind(call, gpu))[1])
+    found, on = [], Call.on
+    monkeypatch.setattr(Call, "on", lambda call, *places: found.append(call) or on(call, *places))
     return found
 
 

@@ -15,7 +15,7 @@ from gemmery.families.portable.calls import calls
 from gemmery.families.portable.kernels import tile_coordinate
 from gemmery.families.portable.tiling import Tiling
 from gemmery.ops.dispatch import gpu_for
-from gemmery.runtime import triton_launcher
+from gemmery.runtime import replay
 from gemmery.runtime.triton_kernel import size_types
 from gemmery.values.gpu import known_gpus
 
@@ -37,7 +37,7 @@ def test_every_partial_of_a_deep_product_is_added(k):
         if name == "i32"
     )
     out = torch.zeros(1, dtype=torch.bfloat16, device=DEVICE)
-    triton_launcher.bind(adder, gpu)((out, out, out, torch.ones(64, device=DEVICE)), 1, 0)
+    replay.bind_triton(adder, gpu)((out, out, out, torch.ones(64, device=DEVICE)), 1, 0)
     assert out.item() == 64
 
 

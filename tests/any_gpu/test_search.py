@@ -111,10 +111,7 @@ def test_plans_that_hang_crash_or_are_wrong_are_set_aside(monkeypatch):
 
 
 def test_only_wanted_kernels_are_compiled_and_a_compilers_failure_spares_the_others(monkeypatch):
-    one_each = {
-        (plan.family, FAMILIES[plan.family].kernel(PROBLEM, GPU, plan.config)): plan
-        for plan in planner.ranking(PROBLEM, GPU)
-    }
+    one_each = {plan.kernels(PROBLEM, GPU): plan for plan in planner.ranking(PROBLEM, GPU)}
     reasons = "crashes", "is refused", "is sound", "is pruned"
     plans = [replace(plan, reason=reason) for plan, reason in zip(one_each.values(), reasons, strict=False)]
     monkeypatch.setattr(planner.Plan, "compile", faults.compile)

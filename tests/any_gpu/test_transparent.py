@@ -158,7 +158,7 @@ def test_auto_leaves_a_product_whose_workspace_does_not_fit(monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(dispatch.thread, "calls", {})
+    monkeypatch.setattr(dispatch, "calls", {})
     monkeypatch.setattr(dispatch.Choice, "prepare", lambda _: full)
     a, out = random(8, 8), random(8, 8)
     with gemmery.options(backend="auto"):
@@ -221,6 +221,6 @@ def test_a_layer_that_has_been_repeating_one_call_notices(change, monkeypatch):
     with torch.no_grad():
         fast(x), fast(x)
         with monkeypatch.context() as patch:
-            patch.delattr(dispatch, "key_of")  # a repeat needs none
+            patch.delattr(dispatch, "prepare")  # a repeat needs none
             close(fast(x), plain(x))
         close(change(fast, x), change(plain, x))

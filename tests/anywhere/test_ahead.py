@@ -14,7 +14,6 @@ from helpers import DEVICE, H100, python
 
 import gemmery
 from gemmery.bench.cases import Case, benchmarks
-from gemmery.families import FAMILIES
 from gemmery.integration import ahead as models
 from gemmery.planner import ahead, own_plan
 from gemmery.runtime import background, cache, interpreter
@@ -131,7 +130,7 @@ def test_any_operations_layer_can_be_resized(op):
 @pytest.mark.parametrize("op, n, k", [("matmul", 1536, 5120), ("gated_linear", 9728, 2560)])
 def test_a_layers_few_kernels_serve_any_m(op, n, k):
     def kernel(plan, problem):
-        return FAMILIES[plan.family].kernel(problem, H100, plan.config)
+        return plan.kernels(problem, H100)
 
     pytest.importorskip("cuda.bindings")
     layer = Case.parse(f"{op} bf16 nt 1x{n}x{k}").problem

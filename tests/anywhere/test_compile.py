@@ -37,6 +37,10 @@ def assert_compiles_cleanly(kernel):
     assert not re.search("warning|serialized|ignored", log), log
 
 
+def kernel_of(problem, gpu, config):
+    return source.gemm(*hopper.as_launched(problem, gpu, config))
+
+
 def kernels_of(line):
     problem = Case.parse(line).problem
     return list(
@@ -78,7 +82,7 @@ def test_a_triangle(tile):
     problem = Gram.like(Case.parse("matmul bf16 nt 2048x2048x4096").problem)
     names = "warpgroups", "width", "cluster_k"
     config = next(x for x in hopper.space(problem, H100) if tuple(map(x.get, names)) == tile)
-    assert_compiles_cleanly(hopper.kernel(problem, H100, config))
+    assert_compiles_cleanly(kernel_of(problem, H100, config))
 
 
 @pytest.mark.parametrize("kind", [ExponentialGemm, CountedRowsGemm, CountedKGemm])
@@ -91,7 +95,7 @@ def test_the_products_of_a_sorted_loss(kind):
     }[kind]
     problem = loss_sorted.problem_of(kind, tensors)
     assert list(problem.operands) == list(tensors)
-    assert_compiles_cleanly(hopper.kernel(problem, H100, planner.own_plan(problem, H100).config))
+    assert_compiles_cleanly(kernel_of(problem, H100, planner.own_plan(problem, H100).config))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +110,7 @@ def test_the_products_of_a_sorted_loss(kind):
 def test_the_products_of_training(kind, epilogue):
     call = OPERATIONS[kind].example(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue))
     problem = call.describe(Options("own")).problem
-    assert_compiles_cleanly(hopper.kernel(problem, H100, hopper.space(problem, H100)[0]))
+    assert_compiles_cleanly(kernel_of(problem, H100, hopper.space(problem, H100)[0]))
 
 
 def test_a_compilation_error_shows_the_compilers_words():
@@ -125,7 +129,7 @@ def test_a_compilation_error_shows_the_compilers_words():
 )
 def test_a_struct_that_the_host_lays_out_differently_does_not_compile(fields):
     problem = Case.parse("matmul bf16 nt 64").problem
-    kernel = hopper.kernel(problem, H100, hopper.space(problem, H100)[0])
+    kernel = kernel_of(problem, H100, hopper.space(problem, H100)[0])
     wrong = kernel._replace(host_layouts="\n".join(layout_checks(struct("Divisor", **fields))))
     with pytest.raises(RuntimeError, match="the host has another Divisor"):
         wrong.cubin()
@@ -181,7 +185,6 @@ def test_no_operand_is_packed_that_tma_can_read():
 TRITON = """
 import sys
 from gemmery import planner
-from gemmery.families import FAMILIES
 from gemmery.bench.cases import Case
 from gemmery.bench.inspection import parse_target
 
@@ -189,7 +192,7 @@ gpu = parse_target(sys.argv[1])
 for line in sys.argv[2:]:
     problem = Case.parse(line).problem
     plan = planner.own_plan(problem, gpu, only="elementwise" if "axpy" in line else "portable")
-    binaries = FAMILIES[plan.family].compile(plan.applied_to(problem), gpu, plan.config)
+    binaries = plan.compile(problem, gpu)
     assert binaries and all(binary.code.startswith(b"\\x7fELF") for binary in binaries), line
 """
 
@@ -248,7 +251,7 @@ print(*(binary.name for binary in planner.own_plan(problem, gpu).compile(problem
     ("arch", "line", "kernels"),
     [
         ("sm_90", "matmul complex64 nn 2048", "gemm pack"),
-        ("sm_90", "gemm complex128/ozaki tn 2048", "gemm split split combine copy copy"),
+        ("sm_90", "gemm complex128/ozaki tn 2048", "gemm copy copy split split combine"),
     ],
 )
 def test_complex_and_ozaki_plans(arch, line, kernels):

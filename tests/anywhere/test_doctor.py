@@ -5,8 +5,9 @@ from helpers import H100, python
 
 from gemmery.bench import doctor
 from gemmery.families import FAMILIES
-from gemmery.ops.dispatch import thread
+from gemmery.ops import dispatch
 from gemmery.runtime import triton_kernel
+from gemmery.values.launches import Workspace, rebound
 
 
 def checks(out):
@@ -35,8 +36,11 @@ def test_every_family_has_a_check_on_hopper():
 
 
 def test_a_wrong_kernel_fails(command, monkeypatch):
-    monkeypatch.setattr(thread, "calls", {})
-    monkeypatch.setattr(FAMILIES["portable"], "build", lambda *_: lambda tensors, *_: tensors[2].fill_(1))
+    monkeypatch.setattr(dispatch, "calls", {})
+    build = FAMILIES["portable"].build
+    monkeypatch.setattr(
+        FAMILIES["portable"], "build", lambda *args: rebound(build(*args), {"a": Workspace(1 << 26)})
+    )
     status, out, _ = command("doctor")
     assert status == 1 and "portable is wrong" in out and "GEMMERY_BACKEND=vendor" in out
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import H100, python
+from helpers import H100, gemm_source, python
 
 from gemmery import planner
 from gemmery.bench.cases import Case
@@ -39,7 +39,7 @@ def test_default_plans_do_not_spill(arch, lines, tmp_path):
 @pytest.mark.skipif(grouped.missing(H100) is not None, reason="needs NVRTC")
 def test_hoppers_gathering_kernel_neither_spills_nor_serialises():
     problem = Case.parse("moe bf16 nt 128x4096x768x2048").problem.products[0]
-    found = grouped.kernel(problem, H100, planner.own_plan(problem, H100).config)
+    found = gemm_source(planner.own_plan(problem, H100).launches(problem, H100))
     _, log = nvrtc.run(found.main, found.files, (*nvrtc.flags(source.ARCH), "--ptxas-options=-v"))
     assert " 0 bytes spill stores" in log and "serialized" not in log and "warning" not in log, log
 

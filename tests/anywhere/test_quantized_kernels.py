@@ -1,7 +1,7 @@
 """The kernels for quantized products compile, and fit their GPUs."""
 
 import pytest
-from helpers import H100
+from helpers import H100, gemm_source
 
 from gemmery import planner
 from gemmery.bench.cases import Case
@@ -29,7 +29,7 @@ def problem(scheme, m, dtype="bfloat16", **settings):
 def test_the_hopper_kernel_neither_spills_nor_serialises(given):
     plan = planner.own_plan(given, H100)
     assert plan.family == quantized.NAME
-    files = source.files(quantized.kernel(given, H100, plan.config))
+    files = source.files(gemm_source(plan.launches(given, H100)).config)
     _, log = nvrtc.run("quantized.cu", files, (*nvrtc.flags("sm_90a"), "--ptxas-options=-v"))
     assert " 0 bytes spill stores" in log
     assert "serialized" not in log

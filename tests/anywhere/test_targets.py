@@ -25,6 +25,7 @@ from gemmery.runtime.triton_kernel import Descriptor
 from gemmery.search.bound import lower_bound
 from gemmery.values import mfma
 from gemmery.values.gpu import identify, known_gpus
+from gemmery.values.launches import Address
 from gemmery.values.target import TARGETS, matrix_instructions
 
 pytest.importorskip("triton")
@@ -122,7 +123,7 @@ from gemmery.values.target import TARGETS
 for arch, line in (word.split(" ", 1) for word in sys.argv[1:]):
     gpu, problem = parse_target(arch), Case.parse(line).problem
     plan = planner.own_plan(problem, gpu)
-    for binary in FAMILIES[plan.family].compile(plan.applied_to(problem), gpu, plan.config):
+    for binary in plan.compile(problem, gpu):
         found = listing.read(binary)
         ours = min(TARGETS[arch].resident_blocks(4, found.registers, 0).values())
         assert ours == int(re.search(r"; Occupancy: (\\d+)", binary.assembly)[1]), (arch, line)
@@ -286,16 +287,13 @@ def test_a_client_of_mps_has_a_part_of_the_gpu_under_another_name():
 )
 def test_blackwell_gets_the_workaround_for_small_tensor_maps(target, rows, cleared, monkeypatch):
     driver = pytest.importorskip("gemmery.runtime.driver")
-    maps = driver.Parameters([128] * 2)
-
-    def encode(pointer):
-        maps.memory[128:] = b"\xff" * 128
-
-    monkeypatch.setattr(driver, "tensor_map", lambda *_: encode)
     descriptor = Descriptor(0, (1, rows, 64), (rows * 72, 72, 1), (1, 64, 64))
     layout = {"elem_size": 2, "block_size": descriptor.box, "swizzle": 3}
-    triton_launcher._tensor_map(descriptor, layout, maps, 1, parse_target(target))(4096)
-    assert int.from_bytes(maps.memory[128:], "little") == 2**1024 - 1 - (cleared << 85)
+    found = triton_launcher._tensor_map(descriptor, Address("a"), layout, parse_target(target))
+    parameters = driver.Parameters(bytes(8), b"\xff" * 128)
+    monkeypatch.setattr(driver.Descriptor, "_encode", lambda *_: None)
+    driver.Descriptor(found, parameters, 64).point_at(4096)
+    assert int.from_bytes(parameters.memory[64:], "little") == 2**1024 - 1 - (cleared << 85)
 
 
 @pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")

@@ -2,20 +2,22 @@
 
 import itertools
 
+import pytest
 import torch
 from helpers import H100
 
+import gemmery
 from gemmery.families import hopper
 from gemmery.families.hopper.tiling import Grid
 from gemmery.ops import dispatch
 from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import current_options
-from gemmery.values.gram import Gram
 
 
 def gram_of(a, b, **settings):
     call = Operation.of(Settings("gemm", **settings), (a, b))
-    return Gram.like(call.describe(current_options()).problem) if call.mirrored else None
+    call.aliased = True
+    return call.special_case(call.describe(current_options()).problem)
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -32,21 +34,18 @@ def test_operands_that_only_share_their_first_element_are_no_gram():
     assert not gram_of(x, x.T, activation="relu")
 
 
+@pytest.mark.skipif(hopper.missing(H100) is not None, reason="needs NVRTC")
 def test_each_call_compares_its_own_addresses(monkeypatch):
-    class Triangle:
-        def prepare(self):
-            return lambda *_: "triangle"
-
-    monkeypatch.setattr(dispatch, "choose_gram", lambda _: Triangle())
+    monkeypatch.setattr(dispatch, "calls", {})
+    monkeypatch.setattr(dispatch, "gpu_for", lambda *_: H100)
+    monkeypatch.setattr(dispatch.Choice, "prepare", lambda x: lambda *_: "symmetric" in x.plan.reason)
     x, y = torch.empty(2, 512, 8, dtype=torch.bfloat16)
-    call = dispatch.prepare(Operation.of(Settings("matmul"), (x, x.T)), lambda _: lambda *_: "whole")
-    found = [call((a, b.T), None, 1, 1) for a, b in ((x, x), (x, y), (y, y))]
-    assert found == ["triangle", "whole", "triangle"]
+    assert [gemmery.matmul(a, b.T) for a, b in ((x, x), (x, y), (y, y))] == [True, False, True]
 
 
 def test_the_tiles_are_those_that_reach_the_lower_triangle():
     x = blank(3, 1100, 512)
-    problem = gram_of(x, x.mT)
+    problem, _ = gram_of(x, x.mT)
     space = hopper.space(problem, H100)
     for config, tiles in zip(space, Grid(problem, H100, space.columns).tiles, strict=True):
         height, width = 64 * config["warpgroups"] * config["cluster_m"], config["width"] * config["cluster_n"]

@@ -18,7 +18,7 @@ from gemmery.values.operand import Operand
 def one_for_each_kernel(problem):
     gpu = device.gpu_of(device.default())
     plans = [plan for plan in planner.ranking(problem, gpu) if plan.family == hopper.NAME]
-    return {hopper.kernel(problem, gpu, plan.config): plan for plan in reversed(plans)}.values(), gpu
+    return {plan.kernels(problem, gpu): plan for plan in reversed(plans)}.values(), gpu
 
 
 def test_residues_are_exact_up_to_the_deepest_sums():

@@ -22,7 +22,7 @@ from gemmery.ops.operation import Operation, Settings
 )
 def test_every_way_to_cover_the_triangle(shape, transposed, dtype):
     x = random(*shape, dtype=dtype, transposed=transposed)
-    choice, exact = dispatch.choose_gram(Operation.of(Settings("matmul"), (x, x.mT))), exact_product(x, x.mT)
+    choice, exact = dispatch.choose(Operation.of(Settings("matmul"), (x, x.mT))), exact_product(x, x.mT)
     # The narrowest tiles cross the diagonal most often, and these widths are no whole chunks.
     plans = [
         plan

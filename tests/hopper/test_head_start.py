@@ -41,7 +41,7 @@ def launch_foreign(name, blocks, threads, *values):
     from gemmery.runtime import driver
 
     kernel = driver.load(nvrtc.cubin("foreign.cu", {"foreign.cu": FOREIGN}, "sm_90a"), name)
-    parameters, stream = driver.Parameters.holding(*values), torch.cuda.current_stream().cuda_stream
+    parameters, stream = driver.Parameters(*values), torch.cuda.current_stream().cuda_stream
     shape = blocks, 1, 1, threads, 1, 1
     driver.checked(cuda.cuLaunchKernel(int(kernel), *shape, 0, stream, ctypes.addressof(parameters.table), 0))
 

@@ -6,7 +6,6 @@ import torch
 from gemmery import planner
 from gemmery.bench import inspection
 from gemmery.bench.cases import Case
-from gemmery.families import FAMILIES
 
 
 @pytest.mark.parametrize("family", ["hopper", "portable"])
@@ -19,7 +18,7 @@ def test_registers_spills_and_occupancy(line, family):
     torch.zeros(1, device="cuda")  # a context
     case, gpu = Case.parse(f"matmul {line}"), inspection.parse_target(None)
     report, plan = inspection.kernels(case, gpu, family), planner.own_plan(case.problem, gpu, family)
-    binaries = FAMILIES[family].compile(plan.applied_to(case.problem), gpu, plan.config)
+    binaries = plan.compile(case.problem, gpu)
     for kernel, binary in zip((report, *report["other_kernels"]), binaries, strict=True):
         function = cuda.cuKernelGetFunction(driver.load(binary.code, binary.name))[1]
         names = cuda.CUfunction_attribute

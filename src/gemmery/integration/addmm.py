@@ -12,7 +12,7 @@ from gemmery.ops import operator, training
 from gemmery.ops.dense import laid_out_like
 from gemmery.ops.operation import Settings
 from gemmery.ops.options import Using, current_options
-from gemmery.runtime import planes, torch_private
+from gemmery.runtime import torch_private
 
 _MATMUL, _GEMM = Settings("matmul"), Settings("gemm")
 
@@ -32,9 +32,8 @@ class _Addmm(torch.autograd.Function):
         ctx.order = -1 if bias is None else 1  # `mm` saves its second operand first, and `addmm` its first
         ctx.save_for_backward(*saved[:: ctx.order], *pres)
         ctx.options, ctx.like_b, ctx.activation = current_options(), b.stride(-1), activation
-        with torch_private.no_autocast(), planes.SharedPlanes() as shared:
+        with torch_private.no_autocast():
             y = operator.run(_GEMM, (a, b) if bias is None else (a, b, None, None, None, None, bias))
-        shared.leave_in(ctx, saved)
         return y if y._base is None else y.detach()  # a view could not be changed in place
 
     @staticmethod
@@ -48,7 +47,7 @@ class _Addmm(torch.autograd.Function):
             b_grad = None if a is None else laid_out_like(ctx.like_b, a, grad, _multiply)
             return grad if ctx.needs_input_grad[0] else None, a_grad, b_grad, None, *pre_grads
 
-        with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+        with Using(ctx.options), torch_private.no_autocast():
             return tuple(torch_private.for_each_gradient(gradients, grad))
 
 

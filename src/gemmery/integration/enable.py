@@ -3,6 +3,7 @@
 That is below autograd, autocast, tensor subclasses and dispatch modes, which therefore see no change.
 """
 
+import functools
 import sys
 import threading
 import traceback
@@ -16,78 +17,34 @@ from torch import Tensor
 from gemmery.integration import inductor
 from gemmery.integration.aten import TRANSLATORS, Translation
 from gemmery.ops import dispatch
-from gemmery.ops.operation import Operation
+from gemmery.ops.operation import Inputs, Operation, Settings
 from gemmery.ops.options import current_options
-from gemmery.planner import VENDOR, policy
+from gemmery.planner import VENDOR
 from gemmery.runtime import device as devices
-from gemmery.runtime import interpreter, planes, torch_private
+from gemmery.runtime import interpreter
 
-_PRODUCT_NODES = frozenset(f"{name}Backward0" for name in ("Mm", "Addmm", "Bmm", "Baddbmm"))
 _lock = threading.Lock()
 _claims: set["_Claim"] = set()  # one for each `enable` since the last `disable` whose block has not ended
 _installed: dict[str, "_Kernels"] = {}  # by dispatch key
 _removed: list[Any] = []  # the last kernels to go, kept alive for a thread that was just entering one
 
 
-def _to_pytorch(*_: object) -> None:
-    """The prepared call of a product that gemmery leaves."""
-
-
-def _sharing_gradient(call: dispatch.Call) -> dispatch.Call:
-    """The backward node of a product makes two calls, and both read its gradient."""
-
-    def sharing(*args: Any) -> Any:
-        node = torch_private.backward_node()
-        if (
-            node is None
-            or node.name() not in _PRODUCT_NODES
-            or not all(x for x, _ in node.next_functions[-2:])
-        ):
-            return call(*args)
-        waiting = planes.waiting()
-        first, shared = waiting.pop(_PRODUCT_NODES, (None, None))
-        if first is not node:
-            shared = planes.SharedPlanes()
-            waiting[_PRODUCT_NODES] = node, shared
-        with shared:
-            return call(*args)
-
-    return sharing
-
-
-def _own_or_left(operation: Operation) -> dispatch.Call:
-    choice = dispatch.choose(operation)
-    if choice.plan.family != VENDOR:
-        return _sharing_gradient(choice.prepare()) if choice.plan.precision == "bf16x6" else choice.prepare()
-    return dispatch.observer.chosen(choice, _to_pytorch) if dispatch.observer else _to_pytorch
-
-
-def _prepare(found: Translation, out: Tensor | None) -> dispatch.Call:
-    if not dispatch.may_run_own(found.inputs[0].device, current_options()) and not dispatch.observer:
-        return _to_pytorch
+def _prepare(settings: Settings, inputs: Inputs, out: Tensor | None) -> dispatch.Call:
+    observer = dispatch.observer
+    if not (observer or dispatch.may_run_own(inputs[0].device, current_options())):
+        return dispatch.declined
     try:
-        operation = Operation.of(found.settings, found.inputs, out)
+        operation = Operation.of(settings, inputs, out)
     except (TypeError, ValueError) as refusal:  # PyTorch will run it, resize `out`, or raise in its own words
-        return (
-            dispatch.observer.refused(found.inputs, refusal, _to_pytorch)
-            if dispatch.observer
-            else _to_pytorch
-        )
-    return dispatch.prepare(operation, _own_or_left)
+        return observer.refused(inputs, refusal, dispatch.declined) if observer else dispatch.declined
+    if (choice := dispatch.choose(operation)).plan.family != VENDOR:
+        return choice.prepare()
+    return observer.chosen(choice, dispatch.declined) if observer else dispatch.declined
 
 
-def _run(found: Translation, out: Tensor | None) -> Tensor | None:
-    settings, inputs, alpha, beta = found
-    if (key := dispatch.key_of((settings,), inputs, out)) is None:
-        return None
-    call = dispatch.thread.calls.get(key) or dispatch.remember(key, _prepare(found, out))
-    try:
-        return call(inputs, out, alpha, beta)
-    except torch.OutOfMemoryError:
-        options = current_options()
-        if not policy.may_retreat(options.backend, options.batch_invariant):
-            raise
-        return dispatch.remember(key, _to_pytorch)()
+@functools.cache
+def _offer(settings: Settings) -> dispatch.Offer:
+    return functools.partial(_prepare, settings)
 
 
 def _kernel(
@@ -99,11 +56,12 @@ def _kernel(
             scalars = dict(kwargs)
             out = scalars.pop("out")
         if _claims and (found := translate(*args, **scalars)):
+            settings, inputs, alpha, beta = found
             if torch.is_grad_enabled():  # autograd has done its part by now
                 with torch.set_grad_enabled(False):
-                    result = _run(found, out)
+                    result = dispatch.run(_offer(settings), inputs, out, alpha, beta)
             else:
-                result = _run(found, out)
+                result = dispatch.run(_offer(settings), inputs, out, alpha, beta)
             if result is not None:
                 return result
         return original.call_boxed(keys, *args, **kwargs)

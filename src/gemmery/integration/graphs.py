@@ -173,10 +173,6 @@ def share_memory(a: Node, b: Node) -> bool:
     return value(a).untyped_storage() is value(b).untyped_storage()
 
 
-def is_backward(graph: Graph) -> bool:
-    return any(node.name.startswith("tangents_") for node in graph.find_nodes(op="placeholder"))
-
-
 def path_from_input(node: Node) -> list[Node] | None:
     """The views and casts that lead to the node from an input of the graph, such as a weight."""
     if node.op in ("placeholder", "get_attr"):

@@ -36,11 +36,11 @@ def take_this_graph(open_blocks: str) -> bool:
 def _while_enabled(run: dispatch.Runner) -> dispatch.Runner:
     """Code that was compiled under `enable` may run after `disable`."""
 
-    def checked(*args: Any) -> Any:
+    def checked(*args: Any, **named: Any) -> Any:
         if _every_graph:
-            return run(*args)
+            return run(*args, **named)
         with overridden(backend=VENDOR):
-            return run(*args)
+            return run(*args, **named)
 
     return checked
 

@@ -1,5 +1,6 @@
 """Layers that call gemmery. Whenever it would not win, or someone is watching, they are the plain layers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor, nn
 from gemmery.integration import inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.classes import Shortcut
-from gemmery.ops import dispatch, operator, options, sites, training
+from gemmery.ops import dispatch, operator, options, training
 from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
-from gemmery.ops.operation import Inputs, Settings
+from gemmery.ops.operation import Inputs, Operation, Settings
 from gemmery.ops.options import check_choice, current_options
 from gemmery.planner import policy
 from gemmery.runtime import torch_private
@@ -86,15 +87,13 @@ class Projection(Shortcut):
         if torch.compiler.is_dynamo_compiling():
             return project(self, x)
         weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
-        if torch.is_grad_enabled() and _trains_as_it_is(x, weight):
+        learning = torch.is_grad_enabled()
+        if learning and _trains_as_it_is(x, weight):
             return None
-        if self.by_columns:
-            y = None
-        elif bias is None:
-            y = sites.repeat(id(self), (x, weight), (x, weight))
-        else:
-            y = sites.repeat(id(self), (x, weight, None, None, None, None, bias), (x, weight, bias))
-        return project(self, x) if y is None else y
+        if self.by_columns or autocasting() or operator.watched() or (learning and _learn([x, weight, bias])):
+            return project(self, x)
+        inputs = (x, weight) if bias is None else (x, weight, None, None, None, None, bias)
+        return dispatch.run(_PLAIN_OFFER, inputs, None, 1, 1)
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:
         return project(self, x, activation, up)
@@ -171,6 +170,26 @@ def _operands(tensors: list[Any], gated: bool, by_columns: bool) -> list[Any] | 
     return cast if cast and _multipliable(cast, gated, by_columns) else None
 
 
+@functools.cache
+def _offer(settings: Settings) -> dispatch.Offer:
+    """For layers with a row of weights for each output. Only a call's first time pays for the checks."""
+
+    def prepare(inputs: Inputs, _: object) -> dispatch.Call:
+        tensors, gated = (
+            [*inputs[:2], inputs[-1] if inputs[2:] else None],
+            settings.function == "gated_linear",
+        )
+        sound = _are_ordinary(tensors) and _multipliable(tensors, gated, False)
+        if not (sound and may_run_own(inputs[0].device, current_options())):
+            return dispatch.declined
+        return dispatch.prepare(Operation.of(settings, inputs))
+
+    return prepare
+
+
+_PLAIN_OFFER = _offer(_LINEAR[None])
+
+
 def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -> Tensor | None:
     """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
     if (tensors := _tensors(layer, x, up)) is None:
@@ -178,20 +197,12 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     if _learn(tensors):
         return None if activation or up is not None else _trained_alone(tensors, layer.by_columns)
     gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
-    # A call that has run before has passed every check below.
     if not (indirect or by_columns):
         settings, inputs = _as_call(tensors, activation, gated, False)
-        if call := dispatch.prepared(settings, inputs):
-            if not (activation or gated):
-                sites.note(id(layer), call, [t for t in tensors if t is not None])
-            try:
-                return call(inputs, None, 1, 1)
-            except torch.OutOfMemoryError:
-                pass  # `run` knows how to retreat
-
+        return dispatch.run(_offer(settings), inputs, None, 1, 1)
     if not _are_ordinary(tensors) or (cast := _operands(tensors, gated, by_columns)) is None:
         return None
-    run = operator.run if indirect else dispatch.run
+    run: dispatch.Runner = operator.run if indirect else dispatch.run
     return run(*_as_call(cast, activation, gated, by_columns), None, 1, 1)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmery.integration import graphs, rewriting_float8, rewriting_planes, rewriting_quantized
+from gemmery.integration import graphs, rewriting_float8, rewriting_quantized
 from gemmery.integration.graphs import aten, value
 from gemmery.integration.matching import EPILOGUE_STEPS, SUM_STEPS, Match, Step, product_at
 from gemmery.integration.matching_training import Fusion, fusions_at
@@ -55,9 +55,8 @@ def _winning_plan(settings: Settings, inputs: dict[str, Node]) -> Plan | None:
         operation = BY_FUNCTION[settings.function](settings, blanks)
     except (TypeError, ValueError):
         return None
-    operation.device = device
-    gram = graphs.share_memory(inputs["a"], inputs["b"]) and dispatch.choose_gram(operation)
-    plan = (gram or dispatch.choose(operation)).plan
+    operation.device, operation.aliased = device, graphs.share_memory(inputs["a"], inputs["b"])
+    plan = dispatch.choose(operation).plan
     return None if plan.family == VENDOR else plan
 
 
@@ -247,7 +246,6 @@ def rewrite(graph: Graph) -> list[Node]:
     rewriter = _Rewriter(graph)
     with real_tensors():
         rewriter.run()
-        rewriting_planes.rewrite(graph, rewriter.added)
         rewriting_quantized.rewrite(graph)
         rewriting_float8.rewrite(graph)
     return rewriter.added

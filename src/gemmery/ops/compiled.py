@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmery.ops import dispatch, sites
-from gemmery.ops.operation import BY_FUNCTION, Inputs, Settings, dtype_name, unpack
-from gemmery.runtime import inductor_private, planes
+from gemmery.ops import dispatch
+from gemmery.ops.operation import BY_FUNCTION, Settings, dtype_name, unpack
+from gemmery.runtime import guards, inductor_private
 
 _NAME = "call_site"
 # By name, what a pass has put around a call. Cached code names these, so they must exist once gemmery does.
 WRAPPERS: dict[str, Callable[[dispatch.Runner], dispatch.Runner]] = {}
 WRAPPER = "gemmery wrapper"  # the key of such a name in a node's `meta`
-PAIR = "gemmery pair"  # likewise, of the arguments of `_paired`
 _static: "weakref.WeakKeyDictionary[torch.fx.Graph, bool]" = weakref.WeakKeyDictionary()
 
 
@@ -35,44 +34,25 @@ def _arguments(node: Any, *args: Any) -> tuple[list[Any], str] | None:
         return None
     given = [i for i, x in enumerate(inputs) if x is not None]
     named = settings._replace(out_dtype=settings.out_dtype and dtype_name(settings.out_dtype))  # type: ignore[arg-type]
-    # Where no size is a symbol, a site with a name of its own can keep its launch.
+    # Where no size is a symbol, a site with a name of its own needs a shorter guard.
     name = secrets.token_hex(8) if _is_static(node.graph) else None
-    fields = named, given, alpha, beta, node.meta.get(WRAPPER), name, *node.meta.get(PAIR, ())
+    fields = named, given, alpha, beta, node.meta.get(WRAPPER), name
     return [inputs[i] for i in given], json.dumps(fields)
-
-
-def _paired(run: dispatch.Runner, name: str, index: int, transposed: bool) -> dispatch.Runner:
-    """One of two calls that read an operand or its transpose. Inductor may order them either way."""
-
-    def sharing(settings: Settings, inputs: Inputs, *rest: Any) -> Any:
-        operand, waiting = inputs[index], planes.waiting()
-        # Inductor may give each call a copy, and the second one the memory of the first.
-        where = operand.data_ptr(), operand.stride()[:: -1 if transposed else 1]
-        first = waiting.pop(name, None)
-        with first[1] if first and first[0] == where else planes.SharedPlanes() as shared:
-            result = run(settings, inputs, *rest)
-        if first is None:
-            shared.keep(operand)
-            waiting[name] = where, shared
-        return result
-
-    return sharing
 
 
 @functools.cache
 def _site(text: str) -> Callable[[Sequence[Tensor]], Any]:
-    (function, out_dtype, *rest), given, alpha, beta, wrapper, name, *pair = json.loads(text)
+    (function, out_dtype, *rest), given, alpha, beta, wrapper, name = json.loads(text)
     settings = Settings(function, out_dtype and getattr(torch, out_dtype), *rest)
-    run = sites.fixed_runner() if name else dispatch.run
-    run = WRAPPERS[wrapper](run) if wrapper else run
-    run = _paired(run, *pair) if pair else run
+    run = WRAPPERS[wrapper](dispatch.run) if wrapper else dispatch.run
+    guard = guards.fixed() if name else guards.layout
     operator = getattr(torch.ops.gemmery, BY_FUNCTION[function].OPERATOR)
     places = [given.index(i) if i in given else None for i in range(given[-1] + 1)]
     absent = [None] * (len(BY_FUNCTION[function].INPUTS) - len(places))
 
     def call(tensors: Sequence[Tensor]) -> Any:
         inputs = tensors if len(tensors) == len(places) else [i if i is None else tensors[i] for i in places]
-        result = run(settings, inputs, None, alpha, beta)
+        result = run(settings, inputs, None, alpha, beta, guard=guard)
         return operator(*inputs, *absent, alpha, beta, *settings) if result is None else result
 
     return call

@@ -1,82 +1,68 @@
-"""The call path. A call seen before costs one dictionary lookup, one allocation and its launches."""
+"""The call path: guard, allocate, patch, launch. A call seen before costs one lookup and one replay."""
 
 import functools
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemmery.families import FAMILIES
+from gemmery.ops import planes
 from gemmery.ops.operation import Description, Inputs, Operation, Settings, Way
 from gemmery.ops.options import BACKENDS, Options, check_choice, current_options
 from gemmery.planner import VENDOR, Plan, ahead, policy, stored
 from gemmery.runtime import device as devices
-from gemmery.runtime import interpreter
+from gemmery.runtime import guards, interpreter
+from gemmery.runtime.guards import PLAIN_TYPES, Guard
+from gemmery.runtime.replay import Call, Program
 from gemmery.runtime.strides import span
-from gemmery.runtime.torch_private import tf32_allowed
-from gemmery.search.family import Launch, with_operands_swapped
+from gemmery.search.family import Splitting
 from gemmery.values.gpu import Gpu
-from gemmery.values.gram import Gram
-from gemmery.values.problem import Gemm
+from gemmery.values.launches import Steps
 
-Call = Callable[..., Any]  # takes the inputs, out and the scalars
 Runner = Callable[..., Any]  # such as `run`
+# Stands in for the settings of a caller that has PyTorch's way at hand. It prepares a call from the inputs
+# and `out`, and gives `declined` for one that the caller is to run itself.
+Offer = Callable[[Inputs, Tensor | None], Call]
 
-_MOST_CALLS = 8192  # prepared calls that a thread keeps; each takes a few kilobytes
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_COMPLEX = frozenset((torch.complex64, torch.complex128))
+_MOST_CALLS = 16384  # each takes up to a few kilobytes
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        # Prepared calls hold their kernel's parameters, so threads do not share them.
-        self.calls: dict[Any, Any] = {}
-
-
-thread = _Thread()
+calls: dict[Any, Any] = {}  # the prepared ones, which all threads share
 observer: Any = None  # wraps each call that is prepared, as the ledger of `gemmery run` does
 
 
-def key_of(settings: Any, inputs: Inputs, out: Tensor | None) -> tuple[Any, ...] | None:
+def key_of(settings: Any, inputs: Inputs, out: Tensor | None, guard: Guard = guards.layout) -> Hashable:
     """All that a call's plan depends on. None for tensors that are more than their memory."""
-    key: tuple[Any, ...] = (settings, current_options(), stored.generation)
-    if devices.partitioned:
-        key += (devices.current_sms(),)
-    x: Any
-    for x in inputs if out is None else (out, ..., *inputs):
-        if type(x) in PLAIN_TYPES:
-            if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
-                return None
-            try:
-                key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-            except RuntimeError:  # it is not dense
-                return None
-        elif x is None or x is ...:
-            key += (x,)
-        else:
-            return None
-    if (dtype := getattr(inputs[0], "dtype", None)) is torch.float32:
-        return *key, tf32_allowed()
-    if dtype in _COMPLEX:
-        return *key, tf32_allowed(), *(x is not None and x.is_conj() for x in (out, *inputs))
-    return key
+    sms = devices.partitioned and devices.current_sms()
+    return (layout := guard(inputs, out)) and (settings, layout, current_options(), stored.generation, sms)
 
 
 def remember(key: Any, call: Any) -> Any:
-    calls = thread.calls
     if len(calls) >= _MOST_CALLS:
-        del calls[next(iter(calls))]
+        calls.clear()
     calls[key] = call
     return call
 
 
-def run(settings: Settings, inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
-    """The result, or None wherever `key_of` gives that, as for a tensor that needs a gradient."""
-    if (key := key_of(settings, inputs, out)) is None:
+def declined(*_: object) -> None:
+    """The prepared call that leaves the work to its caller."""
+
+
+def run(
+    settings: Settings | Offer,
+    inputs: Inputs,
+    out: Tensor | None,
+    *scalars: float,
+    guard: Guard = guards.layout,
+) -> Any:
+    """The result. None for an offer that is declined, and wherever `key_of` gives that."""
+    if (key := key_of(settings, inputs, out, guard)) is None:
         return None
-    call = thread.calls.get(key) or remember(key, prepare(Operation.of(settings, inputs, out)))
+    if (call := calls.get(key)) is None:
+        call = settings(inputs, out) if callable(settings) else prepare(Operation.of(settings, inputs, out))
+        remember(key, call)
     try:
         return call(inputs, out, *scalars)
     except torch.OutOfMemoryError:
@@ -84,29 +70,26 @@ def run(settings: Settings, inputs: Inputs, out: Tensor | None, *scalars: float)
         if not policy.may_retreat(options.backend, options.batch_invariant):
             raise
     # PyTorch's kernels need no workspace. Later calls stay with them, since each failure empties its cache.
-    operation = Operation.of(settings, inputs, out)
-    call = vendor_call(operation, operation.pytorch(options))
+    if callable(settings):
+        call = declined
+    else:
+        call = vendor_call(operation := Operation.of(settings, inputs, out), operation.pytorch(options))
     result = call(inputs, out, *scalars)
     remember(key, call)
     return result
-
-
-def prepared(settings: Settings, inputs: Inputs, out: Tensor | None = None) -> Call | None:
-    """The call, if this thread has run it before."""
-    return thread.calls.get(key_of(settings, inputs, out))
 
 
 def runs_own(settings: Settings, inputs: Inputs) -> bool:
     """Whether the call is sound, and a kernel of gemmery's would run it."""
     with torch.no_grad():
         key = key_of((runs_own, settings), inputs, None)
-    if key is not None and key not in thread.calls:
+    if key is not None and key not in calls:
         try:
             operation = Operation.of(settings, inputs)
         except (TypeError, ValueError):
             return False
         remember(key, choose(operation).plan.family != VENDOR)
-    return thread.calls.get(key, False)
+    return calls.get(key, False)
 
 
 def gpu_for(device: torch.device, backend: str) -> Gpu | None:
@@ -150,14 +133,10 @@ class Choice(NamedTuple):
             return vendor_call(operation, way)
         if description.scattered:
             return _gathering_call(operation.hollow(), description.scattered)
-        problem, options = description.problem, current_options()
+        options = current_options()
         if not (options.planner or description.transposed):
-            ahead.notice(problem, gpu, options.backend)
-        with devices.selected(operation.device):
-            launch = plan.build(problem, gpu)
-        if description.transposed and isinstance(problem, Gemm):
-            launch = with_operands_swapped(problem.transposed(), launch)
-        call = _own_call(operation, launch)
+            ahead.notice(description.problem, gpu, options.backend)
+        call = _own_call(operation, description, plan, gpu)
         return observer.chosen(self, call) if observer else call
 
 
@@ -167,38 +146,18 @@ def choose(operation: Operation) -> Choice:
     way = operation.pytorch(options)
     if any(0 in shape for shape in operation.shapes):
         return Choice(operation, description, gpu, Plan(VENDOR, "the result is empty"), way)
+    if not (options.planner or description.scattered) and (
+        special := operation.special_case(description.problem)
+    ):
+        problem, reason = special
+        if (plan := policy.untuned(problem, gpu, options.backend)).family != VENDOR:
+            plan = replace(plan, reason=f"{reason} {plan.reason}")
+            return Choice(operation, Description(problem), gpu, plan, way)
     return Choice(operation, description, gpu, options.plan(description.problem, gpu, way.direct), way)
 
 
-def choose_gram(operation: Operation) -> Choice | None:
-    """One triangle, for a call whose operands start at one address, if a kernel of gemmery's is to run it."""
-    options = current_options()
-    if not operation.mirrored or options.planner or options.batch_invariant:
-        return None
-    gpu, description = gpu_for(operation.device, options.backend), operation.describe(options)
-    if description.scattered or (problem := Gram.like(description.problem)) is None:
-        return None
-    if (plan := policy.untuned(problem, gpu, options.backend)).family == VENDOR:
-        return None
-    plan = replace(plan, reason=f"the result is symmetric, and for one triangle {plan.reason}")
-    return Choice(operation, Description(problem), gpu, plan, operation.pytorch(options))
-
-
-def prepare(operation: Operation, usual: Callable[[Operation], Call] = lambda x: choose(x).prepare()) -> Call:
-    """A key holds no addresses, so the few calls that might be `x @ x.mT` compare theirs each time."""
-    if not operation.mirrored:
-        return usual(operation)
-    settings = operation.settings
-    calls: dict[bool, Call] = {}
-
-    def comparing(inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
-        same = inputs[0].data_ptr() == inputs[1].data_ptr()
-        if same not in calls:
-            now = Operation.of(settings, inputs, out)
-            calls[same] = gram.prepare() if same and (gram := choose_gram(now)) else usual(now)
-        return calls[same](inputs, out, *scalars)
-
-    return comparing
+def prepare(operation: Operation) -> Call:
+    return choose(operation).prepare()
 
 
 def vendor_call(operation: Operation, way: Way) -> Call:
@@ -232,26 +191,34 @@ def _gathering_call(operation: Operation, scattered: frozenset[str]) -> Call:
     return call
 
 
-def _own_call(operation: Operation, launch: Launch) -> Call:
-    device, settings = operation.device, operation.settings
-    allocate, *further = (devices.allocator(shape, operation.dtype, device) for shape in operation.shapes)
+def _own_call(operation: Operation, description: Description, plan: Plan, gpu: Gpu) -> Call:
+    problem, device, several = description.problem, operation.device, operation.SEVERAL
+    a, b, out, *rest = description.roles
+    inputs = [a, b, *(rest.pop(0) if role in operation.inputs else None for role in operation.INPUTS[2:])]
+    if operation.out is not None:
+        program = Program(plan.launches(problem, gpu), (), (out, *inputs), gpu, device)
+        return _writing_call(operation.settings, program.call(), _clash_test(operation, operation.out))
+    allocators = [devices.allocator(shape, operation.dtype, device) for shape in operation.shapes]
 
-    def allocating(inputs: Inputs, _: Tensor | None, *scalars: float) -> Tensor:
-        a, b, *rest = inputs
-        out = allocate()
-        launch((a, b, out, *[x for x in rest if x is not None]) if rest else (a, b, out), *scalars)
-        return out
+    def allocating(steps: Steps, *given: Hashable) -> Call:
+        return Program(steps, (out, *rest), (*given, *inputs), gpu, device).call(allocators, several)
 
-    def allocating_several(inputs: Inputs, _: Tensor | None, *scalars: float) -> tuple[Tensor, ...]:
-        a, b, *rest = inputs
-        out, others = allocate(), [allocate_other() for allocate_other in further]
-        launch((a, b, out, *[x for x in rest if x is not None], *others), *scalars)
-        return out, *others
+    call, family, solved = (
+        allocating(plan.launches(problem, gpu)),
+        FAMILIES[plan.family],
+        plan.applied_to(problem),
+    )
+    if not (isinstance(family, Splitting) and (split := family.planes(solved, gpu, plan.config))):
+        return call
 
-    if operation.out is None:
-        return devices.pinned_to(device, allocating_several if operation.SEVERAL else allocating)
-    clashes = _clash_test(operation, operation.out)
+    def on_planes(ready: frozenset[int]) -> Call:
+        steps = family.build_on_planes(solved, gpu, plan.config, [inputs[i] for i in ready])
+        return allocating(steps, *((role, "planes") for role in split))
 
+    return planes.sharing(call, {inputs.index(role): x for role, x in split.items()}, on_planes)
+
+
+def _writing_call(settings: Settings, launch: Call, clashes: Callable[[Inputs, Tensor], bool]) -> Call:
     def writing(inputs: Inputs, out: Any, *scalars: float) -> Tensor:
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(
@@ -259,11 +226,11 @@ def _own_call(operation: Operation, launch: Launch) -> Call:
             )
         if clashes(inputs, out):
             return out.copy_(run(settings, inputs, None, *scalars))
-        launch((*inputs[:2], out, *[x for x in inputs[2:] if x is not None]), *scalars)
+        launch((out, *inputs), None, *scalars)
         torch.autograd.graph.increment_version(out)
         return out
 
-    return devices.pinned_to(device, writing)
+    return writing
 
 
 def _clash_test(operation: Operation, like: Tensor) -> Callable[[Inputs, Tensor], bool]:

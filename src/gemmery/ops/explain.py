@@ -96,8 +96,7 @@ def explain(
         operation = Operation.of(Settings("moe", None, precision, "silu"), (a, b, down, experts, weights))
     else:
         raise ValueError("gemmery.explain: down and experts stand for moe, which takes no offs or out_dtype")
-    same = operation.mirrored and isinstance(b, Tensor) and a.data_ptr() == b.data_ptr()
-    choice = (same and dispatch.choose_gram(operation)) or dispatch.choose(operation)
+    choice = dispatch.choose(operation)
     problem, gpu, plan = choice.description.problem, choice.gpu, choice.plan
     own = plan.family != planner.VENDOR
     solved = [plan.applied_to(problem)] if own else planner.variants(problem)

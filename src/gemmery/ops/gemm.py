@@ -29,6 +29,7 @@ from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.operation import QuantizedOperation
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values import dtypes
+from gemmery.values.gram import Gram
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.quantized import BLOCK
 
@@ -198,14 +199,11 @@ class GemmOperation(Dense):
             return found._replace(problem=p.transposed(), transposed=True)
         return found
 
-    @property
-    def mirrored(self) -> bool:
-        a, b = self.oriented["a"], self.oriented["b"]
-        if len(self.inputs) > 2 or a.itemsize != 2 or min(a.ndim, b.ndim) < 2 or a.shape != b.mT.shape:
-            return False
-        return (
-            a.dtype == b.dtype and a.stride()[-2:] == b.mT.stride()[-2:] and a.shape[-2] >= _LEAST_GRAM_ROWS
-        )
+    def special_case(self, problem: Problem) -> tuple[Problem, str] | None:
+        """A sizeable `x @ x.mT` needs one triangle."""
+        suits = problem.a.element_bytes == 2 and problem.m >= _LEAST_GRAM_ROWS and not problem.batch_invariant
+        gram = Gram.like(problem) if suits and self.aliased else None
+        return (gram, "the result is symmetric, and for one triangle") if gram else None
 
     def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
         alpha = alpha if self.settings.has_alpha else 1

@@ -19,7 +19,7 @@ from gemmery.ops.loss_call import Call, Results, options_for
 from gemmery.ops.loss_rows import Criterion, cross_entropy_
 from gemmery.ops.operation import dtype_name, real_number
 from gemmery.ops.options import Using, check_choice
-from gemmery.runtime import planes, torch_private
+from gemmery.runtime import torch_private
 from gemmery.values import dtypes
 from gemmery.values.counted import LEAST_COUNT
 
@@ -35,13 +35,12 @@ def _in_order(call: Call, workspace: Tensor, found: Results) -> None:
         found.bias_grad.zero_()
     for first in range(0, tokens, step):
         rows, padded = slice(first, min(first + step, tokens)), workspace[: tokens - first]
-        with planes.SharedPlanes():
-            logits = gemm(x[rows], head.T, bias=call.bias, out=padded[:, :classes])
-            cross_entropy_(padded, classes, labels.of(rows), call.criterion, any(call.wants), losses[rows])
-            if wants_x:
-                matmul(logits, head, out=found.x_grad[rows], out_dtype=call.wide)
-            if wants_head and not call.keeps_logits:
-                gemm(logits.T, x[rows], found.held if first else None, out=found.held, out_dtype=call.wide)
+        logits = gemm(x[rows], head.T, bias=call.bias, out=padded[:, :classes])
+        cross_entropy_(padded, classes, labels.of(rows), call.criterion, any(call.wants), losses[rows])
+        if wants_x:
+            matmul(logits, head, out=found.x_grad[rows], out_dtype=call.wide)
+        if wants_head and not call.keeps_logits:
+            gemm(logits.T, x[rows], found.held if first else None, out=found.held, out_dtype=call.wide)
         if wants_bias:
             found.bias_grad.add_(logits.sum(0, dtype=call.wide))
     if call.sortable:

@@ -12,8 +12,8 @@ from gemmery.ops.operation import dtype_name
 from gemmery.ops.options import current_options
 from gemmery.planner import VENDOR
 from gemmery.runtime import device as devices
-from gemmery.runtime import triton_kernel, triton_launcher
-from gemmery.search.family import Launch
+from gemmery.runtime import triton_kernel
+from gemmery.runtime.replay import Launch, bind_triton
 from gemmery.values.gpu import Gpu
 
 _STRIP_ELEMENTS = 1 << 24  # that PyTorch widens at a time
@@ -63,10 +63,10 @@ def _by_pytorch(logits: Tensor, labels: Labels, criterion: Criterion, gradient: 
 def launch_for(
     describe: Callable[..., triton_kernel.Call], device: torch.device, gpu: Gpu, *settings: Hashable
 ) -> Launch:
-    """For the kernel `describe(gpu, *settings)`. The device must be the current one."""
+    """For the kernel `describe(gpu, *settings)`."""
     key = describe, device, *settings
-    return dispatch.thread.calls.get(key) or dispatch.remember(
-        key, triton_launcher.bind(describe(gpu, *settings), gpu)
+    return dispatch.calls.get(key) or dispatch.remember(
+        key, bind_triton(describe(gpu, *settings), gpu, device)
     )
 
 

@@ -22,7 +22,7 @@ from gemmery.ops.options import Options, current_options
 from gemmery.planner import ahead, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import triton_kernel
-from gemmery.search.family import Launch
+from gemmery.runtime.replay import Launch
 from gemmery.values.counted import SUMMED_CLASSES, CountedGemm, CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.space import ceil_div
@@ -56,7 +56,7 @@ def _build(problem: CountedGemm, gpu: Gpu) -> Launch:
 def multiply(kind: type[CountedGemm], gpu: Gpu, alpha: float = 1, /, **tensors: Tensor) -> None:
     """The tensors come by role, in a launch's order."""
     key = dispatch.key_of((kind, *tensors), given := [*tensors.values()], None)
-    launch = dispatch.thread.calls.get(key) or dispatch.remember(key, _build(problem_of(kind, tensors), gpu))
+    launch = dispatch.calls.get(key) or dispatch.remember(key, _build(problem_of(kind, tensors), gpu))
     launch(given, alpha, 1)
 
 

@@ -18,7 +18,7 @@ from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.operand import Operand
-from gemmery.values.problem import Problem
+from gemmery.values.problem import SWAPPED_ROLES, Problem
 
 if TYPE_CHECKING:
     from gemmery.ops.product import Product
@@ -62,6 +62,13 @@ class Description(NamedTuple):
     problem: Problem
     transposed: bool = False  # the problem is outᵀ = bᵀ @ aᵀ
     scattered: frozenset[str] = frozenset()  # operands to copy first: no single stride reaches their batches
+
+    @property
+    def roles(self) -> list[str]:
+        """The problem's, in the order of the call's tensors: see `Operation.INPUTS`."""
+        if not self.transposed:
+            return list(self.problem.operands)
+        return [SWAPPED_ROLES.get(role, role) for role in self.problem.transposed().operands]  # type: ignore[attr-defined,unused-ignore]
 
 
 class Way(NamedTuple):
@@ -179,10 +186,15 @@ class Operation(ABC):
         asked = self.settings.precision or options.precision
         return asked if dtypes.takes(dtype, asked) else allowed
 
-    @property
-    def mirrored(self) -> bool:
-        """Whether it would be a sizeable `x @ x.mT` if its first two inputs started at one address."""
-        return False
+    @cached_property
+    def aliased(self) -> bool:
+        """Whether `a` and `b` start at one address. It may be set, as `device` may."""
+        a, b = self.inputs["a"], self.inputs["b"]
+        return not a.is_meta and a.data_ptr() == b.data_ptr()
+
+    def special_case(self, problem: Problem) -> tuple[Problem, str] | None:
+        """A cheaper problem than `describe`'s, if this call has one that no file could store, and why."""
+        return None
 
     # What each operation provides.
 

@@ -22,7 +22,7 @@ from gemmery.ops.operation import (
     unpack,
 )
 from gemmery.ops.options import Using, current_options
-from gemmery.runtime import planes, torch_private
+from gemmery.runtime import torch_private
 from gemmery.runtime.torch_private import (
     autocasting,
     dispatch_mode_count,
@@ -180,18 +180,14 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return [found[role] if role in wanted else None for role in kind.INPUTS]
 
     given = grads[0] if isinstance(grads[0], (list, tuple)) else grads
-    with Using(ctx.options), torch_private.no_autocast(), planes.taken_from(ctx):
+    with Using(ctx.options), torch_private.no_autocast():
         return *torch_private.for_each_gradient(gradients, *given), *[None] * SCALAR_ARGUMENTS
 
 
 def _forward(ctx: Any, *args: Any) -> Any:
     """Gives None wherever `dispatch.run` does."""
-    with planes.SharedPlanes() as shared:
-        result = _compute(*args)
-    if result is not None:
+    if (result := _compute(*args)) is not None:
         _remember(ctx, args, result)
-        wants_a, wants_b = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1:3])
-        shared.leave_in(ctx, (args[0] if wants_b else None, args[1] if wants_a else None))
     return result
 
 

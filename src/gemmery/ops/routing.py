@@ -17,8 +17,7 @@ from gemmery.ops import dispatch
 from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.grouped import matrices_of
 from gemmery.ops.options import current_options
-from gemmery.runtime import device as devices
-from gemmery.runtime import torch_private, triton_launcher
+from gemmery.runtime import replay, torch_private
 from gemmery.runtime.triton_kernel import Call
 from gemmery.values.gpu import Gpu
 
@@ -101,9 +100,7 @@ def _gpu(x: Tensor, pairs: Tensor) -> Gpu | None:
 
 def _launch(call: Call, gpu: Gpu, *tensors: Tensor) -> None:
     key = call, tensors[0].device
-    if (launch := dispatch.thread.calls.get(key)) is None:
-        with devices.selected(key[1]):
-            launch = dispatch.remember(key, devices.pinned_to(key[1], triton_launcher.bind(call, gpu)))
+    launch = dispatch.calls.get(key) or dispatch.remember(key, replay.bind_triton(call, gpu, key[1]))
     launch(tensors, 1, 1)
 
 

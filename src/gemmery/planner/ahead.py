@@ -6,7 +6,6 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gemmery.families import FAMILIES
 from gemmery.planner import VENDOR, Plan, Ranking, policy, stored
 from gemmery.runtime import background, interpreter
 from gemmery.values.gpu import Gpu
@@ -85,10 +84,6 @@ def layers_of(problems: Iterable[Problem]) -> list[Problem]:
     return list(dict.fromkeys(with_rows(problem, 2) for problem in problems if is_layer(problem)))
 
 
-def _kernel(plan: Plan, problem: Problem, gpu: Gpu) -> Hashable:
-    return plan.family, FAMILIES[plan.family].kernel(plan.applied_to(problem), gpu, plan.config)
-
-
 def _candidates(layers: Sequence[Problem], gpu: Gpu) -> Iterator[tuple[int, Plan, Problem]]:
     """With each layer's index: first what is picked at the sampled M, then what comes close."""
     rankings = []
@@ -108,7 +103,7 @@ def plans(layers: Sequence[Problem], gpu: Gpu) -> Iterator[tuple[Plan, Problem]]
     for index, plan, problem in _candidates(layers, gpu):
         # Choices are cheaper to compare than kernels. M = 1 has other strides, and so maybe other kernels.
         if (choice := (index, problem.m == 1, plan.choice, *(x.choice for x in plan.children))) not in seen:
-            kernel = index, problem.m == 1, _kernel(plan, problem, gpu)
+            kernel = index, problem.m == 1, plan.kernels(problem, gpu)
             if kernel not in seen:
                 yield plan, problem
             seen |= {choice, kernel}

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmery.families import FAMILIES
-from gemmery.search.family import Composite, Launch
+from gemmery.runtime import replay, triton_compiler
+from gemmery.search.family import Composite
 from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+    TritonStep,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config
 
@@ -40,13 +45,27 @@ class Plan:
             self.children, family.children(problem, gpu) if isinstance(family, Composite) else (), strict=True
         )
 
-    def compile(self, problem: Problem, gpu: Gpu) -> list[Binary]:
-        """Every binary that it runs. This needs no GPU."""
+    def launches(self, problem: Problem, gpu: Gpu) -> Steps:
+        """Its launch list. This needs no GPU, and compiles nothing."""
         problem = self.applied_to(problem)
-        inner = [x for plan, child in self._with_children(problem, gpu) for x in plan.compile(child, gpu)]
-        return [*inner, *FAMILIES[self.family].compile(problem, gpu, self.config)]
+        inner = [plan.launches(child, gpu) for plan, child in self._with_children(problem, gpu)]
+        return FAMILIES[self.family].build(problem, gpu, self.config, *inner)
 
-    def build(self, problem: Problem, gpu: Gpu) -> Launch:
-        problem = self.applied_to(problem)
-        launches = [plan.build(child, gpu) for plan, child in self._with_children(problem, gpu)]
-        return FAMILIES[self.family].build(problem, gpu, self.config, *launches)
+    def kernels(self, problem: Problem, gpu: Gpu) -> Hashable:
+        """Equal for plans that need the same compilations."""
+        return frozenset(step.kernel for step in self.launches(problem, gpu))
+
+    def compile(self, problem: Problem, gpu: Gpu) -> list[Binary]:
+        """Every kernel that it may run, the GEMM first. This needs no GPU."""
+        found = []
+        for step in self.launches(problem, gpu):
+            if isinstance(step, TritonStep):
+                found.append(triton_compiler.binary(step.call, gpu))
+                continue
+            own = (step, step.head_start.prefetcher) if step.head_start and step.streamed else (step,)
+            found += [Binary(x.name, x.source.cubin(), x.threads, x.shared_bytes) for x in own]
+        return list(dict.fromkeys([max(found, key=lambda x: x.shared_bytes), *found]))
+
+    def build(self, problem: Problem, gpu: Gpu) -> replay.Launch:
+        """A function of the problem's tensors, in the order of its `operands`, and then of its scalars."""
+        return replay.bind(self.launches(problem, gpu), list(problem.operands), gpu)

@@ -2,19 +2,14 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
 
-from gemmery.runtime import capture, torch_private
+from gemmery.runtime import capture
 from gemmery.runtime.cuda_errors import checked
-from gemmery.values.space import round_up
-
-TENSOR_MAP_BYTES = 128
-Dim3 = tuple[int, int, int]
+from gemmery.values.launches import TENSOR_MAP_BYTES, CudaStep, TensorMap, laid_out
 
 
 @functools.cache
@@ -54,134 +49,98 @@ def load(cubin: bytes, name: str) -> Any:
 
 
 class Parameters:
-    """A kernel's parameters, laid out in `memory` as the fields of a C struct of these sizes would be.
+    """A kernel's parameters in `memory`. A launch copies them, so they can be rewritten at once."""
 
-    A launch copies them, so they can be rewritten at once for the next.
-    """
-
-    def __init__(self, sizes_bytes: Sequence[int]) -> None:
-        offsets, end = [], 0
-        for size in sizes_bytes:
-            offsets.append(round_up(end, min(8, size & -size)))
-            end = offsets[-1] + size
-        storage = ctypes.create_string_buffer(end + 64)
-        skip = -ctypes.addressof(storage) % 64  # tensor maps must be aligned
-        self.memory = memoryview(storage).cast("B")[skip : skip + end]
+    def __init__(self, *values: bytes) -> None:
+        data, self.offsets = laid_out(values)
+        storage = ctypes.create_string_buffer(len(data) + 64)
+        skip = -ctypes.addressof(storage) % 64
+        self.memory = memoryview(storage).cast("B")[skip : skip + len(data)]
+        self.memory[:] = data
         self.address = ctypes.addressof(storage) + skip
-        self.table = (ctypes.c_void_p * len(offsets))(*(self.address + offset for offset in offsets))
-
-    @classmethod
-    def holding(cls, *values: bytes) -> "Parameters":
-        parameters = cls([len(value) for value in values])
-        for address, value in zip(parameters.table, values, strict=True):
-            ctypes.memmove(address, value, len(value))
-        return parameters
+        self.table = (ctypes.c_void_p * len(values))(*(self.address + offset for offset in self.offsets))
 
 
-def launcher(
-    kernel: Any,
-    parameters: Parameters,
-    grid: Dim3,
-    threads: int,
-    shared_bytes: int = 0,
-    cluster: Dim3 = (1, 1, 1),
-    overlap: bool = True,
-) -> Callable[[], None]:
-    """Launches `kernel` on the current stream. It must wait for no kernel but the previous one.
-
-    `overlap` asks for a programmatic dependent launch: the kernel may start before the previous one
-    has ended, and must wait for that itself.
-    """
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
-    attributes = []
-    if cluster != (1, 1, 1):
-        attributes.append(shape := cuda.CUlaunchAttribute())
-        shape.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster
-    if overlap:  # last, so that a launch can leave it out
-        attributes.append(early := cuda.CUlaunchAttribute())
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-    if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
-
-    device, current_stream = torch.cuda.current_device(), torch_private.raw_stream
-    function, launch_kernel, addressof = cuda.CUfunction(int(kernel)), cuda.cuLaunchKernelEx, ctypes.addressof
-    capturing = torch.cuda.is_current_stream_capturing
-    last_stream = None
-
-    def launch_in_graph() -> None:
-        if overlap and not capture.may_overlap():
-            config.numAttrs = len(attributes) - 1
-        result = launch_kernel(config, function, addressof(parameters.table), 0)
-        config.numAttrs = len(attributes)
-        checked(result)
-        capture.note_own_launch()
-
-    def launch() -> None:
-        nonlocal last_stream
-        if (stream := current_stream(device)) != last_stream:
-            config.hStream, last_stream = cuda.CUstream(stream), stream
-        if stream and capturing() and capture.supported():  # the default stream cannot be captured
-            launch_in_graph()
-        elif (result := launch_kernel(config, function, addressof(parameters.table), 0))[0]:
-            checked(result)
-
-    return launch
+def element_type(layout: TensorMap) -> Any:
+    return getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{layout.element}")
 
 
-@dataclass(slots=True)
-class _TensorMap:
-    """Not a closure, whose cells would be most of what prepared calls give the garbage collector to do."""
+class Descriptor:
+    """A tensor map among a kernel's parameters."""
 
-    parameters: Parameters  # whose memory `descriptor` is
-    descriptor: Any
-    layout: tuple[str, Dim3, tuple[int, int], tuple[int, ...]]
-    pointer: int | None = None
+    __slots__ = ("_at", "_layout", "_map", "_memory", "address")
 
-    def _encode(self, pointer: int) -> None:
-        (element, shape, strides_bytes, box), u32, u64 = self.layout, cuda.cuuint32_t, cuda.cuuint64_t
+    def __init__(self, layout: TensorMap, parameters: Parameters, at: int) -> None:
+        self._layout, self._memory, self._at = layout, parameters.memory, at
+        self._map = cuda.CUtensorMap(_ptr=parameters.address + at)
+        self.address: int | None = None
+
+    def _encode(self, address: int) -> None:
+        layout, u32, u64 = self._layout, cuda.cuuint32_t, cuda.cuuint64_t
         encoded = cuda.cuTensorMapEncodeTiled(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            element_type(layout),
             3,
-            pointer,
-            [u64(size) for size in shape],
-            [u64(stride) for stride in strides_bytes],
-            [u32(size) for size in (*box, 1)[:3]],
+            address,
+            [u64(size) for size in layout.shape],
+            [u64(stride) for stride in layout.strides_bytes],
+            [u32(size) for size in layout.box],
             [u32(1)] * 3,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        ctypes.memmove(self.descriptor.getPtr(), checked(encoded).getPtr(), TENSOR_MAP_BYTES)
+        ctypes.memmove(self._map.getPtr(), checked(encoded).getPtr(), TENSOR_MAP_BYTES)
 
-    def point_at(self, pointer: int) -> None:
-        if self.pointer is None:
-            self._encode(pointer)
-        elif (
-            pointer != self.pointer
-            and (result := cuda.cuTensorMapReplaceAddress(self.descriptor, pointer))[0]
-        ):
+    def point_at(self, address: int) -> None:
+        if self.address is None:
+            self._encode(address)
+        elif (result := cuda.cuTensorMapReplaceAddress(self._map, address))[0]:
             checked(result)
-        self.pointer = pointer
+        if self._layout.clears_bit_85:
+            self._memory[self._at + 85 // 8] &= ~(1 << 85 % 8)
+        self.address = address
 
 
-def tensor_map(
-    parameters: Parameters,
-    index: int,
-    element: str,
-    shape: Dim3,
-    strides_bytes: tuple[int, int],
-    box: tuple[int, ...],
-) -> Callable[[int], None]:
-    """Makes the `index`th 128 bytes of `parameters` a TMA descriptor, innermost dimension first.
+def _config(step: CudaStep, stream: int, shared_bytes: int, overlap: bool) -> Any:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
+    attributes = []
+    if step.cluster != (1, 1, 1):
+        attributes.append(shape := cuda.CUlaunchAttribute())
+        shape.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = step.cluster
+    if overlap:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
-    Returns a function that points it at an address. Boxes are swizzled over 128 bytes, and whatever
-    lies outside `shape` reads as zero and is never written.
-    """
-    descriptor = cuda.CUtensorMap(_ptr=parameters.address + index * TENSOR_MAP_BYTES)
-    return _TensorMap(parameters, descriptor, (element, shape, strides_bytes, box)).point_at
+
+class Kernel:
+    """A step's kernel on the current device, with parameters that one thread may rewrite."""
+
+    __slots__ = ("_config", "_function", "_stream", "_table", "parameters", "step")
+
+    def __init__(self, step: CudaStep) -> None:
+        self.step, self.parameters = step, Parameters(*(x.data for x in step.parameters))
+        self._function = cuda.CUfunction(int(load(step.source.cubin(), step.name)))
+        self._table = ctypes.addressof(self.parameters.table)
+        self._config, self._stream = _config(step, 0, step.shared_bytes, step.overlaps), 0
+
+    def launch(self, stream: int) -> None:
+        if stream != self._stream:
+            self._config.hStream, self._stream = cuda.CUstream(stream), stream
+        if (result := cuda.cuLaunchKernelEx(self._config, self._function, self._table, 0))[0]:
+            checked(result)
+
+    def add_to_graph(self, shared_bytes: int = 0, overlap: bool = True) -> None:
+        """To the one that is being captured. It may take more shared memory than its step, or not overlap."""
+        overlap = overlap and self.step.overlaps and capture.may_overlap()
+        config = _config(self.step, capture.stream(), shared_bytes or self.step.shared_bytes, overlap)
+        checked(cuda.cuLaunchKernelEx(config, self._function, self._table, 0))
+        capture.note_own_launch()

@@ -58,7 +58,6 @@ def hooked(module: torch.nn.Module) -> bool:
 
 
 # Where a backward pass is.
-backward_pass = torch._C._current_graph_task_id
 backward_node = torch._C._current_autograd_node
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 version = operator.attrgetter("_version")
@@ -94,16 +93,7 @@ int_mm, scaled_mm, addmm_activation = torch._int_mm, torch._scaled_mm, torch._ad
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only GPU builds have these two
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
 _fp32_precision = torch._C._get_fp32_precision_getter
-
-
-def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Whether as many other strided tensors have these ones' types, dtypes, devices, sizes and strides.
-
-    It also compares `requires_grad` and dispatch keys, which autocast, modes, tracers and transforms change.
-    """
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def tf32_allowed() -> bool:

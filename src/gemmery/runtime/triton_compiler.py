@@ -98,11 +98,8 @@ def _entry(call: Call, gpu: Gpu) -> bytes:
 
 def cubin(call: Call, gpu: Gpu) -> tuple[dict[str, Any], bytes]:
     """How to launch the call's kernel on an NVIDIA GPU, and its machine code."""
-    pointers = [(operand.dtype, operand.alignment_bytes) for operand in call.tensors]
-    boxes = [(x.tensor, x.box) for x in call.descriptors]
-    inputs = (_fingerprint(call.module), gpu.arch, call.module, call.name, pointers, boxes, size_types(call))
     make = functools.partial(_entry, call, gpu)
-    line, code = cache.fetch((*inputs, call.scalars, call.form, call.options), make).split(b"\n", 1)
+    line, code = cache.fetch((_fingerprint(call.module), gpu.arch, *call.kernel), make).split(b"\n", 1)
     facts = json.loads(line)
     _check_room(call, gpu, facts["shared_bytes"])
     return facts, code

@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 
 from gemmery.runtime import interpreter
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Address,
+    Scalar,
+    TritonStep,
+)
 from gemmery.values.operand import Operand
 
 # From here on a size has 64 bits, so that a kernel can pad a size, or add two, and not overflow.
@@ -48,6 +53,19 @@ class Call:
     @property
     def options(self) -> dict[str, int]:
         return dict(self.hints, num_warps=self.warps, num_stages=self.stages, enable_fp_fusion=True)
+
+    @property
+    def kernel(self) -> tuple[Any, ...]:
+        """All that its compilation depends on."""
+        pointers = tuple((x.dtype, x.alignment_bytes) for x in self.tensors)
+        boxes = tuple((x.tensor, x.box) for x in self.descriptors)
+        types = pointers, self.near, boxes, self.scalars, tuple(size_types(self))
+        return self.module, self.name, *types, self.form, *self.options.items()
+
+    def on(self, *places: Any) -> TritonStep:
+        """As a step of a launch list, with a place for each of its tensors."""
+        scalars = tuple(Scalar(i, "d") for i in range(self.scalars))
+        return TritonStep(self, tuple(map(Address.of, places)), scalars)
 
 
 @functools.cache

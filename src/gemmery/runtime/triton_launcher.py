@@ -1,26 +1,33 @@
-"""Launches a Triton kernel.
+"""The two ways to launch a Triton kernel.
 
-On NVIDIA GPUs that goes through the driver, which takes a third of the host time of Triton's launcher and
+On NVIDIA GPUs it becomes a step for the driver, which takes a third of the host time of Triton's launcher and
 needs no C compiler. Elsewhere Triton launches it, or interprets it.
 """
 
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter
 from gemmery.runtime.triton_compiler import compiled, cubin
-from gemmery.runtime.triton_kernel import Call, Descriptor, function_of, overlaps, size_types
-from gemmery.search.family import Launch
+from gemmery.runtime.triton_kernel import Descriptor, function_of, overlaps, size_types
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import TENSOR_MAP_BYTES, Address, CudaStep, Parameter, TensorMap, TritonStep
 
 _SWIZZLE_128_BYTES = 3  # of CUtensorMapSwizzle
-_STRUCT_CODES = {"i32": "i", "i64": "q", "constexpr": ""}
+_STRUCT_CODES = {"i32": "i", "i64": "q"}
 _SMALL_TENSOR_BYTES = 128 << 10
+
+
+class _Compiled(NamedTuple):
+    code: bytes
+
+    def cubin(self) -> bytes:
+        return self.code
 
 
 def _needs_bit_85_cleared(x: Descriptor, element_bytes: int, gpu: Gpu) -> bool:
@@ -35,87 +42,62 @@ def _needs_bit_85_cleared(x: Descriptor, element_bytes: int, gpu: Gpu) -> bool:
     return 100 <= gpu.generation < 130 and last_byte + 1 < _SMALL_TENSOR_BYTES
 
 
-def _tensor_map(
-    x: Descriptor, layout: dict[str, Any], maps: Any, index: int, gpu: Gpu
-) -> Callable[[int], None]:
-    """As `driver.tensor_map`, with boxes as the compiler has laid them out."""
-    from gemmery.runtime import driver
-
+def _tensor_map(x: Descriptor, address: Address, layout: dict[str, Any], gpu: Gpu) -> TensorMap:
+    """With boxes as the compiler has laid them out."""
     size, (_, rows, cols) = layout["elem_size"], layout["block_size"]
     if layout["swizzle"] != _SWIZZLE_128_BYTES:
         raise RuntimeError(f"Triton has laid out a box in an unknown way: {layout}")
-    strides_bytes = x.strides[1] * size, x.strides[0] * size
-    point_at = driver.tensor_map(maps, index, f"UINT{8 * size}", x.shape[::-1], strides_bytes, (cols, rows))
-    if not _needs_bit_85_cleared(x, size, gpu):
-        return point_at
-    byte, bit = divmod(8 * index * driver.TENSOR_MAP_BYTES + 85, 8)
-
-    def point_and_mend(pointer: int) -> None:
-        point_at(pointer)
-        maps.memory[byte] &= ~(1 << bit)
-
-    return point_and_mend
+    strides_bytes, faulty = (x.strides[1] * size, x.strides[0] * size), _needs_bit_85_cleared(x, size, gpu)
+    return TensorMap(address, f"UINT{8 * size}", x.shape[::-1], strides_bytes, (cols, rows, 1), faulty)
 
 
-def _through_driver(call: Call, gpu: Gpu) -> Launch:
-    from gemmery.runtime import driver
+def uses_driver(gpu: Gpu) -> bool:
+    return bool(gpu.generation) and devices.has_cuda_bindings() and not interpreter.active()
 
+
+def for_driver(step: TritonStep, gpu: Gpu) -> CudaStep:
+    call = step.call
     facts, code = cubin(call, gpu)
-    types = [name for name, _ in size_types(call)]
-    sizes = [size for size, name in zip(call.sizes, types, strict=True) if name != "constexpr"]
-    changing = "P" * len(call.tensors) + "d" * call.scalars
-    codes = changing + "".join(_STRUCT_CODES[name] for name in types)
-    # A descriptor is a tensor map, which is pointed to below, with its shape and strides.
-    places = range(len(codes), len(codes) + 7 * len(call.descriptors), 7)
-    codes += "Piiiqqq" * len(call.descriptors)
-    sizes += [number for x in call.descriptors for number in (0, *x.shape, *x.strides)]
+    values: list[tuple[str, Any]] = [("P", x) for x in step.addresses]
+    values += [(x.code, x) for x in step.scalars]
+    sizes = zip(size_types(call), call.sizes, strict=True)
+    values += [(_STRUCT_CODES[name], size) for (name, _), size in sizes if name != "constexpr"]
+    for x, layout in zip(call.descriptors, facts["descriptors"], strict=True):
+        values.append((f"{TENSOR_MAP_BYTES}s", _tensor_map(x, step.addresses[x.tensor], layout, gpu)))
+        values += zip("iiiqqq", (*x.shape, *x.strides), strict=True)
     # Triton appends pointers to scratch memory, which these kernels do not use.
-    parameters = driver.Parameters([struct.calcsize(code) for code in codes.ljust(facts["parameters"], "P")])
-    struct.pack_into(codes, parameters.memory, 0, *[0] * len(changing), *sizes)
-    maps, pointers = driver.Parameters([driver.TENSOR_MAP_BYTES] * len(places)), []
-    for i, (x, layout) in enumerate(zip(call.descriptors, facts["descriptors"], strict=True)):
-        pointers.append((_tensor_map(x, layout, maps, i, gpu), x.tensor))
-        parameters.table[places[i]] = maps.table[i]
-    function, write = driver.load(code, call.name), struct.Struct(changing).pack_into
-    start = driver.launcher(
-        function, parameters, call.grid, gpu.lanes * call.warps, facts["shared_bytes"], overlap=overlaps(gpu)
-    )
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        for point_at, index in pointers:
-            point_at(tensors[index].data_ptr())
-        write(parameters.memory, 0, *[tensor.data_ptr() for tensor in tensors], *scalars[: call.scalars])
-        start()
-
-    return launch
+    values += [("P", 0)] * (facts["parameters"] - len(values))
+    launch = call.grid, gpu.lanes * call.warps, tuple(Parameter.of(*x) for x in values), facts["shared_bytes"]
+    return CudaStep(_Compiled(code), call.name, *launch, overlaps=overlaps(gpu))
 
 
-def _through_triton(call: Call, kernel: Any) -> Launch:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    start, sizes = kernel[call.grid], tuple(map(int, call.sizes))
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        described = (TensorDescriptor(tensors[i], *map(list, layout)) for i, *layout in call.descriptors)
-        start(tuple(tensors), tuple(map(float, scalars[: call.scalars])), sizes, call.form, *described)
-
-    return launch
+def _pointer(x: Tensor, offset_bytes: int, dtype: torch.dtype) -> Tensor:
+    """Triton takes an address and its type from a tensor."""
+    if x.dtype == dtype and not offset_bytes:
+        return x
+    first = (x.storage_offset() * x.itemsize + offset_bytes) // dtype.itemsize
+    return x.new_empty(0, dtype=dtype).set_(x.untyped_storage(), first, (min(x.numel(), 1),), (1,))
 
 
-def _interpreted(call: Call) -> Launch:
-    start = _through_triton(call, function_of(call))
+class ByTriton:
+    """A step for Triton's own launcher or interpreter. Its buffers are indices among a replay's tensors."""
 
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
+    def __init__(self, step: TritonStep, gpu: Gpu) -> None:
+        self._step, call, self._interpreted = step, step.call, interpreter.active()
+        self._start = (function_of(call) if self._interpreted else compiled(call, gpu))[call.grid]
+        dtypes = (getattr(torch, x.dtype) for x in call.tensors)
+        self._pointers = [(*x, dtype) for x, dtype in zip(step.addresses, dtypes, strict=True)]
+        self._sizes = tuple(map(int, call.sizes))
+
+    def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        call = self._step.call
+        own = tuple([_pointer(tensors[i], at, dtype) for i, at, dtype in self._pointers])
+        numbers = tuple([float(scalars[x.position]) for x in self._step.scalars])
+        described = (TensorDescriptor(own[i], *map(list, layout)) for i, *layout in call.descriptors)
+        if not self._interpreted:
+            self._start(own, numbers, self._sizes, call.form, *described)
+            return
         with interpreter.lock, np.errstate(all="ignore"):  # its NumPy would warn of each NaN
-            start(tensors, *scalars)
-
-    return launch
-
-
-def bind(call: Call, gpu: Gpu) -> Launch:
-    """A function of the call's tensors and scalars that launches it."""
-    if interpreter.active():
-        return _interpreted(call)
-    if gpu.generation and devices.has_cuda_bindings():
-        return _through_driver(call, gpu)
-    return _through_triton(call, compiled(call, gpu))
+            self._start(own, numbers, self._sizes, call.form, *described)

@@ -1,25 +1,16 @@
 """The protocol that a family of kernels follows. A family is a module."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from gemmery.search.bound import Floors
 from gemmery.search.cost import Work
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
-from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
+from gemmery.values.launches import (
+    Steps,
+)
+from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space
-
-# Takes the problem's tensors in the order of its `operands`, then its scalars. It belongs to the thread
-# that built it, and runs on the device that was current then.
-Launch = Callable[..., None]
-
-
-def with_operands_swapped(problem: Gemm, transposed: Launch) -> Launch:
-    """A launch for `problem`, from one for `problem.transposed()`."""
-    roles = list(problem.operands)
-    order = [roles.index(SWAPPED_ROLES.get(role, role)) for role in problem.transposed().operands]
-    return lambda tensors, *scalars: transposed([tensors[i] for i in order], *scalars)
 
 
 class Family(Protocol):
@@ -46,24 +37,30 @@ class Family(Protocol):
     def floors(self, problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
         """Times that each configuration cannot beat, even as the mean of many calls in a row."""
 
-    def kernel(self, problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-        """Equal for configurations that run the same binaries."""
-
-    def compile(self, problem: Problem, gpu: Gpu, config: Config) -> Sequence[Binary]:
-        """The binaries that a configuration runs, the product's first. This needs no GPU."""
-
-    def build(self, problem: Problem, gpu: Gpu, config: Config) -> Launch: ...
+    def build(self, problem: Problem, gpu: Gpu, config: Config) -> Steps:
+        """Its launch list, on the roles of the problem's operands. This needs no GPU and compiles nothing."""
 
 
 @runtime_checkable
 class Composite(Protocol):
     """A family whose plans are made of plans, as FFTW's are.
 
-    Its `work` counts only its own kernels, and its `build` also takes the launch of each child.
+    Its `work` counts only its own kernels, and its `build` also takes the launch list of each child.
     """
 
     def children(self, problem: Problem, gpu: Gpu) -> Sequence[Problem]:
         """The problems that it hands back to the planner."""
+
+
+@runtime_checkable
+class Splitting(Protocol):
+    """A family that splits float32 operands into planes, which a second GEMM can use as they are."""
+
+    def planes(self, problem: Problem, gpu: Gpu, config: Config) -> dict[str, tuple[Hashable, int]]:
+        """By role: what tells these planes from others of the same memory, and their size in bytes."""
+
+    def build_on_planes(self, problem: Problem, gpu: Gpu, config: Config, ready: Collection[Any]) -> Steps:
+        """With the planes of each role in the buffer `(role, "planes")`. Those of `ready` are filled."""
 
 
 @runtime_checkable

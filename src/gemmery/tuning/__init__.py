@@ -36,7 +36,7 @@ def matmul_autotuned(
             key = dispatch.key_of(
                 ("searched", out_dtype, precision, torch.is_autocast_enabled()), (a, b), out
             )
-        if key and key not in dispatch.thread.calls and not capturing():
+        if key and key not in dispatch.calls and not capturing():
             _search(Settings("matmul", out_dtype, precision), (a, b), out)
             dispatch.remember(key, True)
     return matmul(a, b, out=out, out_dtype=out_dtype, precision=precision)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmery.families import FAMILIES
 from gemmery.planner import Plan
 from gemmery.runtime import background, interpreter
 from gemmery.runtime.sandbox import Failure, Worker, cores
@@ -73,9 +72,7 @@ class Evaluator:
 
     def _kernel(self, row: int) -> Hashable:
         if row not in self._kernels:
-            plan = self._plans[row]
-            kernel = FAMILIES[plan.family].kernel(plan.applied_to(self._problem), self._gpu, plan.config)
-            self._kernels[row] = plan.family, kernel
+            self._kernels[row] = self._plans[row].kernels(self._problem, self._gpu)
         return self._kernels[row]
 
     def _compile(self, rows: Sequence[int]) -> None:

@@ -1,20 +1,21 @@
 """Complex products on any GPU, as a plan of plans: see `embedding.py`."""
 
-from collections.abc import Hashable, Sequence
-
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 from gemmery.families.complex.embedding import embedding
-from gemmery.runtime import triton_compiler, triton_kernel, triton_launcher
+from gemmery.runtime import triton_kernel
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch, with_operands_swapped
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.children import EmbeddedGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.launches import (
+    Step,
+    Steps,
+    Workspace,
+    rebound,
+)
+from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
 NAME = "complex"
@@ -65,36 +66,12 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return problem
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(copy.call(gpu), gpu) for _, copy in embedding(problem).copies.values()]
-
-
-def _as_real(x: Tensor) -> Tensor:
-    return torch.view_as_real(x.conj() if x.is_conj() else x) if x.is_complex() else x
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Launch:
-    (multiply,), (transposed, product, copies) = launches, embedding(problem)
-    roles = list(product.operands)
-    steps = {
-        roles.index(role): (length, triton_launcher.bind(copy.call(gpu), gpu) if copy.written else None)
-        for role, (length, copy) in copies.items()
-    }
-    out = roles.index("out")
-
-    def launch(tensors: Sequence[Tensor], *scalars: float) -> None:
-        given = [_as_real(x) for x in tensors]
-        used = list(given)
-        for index, (length, copy) in steps.items():
-            used[index] = given[index].new_empty(length)
-            if copy and index != out:
-                copy((given[index], used[index]), 1, 1)
-        multiply(used, *scalars)
-        if out in steps and (copy := steps[out][1]):
-            copy((used[out], given[out]), 1, 1)
-
-    return with_operands_swapped(problem, launch) if transposed and isinstance(problem, Gemm) else launch
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
+    transposed, product, copies = embedding(problem)
+    stand_ins = {role: Workspace(length * product.a.element_bytes) for role, (length, _) in copies.items()}
+    calls = {role: copy.call(gpu) for role, (_, copy) in copies.items() if copy.written}
+    steps: list[Step] = [call.on(role, stand_ins[role]) for role, call in calls.items() if role != "out"]
+    steps += rebound(inner[0], stand_ins)
+    if "out" in calls:
+        steps.append(calls["out"].on(stand_ins["out"], "out"))
+    return rebound(steps, SWAPPED_ROLES) if transposed else steps

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from gemmery.runtime import triton_compiler, triton_kernel, triton_launcher
+from gemmery.runtime import triton_kernel
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+)
 from gemmery.values.problem import Axpy, Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -53,21 +54,12 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}  # DRAM is the only limit, and it is the same for every family
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> triton_kernel.Call:
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     count, tensors = problem.batch * problem.m * problem.n, tuple(problem.operands.values())
     form = Form(
         config["block_bytes"] // problem.a.element_bytes, count == problem.n, triton_kernel.overlaps(gpu)
     )
     sizes = (count, problem.m, problem.n, *(stride for x in tensors for stride in x.strides))
     grid = ceil_div(count, form.block), 1, 1
-    return triton_kernel.Call(
-        f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], stages=1
-    )
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(kernel(problem, gpu, config), gpu)]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    return triton_launcher.bind(kernel(problem, gpu, config), gpu)
+    call = triton_kernel.Call(f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], 1)
+    return [call.on(*problem.operands)]

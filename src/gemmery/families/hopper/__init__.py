@@ -1,24 +1,26 @@
 """CUDA C++ for NVIDIA Hopper: TMA, wgmma and clusters. `cuda/gemm.cu` is the place to start reading."""
 
-from gemmery.families.hopper import packing, source, training
-from gemmery.families.hopper.arguments import arguments, shared_bytes
+from collections.abc import Collection, Hashable
+
+from gemmery.families.hopper import packing, training
 from gemmery.families.hopper.bound import floors
 from gemmery.families.hopper.model import work
 from gemmery.families.hopper.operands import SwappedGate, by_output, packed_bytes, tma_operands
-from gemmery.families.hopper.prefetching import streamed
 from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.space import space
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.runtime import nvrtc
-from gemmery.search.family import Launch, with_operands_swapped
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.children import EmbeddedGemm
 from gemmery.values.concat import ConcatGemm
 from gemmery.values.counted import CountedGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
-from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
+from gemmery.values.launches import (
+    Steps,
+    rebound,
+)
+from gemmery.values.problem import SWAPPED_ROLES, GatedGemm, Gemm, MultiGemm, Problem
 from gemmery.values.space import Config, ceil_div
 from gemmery.values.training import TrainingGemm
 
@@ -26,10 +28,10 @@ __all__ = [
     "NAME",
     "accepts",
     "build",
-    "compile",
+    "build_on_planes",
     "floors",
-    "kernel",
     "missing",
+    "planes",
     "space",
     "unrivalled",
     "wins",
@@ -128,25 +130,32 @@ def as_launched(problem: Problem, gpu: Gpu, config: Config) -> tuple[Problem, Ti
     return problem, Tiling(problem, gpu, {**config, "swapped": 0})
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> source.Source:
-    return source.gemm(*as_launched(problem, gpu, config))
+def _roles(config: Config) -> dict[str, str]:
+    """From those of the problem that the kernel sees to the caller's, where they differ."""
+    return SWAPPED_ROLES | {"a2": "b2"} if config["swapped"] else {}
 
 
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    problem, tiling = as_launched(problem, gpu, config)
-    size_bytes = shared_bytes(arguments(problem, gpu, tiling))
-    found = [Binary("gemm", source.gemm(problem, tiling).cubin(), source.threads(tiling), size_bytes)]
-    if packed_bytes(problem):
-        found.append(Binary("pack", source.pack(problem).cubin(), packing.THREADS, 0))
-    if streamed(problem, tiling):
-        found.append(Binary("prefetch_l2", source.prefetch().cubin(), 1, 0))
-    return found
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     from gemmery.families.hopper import launch  # imports the driver, which only a CUDA machine has
 
-    built = launch.build(*as_launched(problem, gpu, config), gpu)
-    if config["swapped"] and isinstance(problem, GatedGemm):
-        return lambda tensors, *scalars: built([tensors[1], tensors[0], *tensors[2:]], *scalars)
-    return with_operands_swapped(problem, built) if config["swapped"] and isinstance(problem, Gemm) else built
+    return rebound(launch.slab_by_slab(*as_launched(problem, gpu, config), gpu), _roles(config))
+
+
+def planes(problem: Problem, gpu: Gpu, config: Config) -> dict[str, tuple[Hashable, int]]:
+    """wgmma reads a plane either way, so an operand's transpose has the same ones."""
+    problem, roles = as_launched(problem, gpu, config)[0], _roles(config)
+    return {
+        roles.get(x.role, x.role): ((x.source, x.batches, x.rows, x.cols), packing.copy_bytes(problem, x))
+        for x in packing.packed(problem)
+        if packing.shares_planes(problem)
+    }
+
+
+def build_on_planes(problem: Problem, gpu: Gpu, config: Config, ready: Collection[str]) -> Steps:
+    from gemmery.families.hopper import launch
+
+    (problem, tiling), roles = as_launched(problem, gpu, config), _roles(config)
+    given = {x.role: roles.get(x.role, x.role) for x in packing.packed(problem)}
+    copies = {own: (role, "planes") for own, role in given.items()}
+    stale = {own: copies[own] for own, role in given.items() if role not in ready}
+    return rebound([*launch.pack(problem, stale), *launch.multiply(problem, tiling, gpu, copies)], roles)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from gemmery.families.hopper import packing
 from gemmery.families.hopper.operands import by_output, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.schedulers import raster_group_rows
@@ -188,9 +187,6 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
             row_quads=divisor(t.tile_n // 4),
             owned_rows=divisor(t.owned_rows),
             inbox_at=pipeline_bytes if has_inbox else 0,
-        ),
-        planes=PlaneParams(
-            pack_blocks=[packing.blocks_per_batch(problem, x) for x in tma_operands(problem)[:2]]
         ),
         strides=[strides(x.strides) for x in problem.operands.values()],
     )

@@ -6,7 +6,9 @@ A counter is zero between launches, so launches that are ordered can share one, 
 import itertools
 
 from gemmery.families.hopper.source import TILE_COUNTERS
-from gemmery.runtime import capture
+from gemmery.values.launches import (
+    Counter,
+)
 
 NONE = -1  # tiles are then dealt out in turn
 
@@ -16,9 +18,14 @@ _counters: dict[tuple[int, int], int] = {}
 
 def for_stream(stream: int) -> int:
     """Each stream has its own, and another in each graph that it captures, until they run out."""
+    from gemmery.runtime import capture  # only a CUDA machine has it
+
     queue = capture.queue_id(stream)
     if queue not in _counters:
         if (number := next(_numbers)) >= TILE_COUNTERS:
             return NONE
         _counters[queue] = number
     return _counters[queue]
+
+
+CLAIMED = Counter(for_stream)

@@ -5,25 +5,16 @@ A stream runs forwards only, but a graph that is being captured can still be giv
 
 import re
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from gemmery.families.hopper import source
-from gemmery.families.hopper.prefetching import (
-    Regions,
-    branch_blocks,
-    branch_bytes,
-    dense_bytes,
-    prefetch_of,
-    streamed,
-)
+from gemmery.families.hopper.prefetching import Prefetch, Regions, branch_blocks, branch_bytes, prefetch_of
 from gemmery.families.hopper.structs import Struct
-from gemmery.families.hopper.tiling import Tiling, block_bytes
+from gemmery.families.hopper.tiling import block_bytes
 from gemmery.runtime import capture, driver
 from gemmery.values.gpu import Gpu
-from gemmery.values.problem import Problem
-
-Start = Callable[[], None]
-Alone = Callable[[bool], Start]  # by whether the launch overlaps the kernel before it
+from gemmery.values.launches import CudaStep
 
 _SM_THREADS = 2048
 _KERNEL_US = 1.4  # about the least that a kernel takes in a graph
@@ -43,7 +34,7 @@ class _Latest(threading.local):
 
     node: Hashable = None
     args: Struct
-    start: Start | None = None  # if it has no more blocks than there are SMs
+    kernel: driver.Kernel | None = None  # if it has no more blocks than there are SMs
 
 
 _latest = _Latest()
@@ -89,16 +80,20 @@ def _before_idle_run(node: capture.Node, gpu: Gpu) -> tuple[capture.Node, float]
     return node, run_us
 
 
+def _prefetcher(gpu: Gpu, what: Struct) -> CudaStep:
+    grid = branch_blocks(gpu), 1, 1
+    return CudaStep(source.prefetch(), "prefetch_l2", grid, 1, (what.parameter(),), overlaps=False)
+
+
 def _prefetch_weights(last: capture.Node, regions: Regions, gpu: Gpu) -> list[capture.Node]:
     """Has them prefetched before `last` ends, if that pays. Returns the end of any branch that it adds."""
     if not regions:
         return []
     fork, idle_us = _before_idle_run(last, gpu)
     if size_bytes := branch_bytes(gpu, idle_us):
-        kernel = driver.load(source.prefetch().cubin(), "prefetch_l2")
-        parameters = driver.Parameters.holding(bytes(prefetch_of(regions, size_bytes)))
+        kernel = driver.Kernel(_prefetcher(gpu, prefetch_of(regions, size_bytes)))
         capture.follow([fork])
-        driver.launcher(kernel, parameters, (branch_blocks(gpu), 1, 1), 1, overlap=False)()
+        kernel.add_to_graph()
         return capture.ends()
     # The run is too short for a branch, so the product before it prefetches as it ends.
     if idle_us and _latest.node == _identity(fork):
@@ -107,41 +102,32 @@ def _prefetch_weights(last: capture.Node, regions: Regions, gpu: Gpu) -> list[ca
     return []
 
 
-def sole_bytes(shared_bytes: int, gpu: Gpu) -> int:
-    """Just enough shared memory that two blocks cannot share an SM."""
-    return max(shared_bytes, block_bytes(gpu, halved=True) + 128)
+class HeadStart(NamedTuple):
+    gpu: Gpu
+    arguments_type: Any  # of the kernel's first parameter, which has the field `next_weights`
+    has_room: bool  # the GPU has an SM for each block
 
+    @property
+    def prefetcher(self) -> CudaStep:
+        return _prefetcher(self.gpu, Prefetch())
 
-def launch(
-    problem: Problem,
-    tiling: Tiling,
-    gpu: Gpu,
-    pointers: list[int],
-    args: Struct,
-    usual: Start,
-    alone: Alone | None,
-) -> None:
-    roles = list(problem.operands)
-    regions = [(pointers[roles.index(x.role)], dense_bytes(x)) for x in streamed(problem, tiling)]
-    place(regions, gpu, args, usual, alone)
-
-
-def place(regions: Regions, gpu: Gpu, args: Struct, usual: Start, alone: Alone | None) -> None:
-    """`usual` starts the product. So does `alone`, with an SM for each block, if the GPU has that many."""
-    if not capture.supported():
-        usual()
-        return
-    ends = capture.ends()
-    last = _only(ends)
-    branch = [] if last is None else _prefetch_weights(last, regions, gpu)
-    # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
-    early = alone is not None and len(ends) == 1 and _ends_soon(ends[0])
-    # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
-    uneven = last is not None and _latest.node == _identity(last) and _latest.start not in (None, usual)
-    if early or branch:
-        capture.follow(ends, early)
-    (alone(not early) if alone and (early or uneven) else usual)()
-    (node,) = capture.ends()
-    _latest.node, _latest.args, _latest.start = _identity(node), args, usual if alone else None
-    if branch:  # it changes no memory, so the product need not wait for it
-        capture.follow([node, *branch])
+    def place(self, kernel: driver.Kernel, streamed: Regions) -> None:
+        ends = capture.ends()
+        last = _only(ends)
+        branch = [] if last is None else _prefetch_weights(last, streamed, self.gpu)
+        # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
+        early = self.has_room and len(ends) == 1 and _ends_soon(ends[0])
+        # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
+        uneven = last is not None and _latest.node == _identity(last) and _latest.kernel not in (None, kernel)
+        if early or branch:
+            capture.follow(ends, early)
+        if self.has_room and (early or uneven):
+            sole_bytes = block_bytes(self.gpu, halved=True) + 128  # so that two blocks cannot share an SM
+            kernel.add_to_graph(max(kernel.step.shared_bytes, sole_bytes), overlap=not early)
+        else:
+            kernel.add_to_graph()
+        (node,) = capture.ends()
+        _latest.node, _latest.kernel = _identity(node), kernel if self.has_room else None
+        _latest.args = self.arguments_type.from_buffer_copy(kernel.parameters.memory)
+        if branch:  # it changes no memory, so the product need not wait for it
+            capture.follow([node, *branch])

@@ -1,8 +1,13 @@
 """The host's side of `cuda/pack.cu`: the sizes of its copies, its arguments and its grids."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.structs import I32, I64, POINTER, Strides, Struct, strides, struct
-from gemmery.values.children import EmbeddedGemm
+from gemmery.values.launches import (
+    Address,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
@@ -42,15 +47,15 @@ def copy_bytes(problem: Problem, x: TmaOperand) -> int:
 
 
 def shares_planes(problem: Problem) -> bool:
-    """fp16x3 scales along K, and an embedded operand has signs, so their planes serve one product."""
-    plain = problem.precision == "bf16x6" and not isinstance(problem, EmbeddedGemm)
-    return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
+    """fp16x3 scales along K, so its planes serve one product."""
+    return problem.precision == "bf16x6" and packed_bytes(problem) <= _MOST_SHARED_BYTES
 
 
-def arguments(problem: Problem, operands: list[TmaOperand]) -> Struct:
-    """All but the addresses."""
+def arguments(problem: Problem, operands: list[TmaOperand], copies: Mapping[str, Any]) -> Struct:
     jobs = [
         PackJob(
+            operand=Address(x.role),
+            copy=Address(copies[x.role]),
             source=strides(x.source.strides),
             exponents_at=x.packed_bytes,
             pitch_bytes=x.pitch_bytes,

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.tiling import Grid
+from gemmery.values.launches import (
+    Address,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -14,7 +17,7 @@ _MOST_WAVES = 1.03  # of all slabs together, as a share of the whole product's
 
 class Slab(NamedTuple):
     problem: Problem
-    offsets_bytes: tuple[int, ...]  # into each operand
+    places: dict[str, Address]  # of its operands, within the whole product's
 
 
 def slabs(problem: Problem, grid: Grid) -> list[Slab]:
@@ -34,11 +37,12 @@ def slabs(problem: Problem, grid: Grid) -> list[Slab]:
 
     def slab(first: int, lines: int) -> Slab:
         whole = problem.B_ROLES if along_m else ("a",)
-        offsets_bytes = (
-            0 if role in whole else first * x.element_bytes * (x.row_stride if along_m else x.col_stride)
+        places = {
+            role: Address(role, first * x.element_bytes * (x.row_stride if along_m else x.col_stride))
             for role, x in problem.operands.items()
-        )
-        return Slab(replace(problem, m=lines) if along_m else replace(problem, n=lines), (*offsets_bytes,))
+            if role not in whole
+        }
+        return Slab(replace(problem, m=lines) if along_m else replace(problem, n=lines), places)
 
     least = ceil_div(strips * max(2 * small_bytes, _LEAST_BYTES), large_bytes or 1)
     for count in range(least, strips * 3 // 4 + 1) if grid.splits == 1 and not problem.block_scaled else ():

@@ -5,19 +5,46 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from gemmery.values.launches import (
+    Parameter,
+    Patch,
+)
 from gemmery.values.space import round_up
 
 I32, U32, I64, F32, POINTER = ctypes.c_int32, ctypes.c_uint32, ctypes.c_int64, ctypes.c_float, ctypes.c_uint64
 
 
 class Struct(ctypes.Structure):
-    """Fields that are left out are zero. Unlike ctypes, it refuses a number that does not fit."""
+    """Fields that are left out or None are zero. Unlike ctypes, it refuses a number that does not fit.
+
+    In place of a value any field may be given a patch, which a replay fills in.
+    """
 
     alignment_bytes = 1  # where the kernel asks for more than the fields need
+    patches: tuple[tuple[int, Patch], ...] = ()
 
     def __init__(self, **values: Any) -> None:
+        self.fill(**values)
+
+    def fill(self, **values: Any) -> None:
         types = {name: kind for name, kind, *_ in self._fields_}
-        super().__init__(**{name: _checked(types[name], value, name) for name, value in values.items()})
+        for name, value in values.items():
+            setattr(self, name, self._stored(types[name], value, name, getattr(type(self), name).offset))
+
+    def _stored(self, kind: Any, value: Any, name: str, at: int) -> Any:
+        if value is None or isinstance(value, Patch):
+            self.patches += ((at, value),) if value else ()
+            return kind()
+        if issubclass(kind, ctypes.Array):
+            item, size = kind._type_, ctypes.sizeof(kind._type_)
+            return kind(*(self._stored(item, x, name, at + i * size) for i, x in enumerate(value)))
+        if issubclass(kind, Struct):
+            self.patches += tuple((at + offset, patch) for offset, patch in value.patches)
+            return value
+        number = int(value)
+        if kind(number).value != number:
+            raise OverflowError(f"{name} = {number} does not fit the kernel's argument")
+        return number
 
     @classmethod
     def size_bytes(cls) -> int:
@@ -26,16 +53,8 @@ class Struct(ctypes.Structure):
     def __bytes__(self) -> bytes:
         return bytes(memoryview(self)).ljust(self.size_bytes(), b"\0")
 
-
-def _checked(kind: Any, value: Any, name: str) -> Any:
-    if issubclass(kind, ctypes.Array):
-        return kind(*(_checked(kind._type_, item, name) for item in value))
-    if issubclass(kind, Struct) or kind is F32:
-        return value
-    number = int(value)
-    if kind(number).value != number:
-        raise OverflowError(f"{name} = {number} does not fit the kernel's argument")
-    return number
+    def parameter(self) -> Parameter:
+        return Parameter(bytes(self), self.patches)
 
 
 def struct(name: str, alignment_bytes: int = 1, /, **fields: Any) -> Any:

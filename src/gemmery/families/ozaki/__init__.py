@@ -4,21 +4,21 @@ A's rows and B's columns are scaled and rounded to whole numbers. Their product 
 each of 14 coprime numbers, and the Chinese remainder theorem puts it together again.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 from gemmery.families.ozaki.blocks import Block, cut
 from gemmery.families.ozaki.calls import calls, residue_product, workspace
-from gemmery.runtime import triton_compiler, triton_kernel, triton_launcher
+from gemmery.runtime import triton_kernel
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.children import ResidueGemm
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+    Workspace,
+    rebound,
+)
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -77,40 +77,18 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return problem
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [] if _blocks(problem, gpu) else [triton_compiler.binary(x, gpu) for x in calls(problem, gpu)]
-
-
-def _block_by_block(blocks: list[Block], launches: Sequence[Launch]) -> Launch:
-    def launch(tensors: Sequence[Any], *scalars: float) -> None:
-        for block, start in zip(blocks, launches, strict=True):
-            corners = [
-                tensors[i].as_strided((), (), tensors[i].storage_offset() + offset)
-                for i, offset in block.places
-            ]
-            start(corners, *((scalars[0], 1) if block.accumulates else scalars))
-
-    return launch
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Launch:
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     if blocks := _blocks(problem, gpu):
-        return _block_by_block(blocks, launches)
-    (multiply,) = launches
-    split_a, split_b, combine = (triton_launcher.bind(call, gpu) for call in calls(problem, gpu))
-    pieces = [(count, getattr(torch, dtype)) for count, dtype in workspace(problem, gpu)]
-
-    def launch(tensors: Sequence[Any], *scalars: float) -> None:
-        a, b, products, a_exponents, b_exponents = (
-            tensors[0].new_empty(n, dtype=dtype) for n, dtype in pieces
-        )
-        split_a((tensors[0], a, a_exponents), 1, 1)
-        split_b((tensors[1], b, b_exponents), 1, 1)
-        multiply((a, b, products), 1, 1)
-        combine((*tensors, products, a_exponents, b_exponents), *scalars)
-
-    return launch
+        # A block that accumulates has the output as its c, and a beta of 1.
+        each = (rebound(own, x.places, [1] * x.accumulates) for x, own in zip(blocks, inner, strict=True))
+        return [step for steps in each for step in steps]
+    split_a, split_b, combine = calls(problem, gpu)
+    a, b, products, a_exponents, b_exponents = (
+        Workspace(count * dtypes.BYTES[dtype]) for count, dtype in workspace(problem, gpu)
+    )
+    return [
+        split_a.on("a", a, a_exponents),
+        split_b.on("b", b, b_exponents),
+        *rebound(inner[0], {"a": a, "b": b, "out": products}),
+        combine.on(*problem.operands, products, a_exponents, b_exponents),
+    ]

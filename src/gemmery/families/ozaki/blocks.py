@@ -4,6 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gemmery.values.launches import (
+    Address,
+)
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Epilogue, Problem
 from gemmery.values.space import ceil_div, round_up
@@ -13,8 +16,7 @@ _STEP = 256  # blocks are whole tiles
 
 class Block(NamedTuple):
     problem: Problem
-    # For each of its operands: which of the whole product's it lies in, and how many elements from the start.
-    places: tuple[tuple[int, int], ...]
+    places: dict[str, Address]  # of its operands, within the whole product's
     accumulates: bool  # it adds to what the blocks before it have written
 
 
@@ -25,7 +27,7 @@ def _stride(role: str, x: Operand, axis: str) -> int:
 
 def cut(problem: Problem, axis: str, count: int) -> list[Block]:
     """Into about `count` blocks along "batch", "m", "n" or "k"."""
-    extent, roles = getattr(problem, axis), list(problem.operands)
+    extent = getattr(problem, axis)
     size = ceil_div(extent, count) if axis == "batch" else round_up(ceil_div(extent, count), _STEP)
 
     def block(first: int) -> Block:
@@ -37,11 +39,13 @@ def cut(problem: Problem, axis: str, count: int) -> list[Block]:
         }
         sizes: dict[str, Any] = {axis: min(size, extent - first)}
         part = replace(problem.with_operands(operands), **sizes)
-        sources, accumulates = roles, axis == "k" and first > 0
-        if accumulates:
+        places = {
+            role: Address(role, first * _stride(role, x, axis) * x.element_bytes)
+            for role, x in operands.items()
+        }
+        if accumulates := axis == "k" and first > 0:
             part = replace(part, epilogue=Epilogue(problem.epilogue.has_alpha, c=part.out))
-            sources = ["a", "b", "out", "out"]
-        places = ((roles.index(role), first * _stride(role, operands[role], axis)) for role in sources)
-        return Block(part, tuple(places), accumulates)
+            places["c"] = places["out"]
+        return Block(part, places, accumulates)
 
     return [block(first) for first in range(0, extent, size)]

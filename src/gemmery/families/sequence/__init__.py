@@ -1,13 +1,14 @@
 """Several weights against one input as a plan of plans: one product after another, on any GPU."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+    rebound,
+)
 from gemmery.values.problem import MultiGemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -43,21 +44,8 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return problem
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return []
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Launch:
-    roles, steps = list(problem.operands), []
-    for part, suffix, start in zip(children(problem, gpu), MultiGemm.SUFFIXES, launches, strict=False):
-        steps.append((start, [roles.index(role if role == "a" else role + suffix) for role in part.operands]))
-
-    def launch(tensors: Sequence[Any], *scalars: float) -> None:
-        for start, places in steps:
-            start([tensors[i] for i in places], *scalars)
-
-    return launch
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
+    steps = []
+    for part, suffix, own in zip(children(problem, gpu), MultiGemm.SUFFIXES, inner, strict=False):
+        steps += rebound(own, {role: role + suffix for role in part.operands if role != "a"})
+    return steps

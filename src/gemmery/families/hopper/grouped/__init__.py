@@ -1,28 +1,25 @@
 """Grouped products on Hopper, from gemm.cu. Start at the two grouped schedulers in `cuda/schedulers`."""
 
-from collections.abc import Hashable
 from typing import cast
 
 import numpy as np
 
 from gemmery.families.hopper import missing as missing
-from gemmery.families.hopper import source
-from gemmery.families.hopper.arguments import shared_bytes
+from gemmery.families.hopper.grouped import launch
 from gemmery.families.hopper.grouped.model import work as work
 from gemmery.families.hopper.grouped.setup import (
-    GATHER_THREADS,
     MOST_GROUPS,
     Kernel,
     as_dense,
-    gather_source,
 )
 from gemmery.families.hopper.operands import tma_operands
 from gemmery.search.bound import Floors, arithmetic_floor
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
+from gemmery.values.launches import (
+    Steps,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -81,17 +78,5 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return arithmetic_floor(problem, gpu, problem.flops / gpu.sms)
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return Kernel(problem, gpu, config).source
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    x = Kernel(problem, gpu, config)
-    found = [Binary("gemm", x.source.cubin(), source.threads(x.tiling), shared_bytes(x.arguments()))]
-    return [*found, Binary("gather", gather_source().cubin(), GATHER_THREADS, 0)] if x.copies else found
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    from gemmery.families.hopper.grouped import launch  # imports the driver, which only a CUDA machine has
-
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     return launch.build(Kernel(problem, gpu, config))

@@ -11,6 +11,9 @@ from gemmery.families.hopper.structs import I32, I64, POINTER, Divisor, Struct, 
 from gemmery.families.hopper.tiling import MAX_STAGES, ROW_BYTES, Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
+from gemmery.values.launches import (
+    Address,
+)
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.space import Config, round_up
 
@@ -54,6 +57,7 @@ class Kernel:
         assert isinstance(problem, GroupedGemm)
         self.problem, self.gpu, self.config = problem, gpu, config
         self.routed, self.gathers = isinstance(problem, RoutedGemm), bool(config["gathers"])
+        self.top = problem.top if isinstance(problem, RoutedGemm) else 1
         self.copies = self.routed and not self.gathers
         self.dense = as_dense(
             replace(problem, a=problem.a._replace(row_stride=problem.k)) if self.copies else problem
@@ -150,9 +154,10 @@ class Kernel:
         )
 
     def params(self) -> Struct:
-        """The scheduler's, without their addresses."""
+        """The scheduler's."""
         p, t = self.problem, self.tiling
         groups = GroupParams(
+            offs=Address("offs"),
             stride=p.offs.col_stride,
             count=p.batch,
             total=p.total,
@@ -163,7 +168,8 @@ class Kernel:
             return GroupedKParams(groups=groups, raster=raster(t))
         return GroupedRowParams(
             groups=groups,
-            top=divisor(p.top if isinstance(p, RoutedGemm) else 1),
+            order=Address("order") if self.gathers else None,
+            top=divisor(self.top),
             raster_tiles=divisor(_RASTER_PIECES * t.rows),
             weight_tiles=t.rows,
         )

@@ -4,15 +4,15 @@ import functools
 import itertools
 
 from gemmery.families.hopper import missing
-from gemmery.families.hopper.quantized import source
 from gemmery.families.hopper.quantized.model import estimate_us
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, TRAITS, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.quantized import BLOCK_BYTES, ROW_STEP, QuantizedGemm
 from gemmery.values.space import Choices, Config, Space, round_up
@@ -100,16 +100,7 @@ def _tiling(problem: Problem, gpu: Gpu, choices: Choices) -> Tiling:
     return Tiling(problem, gpu, choices)
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> str:
-    return source.config(_tiling(problem, gpu, config))
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    t = _tiling(problem, gpu, config)
-    return [Binary("quantized", source.cubin(source.config(t)), int(t.threads), int(t.shared_bytes))]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     from gemmery.families.hopper.quantized import launch  # imports the driver, which only a CUDA machine has
 
     return launch.build(_tiling(problem, gpu, config))

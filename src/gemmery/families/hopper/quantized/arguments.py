@@ -5,6 +5,9 @@ import itertools
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.quantized.tiling import Tiling
 from gemmery.families.hopper.structs import I32, I64, POINTER, TENSOR_MAP, Struct, struct
+from gemmery.values.launches import (
+    Address,
+)
 from gemmery.values.operand import Operand
 from gemmery.values.space import ceil_div, round_up
 
@@ -48,12 +51,15 @@ Arguments = struct(
     prefetch_blocks=I32,
     lead_blocks=I32,
 )
-# From `weights` to `ends`, which change with each call.
-POINTER_ROLES = (
-    *(name + suffix for suffix in ("", "2", "3") for name in ("b", "scales", "scales_n", "bias", "out")),
-    "residual",
-    "offs",
-)
+
+
+def _address(t: Tiling, role: str) -> Address | None:
+    return Address(role) if role in t.problem.operands else None
+
+
+def _weight(t: Tiling, suffix: str) -> Struct:
+    others = {name: _address(t, name + suffix) for name in ("scales", "scales_n", "bias", "out")}
+    return Weight(codes=_address(t, f"b{suffix}"), **others)
 
 
 def _layout(t: Tiling, suffix: str, first_tile: int) -> Struct:
@@ -93,10 +99,14 @@ def _prefetch_bytes(t: Tiling) -> int:
 
 
 def arguments(t: Tiling) -> Struct:
+    """All but the tensor maps."""
     problem, (blocks, splits), residual = t.problem, t.grid, t.problem.epilogue.residual or _ABSENT
     first_tiles = itertools.accumulate(t.tiles_of_results, initial=0)
     wave_bytes = min(blocks * splits, t.gpu.sms * t.resident) * t.weight_bytes
     return Arguments(
+        weights=[_weight(t, suffix) for suffix in ("", "2", "3")],
+        residual=_address(t, "residual"),
+        ends=_address(t, "offs"),
         layouts=[_layout(t, *pair) for pair in zip(problem.widths, first_tiles, strict=False)],
         grouping=_grouping(t),
         residual_row_stride=residual.row_stride,

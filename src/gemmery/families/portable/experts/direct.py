@@ -1,22 +1,18 @@
 """Experts for few tokens, in two launches. Nothing is sorted: each pair reads its own weights."""
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import unrivalled as unrivalled
-from gemmery.runtime import triton_compiler, triton_launcher
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import ExpertLayer
+from gemmery.values.launches import Steps, Workspace
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -87,10 +83,6 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return tuple(config.items())
-
-
 def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
     assert isinstance(p, ExpertLayer)
     tensors = (*p.operands.values(), p.products[0].out)
@@ -116,18 +108,7 @@ def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
     return [call("up", 2, p.pairs, p.n, p.k, "bias"), call("down", form.slots, p.m, p.k, p.n, "bias2")]
 
 
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(call, gpu) for call in _calls(problem, gpu, config)]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     assert isinstance(problem, ExpertLayer)
-    up, down = (triton_launcher.bind(call, gpu) for call in _calls(problem, gpu, config))
-    hidden_size = problem.pairs * problem.n
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        with_hidden = (*tensors, tensors[0].new_empty(hidden_size))
-        up(with_hidden, *scalars)
-        down(with_hidden, *scalars)
-
-    return launch
+    hidden = Workspace(problem.pairs * problem.n * problem.a.element_bytes)
+    return [call.on(*problem.operands, hidden) for call in _calls(problem, gpu, config)]

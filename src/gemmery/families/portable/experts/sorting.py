@@ -1,21 +1,16 @@
 """Experts as a plan of plans: sort the pairs, run two grouped products, and add up each token's rows."""
 
-from collections.abc import Hashable, Sequence
-
-import torch
+from collections.abc import Sequence
 
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.families.portable.experts import rows
-from gemmery.runtime import triton_compiler, triton_launcher
-from gemmery.runtime.triton_kernel import Call
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import ExpertLayer
+from gemmery.values.launches import Steps, Workspace, rebound
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -56,33 +51,15 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return arithmetic_floor(problem, gpu, problem.flops / gpu.sms)
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    """Its products' kernels depend on the number of tokens."""
-    return problem
-
-
-def _calls(p: Problem, gpu: Gpu) -> tuple[Call, Call]:
-    assert isinstance(p, ExpertLayer)
-    collect = rows.collect(gpu, p.products[1].out, p.out, p.m, p.top, p.k, p.scale)
-    return rows.sort(gpu, p.experts, p.pairs, p.batch), collect
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(call, gpu) for call in _calls(problem, gpu)]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *products: Launch) -> Launch:
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     assert isinstance(problem, ExpertLayer)
-    (up, down), (sort, collect) = products, (triton_launcher.bind(call, gpu) for call in _calls(problem, gpu))
-    pairs, down_biases = problem.pairs, int(problem.bias2 is not None)
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        x, gate_up, out, down_weight, experts, scale, *biases = tensors
-        ends, order, places = (x.new_empty(size, dtype=torch.int32) for size in (problem.batch, pairs, pairs))
-        hidden, results = x.new_empty(pairs, problem.n), x.new_empty(pairs, problem.k)
-        sort((experts, ends, order, places), *scalars)
-        up((x, gate_up, hidden, ends, order, *biases[down_biases:]), *scalars)
-        down((hidden, down_weight, results, ends, *biases[:down_biases]), *scalars)
-        collect((results, places, out, scale), *scalars)
-
-    return launch
+    p, (up, down) = problem, inner
+    ends, order, places = (Workspace(4 * count) for count in (p.batch, p.pairs, p.pairs))
+    hidden, results = (Workspace(p.pairs * width * p.a.element_bytes) for width in (p.n, p.k))
+    collect = rows.collect(gpu, p.products[1].out, p.out, p.m, p.top, p.k, p.scale)
+    return [
+        rows.sort(gpu, p.experts, p.pairs, p.batch).on("experts", ends, order, places),
+        *rebound(up, {"out": hidden, "offs": ends, "order": order}),
+        *rebound(down, {"a": hidden, "b": "b2", "out": results, "offs": ends, "bias": "bias2"}),
+        collect.on(results, places, "out", "scale"),
+    ]

@@ -1,6 +1,5 @@
 """Grouped products in Triton, for any GPU, strides and group sizes. A program computes one tile."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,15 +7,16 @@ import numpy as np
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.families.portable.tiling import Menu, widens
-from gemmery.runtime import triton_compiler, triton_launcher
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
+from gemmery.values.launches import (
+    Steps,
+    rebound,
+)
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Numbers, Space, ceil_div
 from gemmery.values.target import units
@@ -142,16 +142,6 @@ def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
     )
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return tuple(config.items())
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(_call(problem, gpu, config), gpu)]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    launch = triton_launcher.bind(_call(problem, gpu, config), gpu)
-    if _by_rows(problem) is problem:
-        return launch
-    return lambda tensors, *scalars: launch((tensors[1], tensors[0], *tensors[2:]), *scalars)
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    steps = [_call(problem, gpu, config).on(*_by_rows(problem).operands)]
+    return steps if _by_rows(problem) is problem else rebound(steps, {"a": "b", "b": "a"})

@@ -1,24 +1,18 @@
 """Triton kernels for quantized weights and for block-scaled float8, on any GPU."""
 
-from collections.abc import Hashable, Sequence
-
 import numpy as np
-import torch
 
 from gemmery.families.portable import missing, tiling
-from gemmery.families.portable.quantized.calls import Step, steps
-from gemmery.runtime import triton_compiler, triton_launcher
+from gemmery.families.portable.quantized.calls import build
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, TRAITS, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.quantized import BLOCK, QuantizedGemm
-from gemmery.values.space import Choices, Config, Space, ceil_div
+from gemmery.values.space import Choices, Space, ceil_div
 
-__all__ = ["missing"]
+__all__ = ["build", "missing"]
 
 NAME = "portable-quantized"
 _TILES = Space.of(
@@ -96,38 +90,3 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
 
 def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return arithmetic_floor(problem, gpu, problem.flops / gpu.sms)
-
-
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Hashable:
-    return tuple((x.calls[0].form, *x.calls[0].options.items()) for x in steps(problem, gpu, config))
-
-
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(call, gpu) for step in steps(problem, gpu, config) for call in step.calls]
-
-
-def _bind(step: Step, problem: Problem, gpu: Gpu) -> Launch:
-    starts, roles = [triton_launcher.bind(call, gpu) for call in step.calls], list(problem.operands)
-    picks = [
-        (roles.index(role), None if x.dtype == problem.operands[role].dtype else getattr(torch, x.dtype))
-        for role, x in zip(step.roles, step.calls[0].tensors, strict=False)
-    ]
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        own = [tensors[i].view(dtype) if dtype else tensors[i] for i, dtype in picks]
-        if step.partials:
-            own.append(tensors[0].new_empty(step.partials, dtype=torch.float32))
-        for start in starts:
-            start(own, *scalars)
-
-    return launch
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    launches = [_bind(step, problem, gpu) for step in steps(problem, gpu, config)]
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        for start in launches:
-            start(tensors, *scalars)
-
-    return launch

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from gemmery.families.portable import missing
 from gemmery.families.portable.quantized.calls import MODULE, as_read
-from gemmery.runtime import triton_compiler, triton_launcher
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, TRAITS, Work
-from gemmery.search.family import Launch
 from gemmery.values import dtypes
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+    Workspace,
+    rebound,
+)
 from gemmery.values.operand import Operand, Scales
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.quantized import BLOCK, LEAST_SCALE, QuantizedGemm
@@ -81,7 +81,7 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return {}
 
 
-def kernel(problem: Problem, gpu: Gpu, config: Config) -> Call:
+def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
     a = _quantized_input(problem)
     assert a.scales
     tensors = problem.a, as_read(a), a.scales.values
@@ -92,22 +92,13 @@ def kernel(problem: Problem, gpu: Gpu, config: Config) -> Call:
     return Call(MODULE, "quantize_rows", tensors, sizes, form, grid, warps=4, stages=1)
 
 
-def compile(problem: Problem, gpu: Gpu, config: Config) -> list[Binary]:
-    return [triton_compiler.binary(kernel(problem, gpu, config), gpu)]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *launches: Launch) -> Launch:
-    call, (multiply,) = kernel(problem, gpu, config), launches
-    quantize, (_, codes, scales) = triton_launcher.bind(call, gpu), call.tensors
-    codes_count, scales_count = problem.m * codes.row_stride, ceil_div(problem.k, BLOCK) * scales.col_stride
-
-    def launch(tensors: Sequence[torch.Tensor], *scalars: float) -> None:
-        x, weight, out, *rest = tensors
-        a, scale_a = (
-            x.new_empty(codes_count, dtype=torch.uint8),
-            x.new_empty(scales_count, dtype=torch.float32),
-        )
-        quantize((x, a, scale_a), *scalars)
-        multiply((a.view(torch.float8_e4m3fn), weight, out, scale_a, *rest), *scalars)
-
-    return launch
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
+    call = _call(problem, gpu, config)
+    codes = Workspace(problem.m * call.tensors[1].row_stride)
+    scales = Workspace(4 * ceil_div(problem.k, BLOCK) * call.tensors[2].col_stride)
+    places = {
+        "a": codes,
+        "scale_a": scales,
+        "scale_b": "scales" if "scales" in problem.operands else "scales_n",
+    }
+    return [call.on("a", codes, scales), *rebound(inner[0], places)]

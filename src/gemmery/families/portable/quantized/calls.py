@@ -2,11 +2,14 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gemmery.families.portable.tiling import widens
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Steps,
+    Workspace,
+)
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
 from gemmery.values.quantized import BLOCK, QuantizedGemm
@@ -54,14 +57,6 @@ class Form:
     precision: str = ""
 
 
-class Step(NamedTuple):
-    """The calls that make one result."""
-
-    calls: list[Call]
-    roles: list[str]  # of their tensors, in the whole problem
-    partials: int  # the float32 elements of their workspace
-
-
 def as_read(x: Operand) -> Operand:
     """4-bit codes are read as words, and float8 as bytes, since Triton has no e4m3 on some GPUs."""
     return x._replace(dtype="uint8") if x.dtype == "float8_e4m3fn" else x
@@ -83,9 +78,9 @@ def _weight_operands(problem: QuantizedGemm, suffix: str) -> dict[str, tuple[str
     return found
 
 
-def _step(
+def _steps(
     problem: Problem, gpu: Gpu, config: Config, n: int, operands: dict[str, tuple[str, Operand]]
-) -> Step:
+) -> Steps:
     places, (m, k) = {role: i for i, role in enumerate(operands)}, (problem.m, problem.k)
     split_k = BLOCK * ceil_div(k, BLOCK * config["splits"])
     splits, quantized = ceil_div(k, split_k), problem if isinstance(problem, QuantizedGemm) else None
@@ -128,13 +123,15 @@ def _step(
     if form.splits_k:
         adder = replace(form, tile_m=1, tile_n=128)
         calls.append(call(_REDUCTION, "add_parts", tensors, sizes, adder, (m * ceil_div(n, 128), 1, 1), 1, 1))
-    return Step(calls, list(roles), form.splits_k * splits * (1 + ("b2" in places)) * m * n)
+    partials = [Workspace(4 * splits * (1 + ("b2" in places)) * m * n)] if form.splits_k else []
+    return [x.on(*roles, *partials) for x in calls]
 
 
-def steps(problem: Problem, gpu: Gpu, config: Config) -> list[Step]:
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     if not isinstance(problem, QuantizedGemm):
-        return [
-            _step(problem, gpu, config, problem.n, {role: (role, x) for role, x in problem.operands.items()})
-        ]
+        return _steps(
+            problem, gpu, config, problem.n, {role: (role, x) for role, x in problem.operands.items()}
+        )
     results = list(problem.widths.items())[: len(problem.outputs)]
-    return [_step(problem, gpu, config, n, _weight_operands(problem, suffix)) for suffix, n in results if n]
+    each = (_steps(problem, gpu, config, n, _weight_operands(problem, suffix)) for suffix, n in results if n)
+    return [step for steps in each for step in steps]

@@ -1,0 +1,78 @@
+"""Replays a launch list: allocate, patch, launch."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gemmery.runtime import device as devices
+from gemmery.runtime import triton_launcher
+from gemmery.runtime.python_replay import written
+from gemmery.values.gpu import Gpu
+from gemmery.values.launches import (
+    Address,
+    Steps,
+    TritonStep,
+    lay_out,
+    rebound,
+)
+
+Call = Callable[..., Any]  # takes the inputs, an `out` that a replay ignores, and the scalars
+Launch = Callable[..., None]  # takes a tensor for each role, and the scalars
+Allocate = Callable[[], torch.Tensor]
+
+
+class Program:
+    """A launch list for one device, compiled, with indices in place of its buffers.
+
+    A replay's tensors are its results, one allocation for all workspaces if there are any, and its inputs.
+    """
+
+    def __init__(
+        self, steps: Steps, results: Sequence[Any], inputs: Sequence[Any], gpu: Gpu, device: torch.device
+    ) -> None:
+        """`results` and `inputs` are their roles."""
+        offsets, self.workspace_bytes = lay_out(steps)
+        roles = (*results, *[None] * bool(offsets), *inputs)
+        places = {role: Address(i) for i, role in enumerate(roles)}
+        places |= {workspace: Address(len(results), offset) for workspace, offset in offsets.items()}
+        self.gpu, self.device, lowers = gpu, device, triton_launcher.uses_driver(gpu)
+        self.steps = [
+            triton_launcher.for_driver(step, gpu) if lowers and isinstance(step, TritonStep) else step
+            for step in rebound(steps, places)
+        ]
+
+    def call(self, results: Sequence[Allocate] = (), several: bool = False) -> Call:
+        """It returns the first tensor that these allocate, or a tuple of all. Any thread may call it."""
+        allocators = [*results]
+        if self.workspace_bytes:
+            # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
+            allocators.append(devices.allocator((self.workspace_bytes,), torch.uint8, self.device))
+        returned = 0 if results and not several else slice(len(results))
+        return _in_python(self, allocators, returned)
+
+
+def bind(steps: Steps, roles: Sequence[Any], gpu: Gpu, device: torch.device | None = None) -> Launch:
+    """For a caller that has every tensor already, on this device or else on the current one."""
+    device = device or (torch.device("cpu") if gpu == devices.INTERPRETER else devices.default())
+    call = Program(steps, (), roles, gpu, device).call()
+    return lambda tensors, *scalars: call(tensors, None, *scalars)
+
+
+def bind_triton(call: Any, gpu: Gpu, device: torch.device | None = None) -> Launch:
+    """For a single `triton_kernel.Call`, whose own tensors it takes."""
+    return bind([call.on(*(roles := range(len(call.tensors))))], roles, gpu, device)
+
+
+def _in_python(program: Program, allocators: list[Allocate], returned: int | slice) -> Call:
+    thread = threading.local()
+
+    def call(*args: Any) -> Any:
+        try:
+            replay = thread.replay
+        except AttributeError:
+            replay = thread.replay = written(program.steps, program.gpu, program.device, allocators, returned)
+        return replay(*args)
+
+    return devices.pinned_to(program.device, call)
