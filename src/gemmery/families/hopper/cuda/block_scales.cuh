@@ -5,13 +5,14 @@
 
 constexpr int A_SCALES = 3, B_SCALES = 4;  // indices in `Arguments::data`
 
-// Beyond an edge it repeats the last one, which nothing uses.
+// The previous kernel may write the scales. So these are ordinary loads: the compiler may move one by `__ldg`
+// above `wait_for_previous_kernel`. Beyond an edge they repeat the last scale, which nothing uses.
 INLINE float scale_of_a(const Arguments& args, int row, int block) {
-  return __ldg(args.address<float>(A_SCALES, 0, min(row, args.m - 1), min(block, args.k_blocks - 1)));
+  return load_global(args.address<float>(A_SCALES, 0, min(row, args.m - 1), min(block, args.k_blocks - 1)));
 }
 
 INLINE float scale_of_b(const Arguments& args, int block, int col) {
-  return __ldg(args.address<float>(B_SCALES, 0, min(block, args.k_blocks - 1), min(col, args.n - 1) / max(SCALE_BLOCK_N, 1)));
+  return load_global(args.address<float>(B_SCALES, 0, min(block, args.k_blocks - 1), min(col, args.n - 1) / max(SCALE_BLOCK_N, 1)));
 }
 
 INLINE float from_lane(float value, int lane) { return __shfl_sync(~0u, value, lane); }

@@ -266,7 +266,12 @@ INLINE void store_words(u32 address, const int* words) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
 }
 
-// A plain store would be generic, and would have to stay in order with shared memory.
+// A plain load or store would be generic, and would have to stay in order with shared memory.
+template <class T> INLINE T load_global(const T* from) {
+  __builtin_assume(__isGlobal(from));
+  return *from;
+}
+
 template <class T> INLINE void store_global(T* to, T value) {
   __builtin_assume(__isGlobal(to));
   *to = value;
