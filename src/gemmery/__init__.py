@@ -4,6 +4,7 @@ from gemmery import nn
 from gemmery.bench.benchmark import benchmark
 from gemmery.integration.accelerate import accelerate
 from gemmery.integration.enable import disable, enable
+from gemmery.integration.fused_mm import fused_mm
 from gemmery.integration.pretrained import from_pretrained
 from gemmery.ops.axpy import axpy
 from gemmery.ops.explain import explain
@@ -29,6 +30,7 @@ __all__ = [
     "enable",
     "explain",
     "from_pretrained",
+    "fused_mm",
     "gated_linear",
     "gemm",
     "gemv",

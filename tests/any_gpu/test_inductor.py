@@ -15,6 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import gemmery
 from gemmery import planner
+from gemmery.integration.inductor import rewriting
 from gemmery.ops import dispatch
 from gemmery.ops.options import overridden
 
@@ -50,7 +51,9 @@ def calls(codes):
     text = "\n".join(codes)
     sites = [json.loads(site) for site in re.findall(r"gemmery\.call_site\(.*'(.*)'\)", text)]
     assert "gemmery.run.default(" not in re.sub("#.*", "", text)
-    return [(x[0][0], x[0][3], len(x[1])) for x in sites], len(re.findall(r"extern_kernels\.\w*mm\(", text))
+    return [(x[0][0], None if "fused" in x[0][0] else x[0][3], len(x[1])) for x in sites], len(
+        re.findall(r"extern_kernels\.\w*mm\(", text)
+    )
 
 
 def close(ours, theirs, tolerance=1e-4):
@@ -102,7 +105,8 @@ def test_widened_operands_are_multiplied_as_they_were():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_epilogues_and_shared_inputs_become_single_calls(dtype, monkeypatch):
     # Where no kernel takes several weights, they would not be merged.
-    monkeypatch.setattr("gemmery.integration.rewriting._is_one_kernel", lambda _: True)
+    wins = rewriting._wins
+    monkeypatch.setattr(rewriting, "_wins", lambda call, **_: wins(call))
     (plain, fast), x = twins(Block().to(dtype)), random(2, 5, WIDTH, dtype=dtype)
     with torch.no_grad():
         result, codes = run_and_get_code(torch.compile(fast, fullgraph=True), x)
@@ -165,13 +169,13 @@ def test_training_with_dynamic_shapes_beside_a_users_own_pass():
     assert (len(own), theirs) == (5, 0) and "aten.mm.default" in seen
 
 
-def test_what_only_looks_like_an_epilogue_stays_outside():
+def test_what_only_looks_like_an_activation_keeps_its_own_function():
     def function(x, w, b):
         kept, shifted = x @ w, x @ w.T
         return (
             F.relu(kept),
             kept,
-            F.leaky_relu(x @ (w * 2), 1e-4),
+            (x @ (w * 2)).clamp(min=1e-10).log10(),
             F.silu(shifted) * shifted,
             (x @ (w + 1)).T + b,
         )
@@ -180,8 +184,56 @@ def test_what_only_looks_like_an_epilogue_stays_outside():
     with gemmery.enable():
         result, codes = run_and_get_code(compiled := torch.compile(function), *operands)
     close(result, function(*operands))
-    assert calls(codes) == ([("matmul", None, 2)] * 4, 0)
+    assert sorted(calls(codes)[0]) == [*[("fused_mm", None, 2)] * 3, ("matmul", None, 2)]
     assert all(map(torch.equal, compiled(*operands)[:2], function(*operands)[:2]))  # now by PyTorch's kernels
+
+
+def generated_kernels(codes):
+    return len(re.findall(r"async_compile\.(cpp\w*|triton)\(", "\n".join(codes)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_region_with_operands_of_every_shape_is_one_call(dynamic):
+    def function(x, weights, bias, gate, norms, skip, mask):
+        first, second = (F.linear(x, weight) for weight in weights[:2])
+        return (
+            skip + (1 + gate) * (first + bias),  # one gate for each batch
+            torch.exp(-(norms.abs() - second).clamp(min=0)).masked_fill(mask, 0),
+            gemmery.fused_mm(x[0], weights[2].T, lambda acc: (3 * torch.tanh(acc / 3), acc.square())),
+            torch.bmm(x, x.mT.contiguous()).relu().square(),
+        )
+
+    x, weights = random(2, 5, WIDTH), [random(8, WIDTH) / WIDTH**0.5 for _ in range(3)]
+    operands = (
+        x,
+        [nn.Parameter(w) for w in weights],
+        random(8),
+        random(2, 1, 8),
+        random(2, 5, 1),
+        random(2, 5, 8),
+    )
+    operands += (random(2, 5, 8) > 0,)
+    with gemmery.enable(), torch.no_grad():
+        result, codes = run_and_get_code(torch.compile(function, fullgraph=True, dynamic=dynamic), *operands)
+        close(result, function(*operands), 1e-3)
+    assert calls(codes) == ([("fused_mm", None, count) for count in (5, 4, 2, 2)], 0)
+    assert generated_kernels(codes) == 1  # the copy for `bmm`
+
+
+def test_a_region_is_left_to_a_kernel_that_reads_it_anyway_and_sees_no_later_write():
+    def function(x, w, skip):
+        normed = F.layer_norm((x @ w).tanh() + skip, [8])
+        product = x @ w.T
+        centred = product - product.mean(0)
+        scaled = (x @ (w + 1)) * skip
+        skip.add_(1)
+        return normed, centred, scaled
+
+    x, w, skip = random(8, 8), random(8, 8), random(8, 8)
+    with gemmery.enable():
+        result, codes = run_and_get_code(torch.compile(function), x, w, ours := skip.clone())
+    close((*result, ours), (*function(x, w, skip), skip))
+    assert sorted(calls(codes)[0]) == [("fused_mm", None, 3), *[("matmul", None, 2)] * 2]
 
 
 def test_cached_code_runs_in_another_process_and_is_not_the_plain_models(tmp_path):

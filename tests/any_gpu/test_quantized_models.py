@@ -13,10 +13,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
 
 import gemmery
-from gemmery.integration import rewriting_float8, rewriting_quantized
+from gemmery.integration.inductor import float8, rewriting
 from gemmery.integration.quantized.modules import Holder
 from gemmery.ops.quantized import checkpoints, layout
-from gemmery.runtime.inductor_private import real_tensors
 
 hf = pytest.importorskip("transformers")
 files = pytest.importorskip("safetensors.torch")
@@ -416,8 +415,7 @@ def test_the_compilers_pass_merges_layers_with_one_input():
     )
 
     def rewritten(module, _):
-        with real_tensors():
-            rewriting_quantized.rewrite(module.graph)
+        rewriting.rewrite(module.graph)
         module.recompile()
         calls.extend(
             x.args[-5] for x in module.graph.nodes if x.target is torch.ops.gemmery.quantized.default
@@ -434,7 +432,7 @@ def test_the_compilers_pass_merges_layers_with_one_input():
 def test_compiled_float8_layers_with_one_input_round_it_once(dynamic, monkeypatch):
     mlp = nn.Sequential(nn.RMSNorm(128), gemmery.nn.GatedMLP(128, 256)).to(DEVICE, BF16)
     mlp, x = gemmery.accelerate(mlp, weights="float8", activations="float8"), random(2, 33, 128, dtype=BF16)
-    monkeypatch.setattr(rewriting_float8, "_rounded", spy := mock.Mock(wraps=rewriting_float8._rounded))
+    monkeypatch.setattr(float8, "_rounded", spy := mock.Mock(wraps=float8._rounded))
     torch.compiler.reset()
     with torch.no_grad(), gemmery.options(backend="own"), config.patch(fx_graph_cache=False):
         assert_near(torch.compile(mlp, fullgraph=True, dynamic=dynamic)(x).float(), mlp(x).float(), 0.04)

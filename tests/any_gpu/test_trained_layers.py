@@ -1,7 +1,4 @@
-"""Activations, gates and their derivatives in the epilogues of layers that train.
-
-Only Hopper has those epilogues. Elsewhere these tests have PyTorch compute the same operations.
-"""
+"""Activations, gates and their derivatives in the epilogues of layers that train."""
 
 import copy
 from functools import partial
@@ -15,13 +12,15 @@ from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
-from gemmery.integration import rewriting
+from gemmery.integration.inductor import rewriting
 from gemmery.ops import dispatch
 from gemmery.planner import stored
+from gemmery.values.expression import Expr
+from gemmery.values.formula import ACC, Formula
 
 ROWS, WIDTH = (150, 288) if DEVICE == "cuda" else (3, 8)
 DTYPE = torch.bfloat16
-FUSED = ("keeping", "keeping_gated", "backpropagating")
+FUSED = ("forward", "gated forward", "backward")
 
 
 class Gated(nn.Module):
@@ -36,7 +35,7 @@ class Gated(nn.Module):
 
 class Clamped(Gated):
     def forward(self, x):
-        return self.down(self.act(self.gate(x)) * self.up(x).clamp(-7, 7))
+        return self.down(self.act(self.gate(x)) * self.up(x).clamp(max=7))
 
 
 class SpelledOutGelu(nn.Module):
@@ -48,16 +47,23 @@ def mlp(activation):
     return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), activation, nn.Linear(2 * WIDTH, WIDTH))
 
 
+def name_of(settings):
+    if not settings.function.startswith("fused"):
+        return settings.function
+    formula = Formula.parse(settings.activation)
+    return "backward" if Expr("rounded", ACC) in formula.nodes else FUSED[formula.accumulators - 1]
+
+
 @pytest.fixture
 def calls(monkeypatch):
-    """The functions of the calls that are prepared."""
-    found, prepare, winning_plan = [], dispatch.prepare, rewriting._winning_plan
+    """The calls that are prepared. A sum of products is PyTorch's, except on Hopper."""
+    found, prepare, runs_own, wins = [], dispatch.prepare, dispatch.runs_own, rewriting._wins
     monkeypatch.setattr(stored, "generation", object())  # autograd's thread keeps prepared calls too
-    monkeypatch.setattr(dispatch, "prepare", lambda x: found.append(x.settings.function) or prepare(x))
+    monkeypatch.setattr(dispatch, "prepare", lambda x: found.append(name_of(x.settings)) or prepare(x))
     if DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0):
-        monkeypatch.setattr(dispatch, "runs_own", lambda *_: True)
+        monkeypatch.setattr(dispatch, "runs_own", lambda s, x: s.function == "concat" or runs_own(s, x))
         monkeypatch.setattr(
-            rewriting, "_winning_plan", lambda s, x: s.function in (*FUSED, "concat") or winning_plan(s, x)
+            rewriting, "_wins", lambda x, **k: x.settings.function == "concat" or wins(x, **k)
         )
     torch.compiler.reset()
     with config.patch(shape_padding=False, fx_graph_cache=False):
@@ -88,11 +94,11 @@ def fused(calls):
 
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    ("make", "forward"), [(Gated, "keeping_gated"), (lambda: mlp(nn.GELU()), "keeping")], ids=["gate", "gelu"]
+    ("make", "forward"), [(Gated, "gated forward"), (lambda: mlp(nn.GELU()), "forward")], ids=["gate", "gelu"]
 )
 def test_both_passes_are_fused(make, forward, wrap, calls):
     check(make(), wrap)
-    assert fused(calls) == [forward, "backpropagating"]
+    assert fused(calls) == [forward, "backward"]
 
 
 class Projections(nn.Module):
@@ -119,14 +125,14 @@ def test_a_shared_inputs_gradient_is_one_product(make, wrap, calls):
     assert calls.count("concat") == 1
 
 
-def test_an_activation_is_known_by_its_values_under_dynamic_shapes(calls):
+def test_an_activation_that_is_spelled_out_under_dynamic_shapes(calls):
     check(mlp(SpelledOutGelu()), lambda model: torch.compile(model, dynamic=True))
-    assert fused(calls) == ["keeping", "backpropagating"]
+    assert fused(calls) == ["forward", "backward"]
 
 
-def test_a_gate_that_differs_only_for_large_values_is_left_alone(calls):
+def test_a_gate_that_has_no_name(calls):
     check(Clamped(), torch.compile)
-    assert not fused(calls)
+    assert fused(calls) == ["gated forward", "backward"]
 
 
 def test_a_checkpoint_saves_what_pytorch_does(calls):
@@ -139,14 +145,14 @@ def test_a_hook_on_the_next_layer_sees_its_inputs_gradient(calls):
     model.down.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0]))
     check(model)
     assert_alike(seen[:1], seen[1:])
-    assert fused(calls) == ["keeping_gated"]
+    assert fused(calls) == ["gated forward"]
 
 
 def test_frozen_layers_pass_the_gradient_on(calls):
     model, x = Gated().to(DEVICE, DTYPE).requires_grad_(False), random(ROWS, WIDTH, dtype=DTYPE)
     exact = step(copy.deepcopy(model).double(), [], x.double())
     assert_alike(step(gemmery.accelerate(model), [], x), exact)
-    assert fused(calls) == ["keeping_gated", "backpropagating"]
+    assert fused(calls) == ["gated forward", "backward"]
 
 
 def test_second_derivatives(calls):
@@ -160,7 +166,7 @@ def test_second_derivatives(calls):
     exact = penalty(copy.deepcopy(model).double(), x.double())
     for ours, theirs in zip(penalty(gemmery.accelerate(model), x), exact, strict=True):
         assert (ours - theirs).norm() <= 0.04 * theirs.norm()
-    assert "keeping_gated" in calls
+    assert "gated forward" in calls
 
 
 @pytest.mark.parametrize("gated", [False, True])

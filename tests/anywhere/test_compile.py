@@ -14,14 +14,18 @@ from gemmery.bench.cases import Case
 from gemmery.families import hopper
 from gemmery.families.hopper import packing, source
 from gemmery.families.hopper.arguments import arguments
-from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
+from gemmery.families.hopper.variants import VARIANTS
 from gemmery.ops import loss_sorted
-from gemmery.ops.operation import OPERATIONS
+from gemmery.ops.fused.operation import settings_for
+from gemmery.ops.operation import OPERATIONS, Operation
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
+from gemmery.ops.training import activation_gradient
 from gemmery.runtime import nvrtc
 from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
+from gemmery.values.expression import PRIMITIVES, Expr, apply
+from gemmery.values.formula import ACC, Formula
 from gemmery.values.gram import Gram
 
 pytestmark = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
@@ -101,9 +105,8 @@ def test_the_products_of_a_sorted_loss(kind):
 @pytest.mark.parametrize(
     ("kind", "epilogue"),
     [
-        ("keeping", ("bias", "gelu")),
-        ("keeping_gated", ("silu",)),
-        ("backpropagating", ("silu",)),
+        ("fused", ("bias", "gelu")),
+        ("fused_dual", ("silu",)),
         ("concat", ()),
     ],
 )
@@ -111,6 +114,27 @@ def test_the_products_of_training(kind, epilogue):
     call = OPERATIONS[kind].example(Product("bfloat16", 1, 4096, 4096, 1024, "nt", epilogue))
     problem = call.describe(Options("own")).problem
     assert_compiles_cleanly(kernel_of(problem, H100, hopper.space(problem, H100)[0]))
+
+
+def formula_kernel(formula, config):
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    call = Operation.of(settings_for(formula), (x, x.T, None, *[x] * len(formula.operands)))
+    problem = call.describe(Options("own")).problem
+    return hopper.kernel(problem, H100, hopper.space(problem, H100)[config])
+
+
+def test_a_gates_gradient():
+    kernel = formula_kernel(activation_gradient("silu", gated=True), 0)
+    assert "staged_operands" in kernel.config
+    assert_compiles_cleanly(kernel)
+
+
+def test_every_primitive_that_has_cuda():
+    y = ACC
+    for name, primitive in PRIMITIVES.items():
+        if primitive.cuda and name != "rounded":
+            y = apply(name, *(y, Expr("x0"), 1e300)[: len(set(re.findall(r"{\d}", primitive.cuda)))]) + y
+    assert formula_kernel(Formula.of(y), 0).cubin().startswith(b"\x7fELF")
 
 
 def test_a_compilation_error_shows_the_compilers_words():
@@ -159,7 +183,7 @@ def test_the_largest_accepted_problems_fit_the_kernels_indices(line):
     for config in list(hopper.space(problem, H100))[::7]:
         launched, tiling = hopper.as_launched(problem, H100, config)
         arguments(launched, H100, tiling), packing.arguments(launched, packing.packed(launched))
-        assert SCHEDULERS[type(launched)].params(launched, tiling).tiles + 2 * H100.sms < 2**31
+        assert VARIANTS[type(launched)].scheduler.params(launched, tiling).tiles + 2 * H100.sms < 2**31
         assert (tiling.cols * tiling.tile_n * tiling.cluster[1]) < 2**31
         assert (tiling.rows * tiling.tile_m * tiling.cluster[0]) < 2**31
 

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, fields, replace
 
 import pytest
-import torch
 from helpers import H100
 
-import gemmery
 from gemmery.bench.cases import Case
 from gemmery.families import FAMILIES
 from gemmery.runtime.device import INTERPRETER
@@ -44,9 +42,3 @@ def test_a_problem_keeps_the_json_of_version_1():
     for data in (sizes | {"op": "invented"}, sizes | {"op": "gated"}, sizes | {"b2": matrix}):
         with pytest.raises(ValueError, match="not a problem"):
             Problem.from_json(data)
-
-
-def test_an_explanations_problem_keeps_its_attributes():
-    problem = gemmery.explain(torch.ones(4, 8), torch.ones(8, 2), precision="bf16x6").problem
-    assert (problem.op, problem.sides, problem.planes, problem.terms) == ("product", 1, 3, 6)
-    assert (problem.b2, problem.bias, problem.activation, problem.has_alpha) == (None, None, None, False)

@@ -1,60 +1,87 @@
-"""The activations as PyTorch computes them."""
+"""Formulas and activations in PyTorch, which is both the kernels' reference and their fallback."""
 
-from collections.abc import Callable
-from functools import partial
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.runtime import torch_private
-from gemmery.values.activations import ACTIVATIONS
-
-ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    **{name: partial(getattr(F, function), **keywords) for name, (function, keywords) in ACTIVATIONS.items()},
-}
+from gemmery.values.activations import ACTIVATIONS, activated
+from gemmery.values.expression import PRIMITIVES, Expr
+from gemmery.values.formula import ACC, ACC2, Formula
 
 
-def samples() -> Tensor:
-    """From -10^6 to 10^6."""
-    return torch.linspace(-14.5, 14.5, 1001, dtype=torch.float64, device="cpu").sinh()
+class _Activations(dict[str | None, Callable[[Tensor], Tensor]]):
+    def __missing__(self, name: str) -> Callable[[Tensor], Tensor]:
+        """PyTorch has no single function for it."""
+        formula = Formula.of(ACTIVATIONS[name].expression(ACC))
+        return lambda x: evaluate(formula, {ACC.op: x})[0]
 
 
-def values_of(compute: Callable[[], Tensor]) -> Tensor | None:
-    """What some unknown code makes of the samples, unless it is not elementwise."""
-    try:
-        with torch.random.fork_rng(devices=()):  # some activations are random
-            return compute()
-    except (RuntimeError, LookupError, TypeError):
-        return None
+ACTIVATE = _Activations({None: lambda x: x})
+for _name, (_, _function, _keywords) in ACTIVATIONS.items():
+    if _function:
+        ACTIVATE[_name] = functools.partial(getattr(F, _function), **_keywords)
+_FUNCTIONS = {name: operator.attrgetter(x.pytorch)(torch) for name, x in PRIMITIVES.items()}
 
 
-def agree(y: Tensor | None, expected: Tensor, tolerance: float = 1e-9) -> bool:
-    alike = y is not None and (y.shape, y.dtype) == (expected.shape, expected.dtype)
-    return alike and torch.allclose(y, expected, tolerance, tolerance)  # type: ignore[arg-type]
+def evaluate(formula: Formula, inputs: Mapping[str, Any]) -> list[Tensor]:
+    """The first input is a tensor. Each operation promotes and rounds as PyTorch's does."""
+    like, values = next(iter(inputs.values())), dict[Expr, Any]()
+    for x in formula.nodes:
+        if x.op == "mul" and not isinstance(number := values[x.args[1]], Tensor):  # such as beta, which widens `c`
+            factor = values[x.args[0]]
+            values[x] = factor.to(torch.promote_types(factor.dtype, like.dtype)) * number
+        elif x.args:
+            values[x] = (_FUNCTIONS.get(x.op) or ACTIVATE[x.op])(*map(values.__getitem__, x.args))
+        elif x.number is None:
+            values[x] = inputs[x.op]
+        else:
+            values[x] = constant(like, x.number)
+    return [values[x] for x in formula.outputs]
 
 
-def identify(function: Callable[[Tensor], Tensor]) -> str | None:
-    """Which activation a function is, going by its values."""
-    x, y = samples(), values_of(lambda: function(samples()))
-    return next((name for name in ACTIVATIONS if agree(y, ACTIVATE[name](x))), None)
+def constant(like: Tensor, number: float) -> Tensor:
+    """Few of PyTorch's functions take a number. A tensor without dimensions does not change their dtype."""
+    return like.new_full((), number, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def backpropagate(name: str | None, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The activation of `x`, and the gradient of `x` if that of the activation is `grad`."""
+def backpropagate(
+    formula: Formula, inputs: Mapping[str, Tensor], grads: Sequence[Tensor], wanted: Sequence[str]
+) -> list[Tensor]:
+    """The gradients of the wanted inputs, by autograd, whose kernel for an activation is one pass."""
+
+    def outputs(*leaves: Tensor) -> list[Tensor]:
+        found = evaluate(formula, {**inputs, **dict(zip(wanted, leaves, strict=True))})
+        return [y.expand_as(grad).to(grad.dtype) for y, grad in zip(found, grads, strict=True)]
+
+    leaves, differentiable = [inputs[name] for name in wanted], torch.is_grad_enabled()
     if torch_private.transforming():  # `vmap` over a backward pass refuses `requires_grad_`
-        y, pull_back = torch.func.vjp(ACTIVATE[name], x)[:2]
-        return y, pull_back(grad)[0]
-    differentiable = torch.is_grad_enabled()
+        return list(torch.func.vjp(outputs, *leaves)[1](list(grads)))
     with torch.enable_grad():
-        x = x if x.requires_grad else x.detach().requires_grad_()
-        y = ACTIVATE[name](x)
-        (found,) = torch.autograd.grad(y, x, grad, create_graph=differentiable)
-    return (y if differentiable else y.detach()), found
+        # A view keeps apart two roles of one tensor.
+        leaves = [
+            x.view_as(x) if differentiable and x.requires_grad else x.detach().requires_grad_()
+            for x in leaves
+        ]
+        live = [(y, grad) for y, grad in zip(outputs(*leaves), grads, strict=True) if y.requires_grad]
+        if not live:
+            return list(map(torch.zeros_like, leaves))
+        ys, upstream = zip(*live, strict=True)
+        found = torch.autograd.grad(ys, leaves, upstream, create_graph=differentiable, allow_unused=True)
+    return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, found, strict=True)]
 
 
-def pre_gradients(name: str | None, grad: Tensor, pre: Tensor, pre2: Tensor | None = None) -> list[Tensor]:
-    """The gradients of `pre` and of any `pre2`, if that of activation(pre) * pre2 is `grad`."""
-    activated, found = backpropagate(name, pre, grad if pre2 is None else grad * pre2)
-    return [found] if pre2 is None else [found, grad * activated]
+@functools.cache
+def _layer(activation: str | None, gated: bool) -> Formula:
+    return Formula.of(activated(activation, ACC, ACC2 if gated else None))
+
+
+def pre_gradients(activation: str | None, grad: Tensor, *pres: Tensor) -> list[Tensor]:
+    """The gradients of an activation's input, or of a gate's two."""
+    inputs = dict(zip((ACC.op, ACC2.op), pres, strict=False))
+    return backpropagate(_layer(activation, len(pres) == 2), inputs, [grad], [*inputs])

@@ -29,20 +29,20 @@ def _is_static(graph: torch.fx.Graph) -> bool:
 
 def _arguments(node: Any, *args: Any) -> tuple[list[Any], str] | None:
     """The tensors, and all else as text: cached code must make sense in another process."""
-    settings, inputs, alpha, beta = unpack(args)
-    if not all(isinstance(x, (int, float)) for x in (alpha, beta)):  # they are symbols
+    settings, inputs, scalars = unpack(args)
+    if not all(isinstance(x, (int, float)) for x in scalars):  # they are symbols
         return None
     given = [i for i, x in enumerate(inputs) if x is not None]
     named = settings._replace(out_dtype=settings.out_dtype and dtype_name(settings.out_dtype))  # type: ignore[arg-type]
     # Where no size is a symbol, a site with a name of its own needs a shorter guard.
     name = secrets.token_hex(8) if _is_static(node.graph) else None
-    fields = named, given, alpha, beta, node.meta.get(WRAPPER), name
+    fields = named, given, scalars, node.meta.get(WRAPPER), name
     return [inputs[i] for i in given], json.dumps(fields)
 
 
 @functools.cache
 def _site(text: str) -> Callable[[Sequence[Tensor]], Any]:
-    (function, out_dtype, *rest), given, alpha, beta, wrapper, name = json.loads(text)
+    (function, out_dtype, *rest), given, scalars, wrapper, name = json.loads(text)
     settings = Settings(function, out_dtype and getattr(torch, out_dtype), *rest)
     run = WRAPPERS[wrapper](dispatch.run) if wrapper else dispatch.run
     guard = guards.fixed() if name else guards.layout
@@ -52,8 +52,8 @@ def _site(text: str) -> Callable[[Sequence[Tensor]], Any]:
 
     def call(tensors: Sequence[Tensor]) -> Any:
         inputs = tensors if len(tensors) == len(places) else [i if i is None else tensors[i] for i in places]
-        result = run(settings, inputs, None, alpha, beta, guard=guard)
-        return operator(*inputs, *absent, alpha, beta, *settings) if result is None else result
+        result = run(settings, inputs, None, *scalars, guard=guard)
+        return operator(*inputs, *absent, *scalars, *settings) if result is None else result
 
     return call
 

@@ -78,7 +78,7 @@ class ConcatOperation(Operation):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
@@ -92,8 +92,7 @@ class ConcatOperation(Operation):
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
-        assert isinstance(problem, ConcatGemm)
-        return [Product.of(part) for part in problem.parts.values()]
+        return [Product.of(part) for part in problem.by_depth.values()]
 
     @classmethod
     def multiplies(cls, role: str) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import axes, widened
+from gemmery.ops.activations import evaluate
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
@@ -25,6 +26,7 @@ from gemmery.ops.operation import (
 )
 from gemmery.ops.options import Options
 from gemmery.runtime.torch_private import tf32_allowed
+from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 MULTIPLIED = ("a", "b", "b2")
 SCALES = ("scale_a", "scale_b")
 ADDENDS = ("c", "bias", "residual")
+ACCUMULATORS = {"b": "acc", "b2": "acc2"}  # what a formula calls each product
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -42,19 +45,20 @@ def laid_out_like(col_stride: int, x: Tensor, y: Tensor, multiply: Multiply) -> 
 
 
 class Dense(Operation):
+    @property
     @abstractmethod
-    def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
-        """The unrounded result. `x` is oriented, and broadcasts as matrices or as the result does."""
+    def formula(self) -> Formula:
+        """Of the products and of the other inputs, by role."""
 
-    @abstractmethod
     def native(self, traced: bool) -> Way | None:
         """PyTorch's own calls for it, unless it has no kernel for these dtypes and layouts."""
+        return None
 
-    @abstractmethod
     def accumulator_gradients(
         self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         """The gradients of each product and of the epilogue's inputs. `grad` comes as matrices."""
+        raise NotImplementedError
 
     def orient(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """The inputs, with weights transposed so that the product is a @ b."""
@@ -134,23 +138,32 @@ class Dense(Operation):
             batch_stride = batches[-1].strides[role] if batches else 0
             return operand_of(view, batch_stride, rows.strides.get(role, row_stride), col_stride)
 
+        operands = {role: operand(role, view) for role, view in views.items()}
         problem = self.PROBLEM.of(
             math.prod(axis.size for axis in batches),
             rows.size,
             views["out"].shape[-1],
             views["a"].shape[-1],
-            {role: operand(role, view) for role, view in views.items()},
-            has_alpha=self.settings.has_alpha,
-            activation=self.settings.activation,
+            operands,
+            **self.epilogue_fields(operands["out"]),
             precision=self.precision(options),
             batch_invariant=options.batch_invariant,
         )
         return Description(problem, scattered=axes.scattered(batches))
 
+    def epilogue_fields(self, out: Operand) -> dict[str, Any]:
+        """What the problem has beside the call's tensors."""
+        return {"has_alpha": self.settings.has_alpha, "activation": self.settings.activation}
+
     def gathered(self, role: str, x: Tensor) -> Tensor:
-        if role in ADDENDS:
+        if role not in MULTIPLIED + SCALES:
             return super().gathered(role, x)
         return x.expand(*self.matrix_shape[:-2], *x.shape[-2:]).contiguous()
+
+    def _unrounded(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
+        """`x` is oriented, and broadcasts as matrices or as the result does."""
+        products = {name: multiply(x["a"], x[role]) for role, name in ACCUMULATORS.items() if role in x}
+        return evaluate(self.formula, {**products, **x, "alpha": alpha, "beta": beta})[0]
 
     def _evaluate(self, inputs: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
         x = self.orient(inputs)
@@ -159,19 +172,19 @@ class Dense(Operation):
                 role: t if role in MULTIPLIED and t.ndim > 1 else self.as_matrices(role, t)
                 for role, t in x.items()
             }
-        return self.formula(x, alpha, beta, multiply).reshape(self.shape)
+        return self._unrounded(x, alpha, beta, multiply).reshape(self.shape)
 
     def _row_by_row(self, inputs: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
-        """Slow, but the one way to keep PyTorch's kernels from seeing a row's company."""
+        """Slow, but the one way to make PyTorch's kernels batch-invariant."""
         x, rows = self.orient(inputs), []
         for *batch, row in itertools.product(*map(range, self.matrix_shape[:-1])):
             one = {role: self.as_matrices(role, tensor)[tuple(batch)] for role, tensor in x.items()}
             for role in one.keys() - MULTIPLIED[1:]:
                 one[role] = one[role][row : row + 1].clone(memory_format=torch.contiguous_format)
-            rows.append(self.formula(one, alpha, beta, multiply))
+            rows.append(self._unrounded(one, alpha, beta, multiply))
         return torch.cat(rows).view(self.shape)
 
-    def reference(self, alpha: float, beta: float) -> Tensor:
+    def reference(self, alpha: float, beta: float) -> Any:
         wide = {
             role: x.to(torch.cdouble if x.is_complex() else torch.double) for role, x in self.inputs.items()
         }
@@ -192,10 +205,10 @@ class Dense(Operation):
             self if traced else self.hollow(),
             partial(widened.multiply, through_float64=too_coarse),
         )
-        evaluate = call._row_by_row if invariant else call._evaluate
+        result = call._row_by_row if invariant else call._evaluate
 
         def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:
-            return evaluate(call.by_role(inputs), alpha, beta, multiply).to(call.dtype)
+            return result(call.by_role(inputs), alpha, beta, multiply).to(call.dtype)
 
         return Way(compute, direct=False)
 
@@ -226,14 +239,16 @@ class Dense(Operation):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
     ) -> dict[str, Tensor]:
         call = cls(settings, inputs)
         x, (a, *rights), multiply = call.oriented, call.matrices, call.multiplier(run)
-        grads, found = call.accumulator_gradients(grad.reshape(call.matrix_shape), *scalars, wanted, run)
+        grads, found = call.accumulator_gradients(
+            grad.reshape(call.matrix_shape), scalars[0], scalars[1], wanted, run
+        )
         grads = [part.to(a.dtype) for part in grads]
         if "a" in wanted:
             first, *others = (multiply(part, right.mT) for part, right in zip(grads, rights, strict=True))
@@ -249,7 +264,7 @@ class Dense(Operation):
                     found[role] = laid_out_like(inputs[role].stride(-1), *pair, multiply)
         return found
 
-    def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor]:
+    def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor] | None:
         def lift(role: str, x: Tensor) -> Tensor:
             if role in ADDENDS:
                 return padded(x, self.shape).expand(-1, *self.shape).reshape(len(x), *self.matrix_shape)

@@ -1,29 +1,23 @@
 """What gemmery would do with a product, and why."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmery import planner
 from gemmery.ops import dispatch
+from gemmery.ops.fused import function as fused
+from gemmery.ops.fused.lowering import Unsupported
 from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.planner import policy
 from gemmery.search.bound import Bound, lower_bound
-from gemmery.values.problem import Gemm, Problem
-
-
-class Matmul(Gemm):
-    """A plain product, which also has the flat attributes that `Explanation.problem` has always had."""
-
-    b2 = scale_a = scale_b = c = bias = residual = activation = None
-    has_alpha, sides = False, 1
-    planes = property(lambda self: self.mma.planes)
-    terms = property(lambda self: self.mma.passes)
-    arithmetic = property(lambda self: self.mma.unit)
+from gemmery.values.problem import Problem
 
 
 def _kernel(plan: planner.Plan) -> str:
@@ -37,6 +31,7 @@ class Explanation:
     plan: planner.Plan
     bound: Bound | None  # None where the device's peak rates are unknown
     provisos: tuple[str, ...] = ()  # when PyTorch runs it all the same
+    unfused: str | None = None  # why an epilogue runs as PyTorch's calls
 
     def __repr__(self) -> str:
         plan = self.plan
@@ -47,6 +42,7 @@ class Explanation:
             **{f"product {i}": _kernel(child) for i, child in enumerate(plan.children, 1)},
             "precision": plan.precision,
             "because": plan.reason,
+            "epilogue": self.unfused and f"PyTorch's calls, because {self.unfused}",
             "PyTorch's": "; ".join(self.provisos),
             "estimate": plan.estimate_us and self.bound and f"{plan.estimate_us:.1f} µs",
             "lower bound": f"{self.bound.time_us:.3g} µs, set by {self.bound.bottleneck}"
@@ -79,14 +75,24 @@ def explain(
     offs: Tensor | None = None,
     down: Tensor | None = None,
     experts: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
 ) -> Explanation:
     """The plan for `matmul(a, b)` under the current options, and where it came from.
 
     With `offs` it is for `grouped_mm(a, b, offs=offs)`, and with `down` and `experts` for
     `moe(a, b, down, experts, ...)`. A `Quantized` stands for `linear(a, b)`, or with `offs` for a product of
-    `moe`. Nothing is compiled or run.
+    `moe`. With `epilogue` it is for `fused_mm(a, b, epilogue, *operands)`. Nothing is compiled or run.
     """
-    if isinstance(b, Quantized) and down is None and experts is None:
+    unfused = None
+    if epilogue is not None:
+        fused.check(a, b, epilogue, operands, out_dtype)
+        try:
+            operation = Operation.of(*fused.lowered(a, b, epilogue, operands, out_dtype)[1:])
+        except (Unsupported, TypeError, ValueError) as reason:
+            operation = Operation.of(fused.unrounded(a), (a, b))
+            unfused = str(reason).removeprefix("gemmery.fused_mm: ")
+    elif isinstance(b, Quantized) and down is None and experts is None:
         operation = Operation.of(*quantized.call(a, b, Settings("linear", out_dtype, precision), offs=offs))
     elif down is None and experts is None:
         settings = Settings("matmul" if offs is None else "grouped_mm", out_dtype, precision)
@@ -101,9 +107,5 @@ def explain(
     own = plan.family != planner.VENDOR
     solved = [plan.applied_to(problem)] if own else planner.variants(problem)
     bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
-    shown = problem
-    if type(problem) is Gemm:
-        shown = Matmul(**{field.name: getattr(problem, field.name) for field in fields(problem)})
-    return Explanation(
-        shown, gpu.name if gpu else str(a.device), plan, bound, _provisos(problem) if own else ()
-    )
+    provisos = _provisos(problem) if own else ()
+    return Explanation(problem, gpu.name if gpu else str(a.device), plan, bound, provisos, unfused)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import training
-from gemmery.ops.activations import ACTIVATE, pre_gradients
-from gemmery.ops.dense import Dense, Multiply
+from gemmery.ops.activations import evaluate, pre_gradients
+from gemmery.ops.dense import Dense
 from gemmery.ops.gemm import linear
 from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way
 from gemmery.ops.operator import register, run
@@ -18,6 +18,7 @@ from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.operation import QuantizedOperation
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values.activations import ACTIVATIONS
+from gemmery.values.formula import Formula, named
 from gemmery.values.problem import GatedGemm
 
 
@@ -64,17 +65,17 @@ class GatedOperation(Dense):
         kept = training.keep(settings.activation, x, weights[0].mT, weights[1].mT, gated=True)
         return kept and kept.shaped_like(x)
 
-    def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
-        return ACTIVATE[self.settings.activation](multiply(x["a"], x["b"])) * multiply(x["a"], x["b2"])
+    @property
+    def formula(self) -> Formula:
+        return named((), self.settings.activation, gated=True)
 
     def native(self, traced: bool) -> Way | None:
         if not self.uniform or (self.signature.transposes_b and self.inputs["b"].ndim > 2):
             return None
-        activate, multiply = (
-            ACTIVATE[self.settings.activation],
-            F.linear if self.signature.transposes_b else torch.matmul,
+        formula, multiply = self.formula, F.linear if self.signature.transposes_b else torch.matmul
+        return Way(
+            lambda x, *_: evaluate(formula, {"acc": multiply(x[0], x[1]), "acc2": multiply(x[0], x[2])})[0]
         )
-        return Way(lambda x, *_: activate(multiply(x[0], x[1])) * multiply(x[0], x[2]))
 
     def accumulator_gradients(
         self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import block_scaled, training, vendor_gemm
-from gemmery.ops.activations import backpropagate
-from gemmery.ops.dense import ADDENDS, SCALES, Dense, Multiply, laid_out_like
+from gemmery.ops.activations import pre_gradients
+from gemmery.ops.dense import ADDENDS, SCALES, Dense, laid_out_like
 from gemmery.ops.operation import (
     Description,
     Inputs,
@@ -29,6 +29,7 @@ from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.operation import QuantizedOperation
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values import dtypes
+from gemmery.values.formula import Formula, named
 from gemmery.values.gram import Gram
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.quantized import BLOCK
@@ -205,9 +206,9 @@ class GemmOperation(Dense):
         gram = Gram.like(problem) if suits and self.aliased else None
         return (gram, "the result is symmetric, and for one triangle") if gram else None
 
-    def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
-        alpha = alpha if self.settings.has_alpha else 1
-        return vendor_gemm.epilogue(multiply(x["a"], x["b"]), x, alpha, beta, self.settings.activation)
+    @property
+    def formula(self) -> Formula:
+        return named(self.inputs, self.settings.activation, self.settings.has_alpha)
 
     def native(self, traced: bool) -> Way | None:
         return vendor_gemm.way(self, traced)
@@ -227,7 +228,7 @@ class GemmOperation(Dense):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
@@ -254,7 +255,7 @@ class GemmOperation(Dense):
             settings = Settings("gemm", self.wide, self.settings.precision, None, self.settings.has_alpha)
             extras = (*map(x.get, SCALES), rest.get("c"), rest.get("bias"))
             before = run(settings, (a, b, None, *extras), None, alpha, beta)
-            _, grad = backpropagate(self.settings.activation, before, grad.to(self.wide))
+            (grad,) = pre_gradients(self.settings.activation, grad.to(self.wide), before)
         found["bias"] = grad.reshape(self.shape)
         if "c" in wanted:
             found["c"] = found["bias"] * beta

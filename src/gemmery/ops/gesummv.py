@@ -6,10 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from gemmery.ops.dense import Dense, Multiply
+from gemmery.ops.dense import Dense
 from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way, real_number
 from gemmery.ops.operator import register, run
 from gemmery.ops.product import Product
+from gemmery.values.formula import Formula
 from gemmery.values.problem import SummedGemm
 
 
@@ -40,8 +41,9 @@ class SummedOperation(Dense):
     }
     BENCHMARKS: ClassVar = {"gesummv": _benchmark}
 
-    def formula(self, x: dict[str, Tensor], alpha: float, beta: float, multiply: Multiply) -> Tensor:
-        return alpha * multiply(x["a"], x["b"]) + beta * multiply(x["a"], x["b2"])
+    @property
+    def formula(self) -> Formula:
+        return SummedGemm.FORMULA
 
     def native(self, traced: bool) -> Way | None:
         if traced or not self.uniform or self.inputs["a"].ndim > 2 or self.inputs["b"].ndim != 2:

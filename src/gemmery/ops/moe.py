@@ -216,7 +216,7 @@ class MoeOperation(Operation):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,

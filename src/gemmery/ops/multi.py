@@ -181,7 +181,7 @@ class MultiOperation(Operation):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
@@ -209,8 +209,7 @@ class MultiOperation(Operation):
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
         """A workload has no place for several widths."""
-        assert isinstance(problem, MultiGemm)
-        return [Product.of(part) for part in problem.parts]
+        return [Product.of(part) for part in problem.by_output.values()]
 
     @classmethod
     def multiplies(cls, role: str) -> bool:

@@ -41,13 +41,11 @@ class Settings(NamedTuple):
     has_alpha: bool = False
 
 
-SCALAR_ARGUMENTS = 2 + len(Settings._fields)  # of an operator, after its tensors
-
-
-def unpack(args: tuple[Any, ...]) -> tuple[Settings, Inputs, float, float]:
-    """An operator's arguments, as settings, inputs, alpha and beta."""
-    alpha, beta, *settings = args[-SCALAR_ARGUMENTS:]
-    return Settings(*settings), args[:-SCALAR_ARGUMENTS], alpha, beta
+def unpack(args: tuple[Any, ...]) -> tuple[Settings, Inputs, tuple[float, ...]]:
+    """An operator's arguments, as settings, inputs and scalars."""
+    settings = Settings(*args[-len(Settings._fields) :])
+    tensors = len(BY_FUNCTION[settings.function].INPUTS)
+    return settings, args[:tensors], args[tensors : -len(settings)]
 
 
 class Signature(NamedTuple):
@@ -124,6 +122,8 @@ class Operation(ABC):
     FUNCTIONS: ClassVar[dict[str, Signature]]  # `PROBLEM.op` is one more, on the problem's own operands
     # A launch takes the first two, the result, those of the rest that are given, and any further results.
     INPUTS: ClassVar[tuple[str, ...]] = ("a", "b", "b2", "scale_a", "scale_b", "c", "bias", "residual")
+    SCALARS: ClassVar[tuple[str, ...]] = ("alpha", "beta")  # the numbers that may change without a new plan
+    ALIASES: ClassVar[tuple[str, ...]] = ()  # further names for its settings, which tools do not show
     OPERATOR: ClassVar[str] = "run"  # its name in torch.ops.gemmery
     SEVERAL: ClassVar[bool] = False  # whether it gives a tuple of results
     # The results' roles, if `saved` may name them. Their gradients may then be None.
@@ -138,7 +138,7 @@ class Operation(ABC):
         self.settings, self.inputs, self.out = settings, inputs, out
         self.signature = self.FUNCTIONS.get(settings.function, Signature())
         check_choice("precision", settings.precision, dtypes.PRECISIONS)
-        check_choice("activation", settings.activation, tuple(ACTIVATIONS))
+        self.check_activation()
         self._check_tensors()
         self._check_dtypes()
         self.check()
@@ -242,7 +242,7 @@ class Operation(ABC):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
@@ -322,7 +322,14 @@ class Operation(ABC):
     def typical_sum(problem: Problem) -> float:
         return math.sqrt(problem.k) if problem.a.element_bits <= 8 else 1
 
+    @classmethod
+    def follows_autocast(cls, role: str) -> bool:
+        return not role.startswith("scale")
+
     # The checks that all share.
+
+    def check_activation(self) -> None:
+        check_choice("activation", self.settings.activation, tuple(ACTIVATIONS))
 
     def name(self, role: str) -> str:
         return self.signature.names.get(role, role)

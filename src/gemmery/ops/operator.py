@@ -15,7 +15,6 @@ from gemmery.ops import arrays, compiled, dispatch
 from gemmery.ops.operation import (
     BY_FUNCTION,
     OPERATIONS,
-    SCALAR_ARGUMENTS,
     Inputs,
     Operation,
     Settings,
@@ -33,10 +32,7 @@ from gemmery.runtime.torch_private import (
 
 Kind = TypeVar("Kind", bound=type[Operation])
 
-_TAIL = (
-    "float alpha, float beta, "
-    "str function, ScalarType? out_dtype, str? precision, str? activation, bool has_alpha"
-)
+_SETTINGS = "str function, ScalarType? out_dtype, str? precision, str? activation, bool has_alpha"
 _library = torch.library.Library("gemmery", "FRAGMENT")
 _operators: dict[str, Any] = {}
 _eager: dict[str, Callable[..., Any]] = {}  # each operator with its derivative, but without the dispatcher
@@ -55,12 +51,17 @@ def recorded_alone() -> bool:
 
 
 def run(
-    settings: Settings, inputs: Inputs, out: Tensor | None = None, alpha: float = 1, beta: float = 1
+    settings: Settings,
+    inputs: Inputs,
+    out: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    *more: float,
 ) -> Any:
-    """Where every call of the API starts."""
+    """Where every call of the API starts. It takes all of the operation's SCALARS."""
     eager = not watched()
     if eager and not autocasting():
-        result = dispatch.run(settings, inputs, out, alpha, beta)
+        result = dispatch.run(settings, inputs, out, alpha, beta, *more)
         if result is not None:
             return result
 
@@ -70,7 +71,7 @@ def run(
             return arrays.run_on_arrays(run, settings, inputs, out, alpha, beta)
         Operation.of(settings, inputs, out)  # says what is wrong
     settings, inputs = as_autocast(settings, inputs, out)
-    args = *inputs, *[None] * (len(kind.INPUTS) - len(inputs)), alpha, beta, *settings
+    args = *inputs, *[None] * (len(kind.INPUTS) - len(inputs)), alpha, beta, *more, *settings
     if eager and out is None and _needs_own_derivative(inputs[0].device):
         if (result := kind.in_training(settings, inputs)) is not None:
             return result
@@ -81,7 +82,7 @@ def run(
         operation = Operation.of(settings, inputs, out)
         if _better_left_to_pytorch(operation):
             with torch_private.no_autocast():
-                result = operation.pytorch(current_options(), traced=True).compute(inputs, alpha, beta)
+                result = operation.pytorch(current_options(), traced=True).compute(inputs, alpha, beta, *more)
             if kind.SEVERAL:
                 return tuple(x.contiguous() for x in result)
             return result.contiguous() if out is None else out.copy_(result)
@@ -125,7 +126,7 @@ def as_autocast(settings: Settings, inputs: Inputs, out: Tensor | None) -> tuple
         role = kind.INPUTS[i]
         if (
             x is None
-            or role.startswith("scale")
+            or not kind.follows_autocast(role)
             or x.dtype not in (torch.float16, torch.bfloat16, torch.float32)
         ):
             continue
@@ -142,9 +143,9 @@ def _own_memory(result: Tensor) -> Tensor:
 
 
 def _compute(*args: Any) -> Any:
-    settings, inputs, alpha, beta = unpack(args)
+    settings, inputs, scalars = unpack(args)
     with torch_private.no_autocast(), torch.set_grad_enabled(False):
-        result = dispatch.run(settings, inputs, None, alpha, beta)
+        result = dispatch.run(settings, inputs, None, *scalars)
     if result is None:
         return None
     return tuple(map(_own_memory, result)) if isinstance(result, tuple) else _own_memory(result)
@@ -158,7 +159,7 @@ def _describe(*args: Any) -> Any:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.settings, tensors, ctx.alpha, ctx.beta = unpack(inputs)
+    ctx.settings, tensors, ctx.scalars = unpack(inputs)
     kind = BY_FUNCTION[ctx.settings.function]
     given = kind.by_role(tensors)
     wanted = [role for role, x in given.items() if x.requires_grad]
@@ -176,12 +177,13 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
 
     def gradients(*grads: Any) -> list[Tensor | None]:
         grad = grads if kind.SEVERAL else grads[0]
-        found = kind.gradients(ctx.settings, inputs, (ctx.alpha, ctx.beta), grad, wanted, run)
+        found = kind.gradients(ctx.settings, inputs, ctx.scalars, grad, wanted, run)
         return [found[role] if role in wanted else None for role in kind.INPUTS]
 
     given = grads[0] if isinstance(grads[0], (list, tuple)) else grads
     with Using(ctx.options), torch_private.no_autocast():
-        return *torch_private.for_each_gradient(gradients, *given), *[None] * SCALAR_ARGUMENTS
+        found = torch_private.for_each_gradient(gradients, *given)
+    return *found, *[None] * (len(ctx.scalars) + len(ctx.settings))
 
 
 def _forward(ctx: Any, *args: Any) -> Any:
@@ -192,7 +194,7 @@ def _forward(ctx: Any, *args: Any) -> Any:
 
 
 def _vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
-    settings, inputs, alpha, beta = unpack(args)
+    settings, inputs, scalars = unpack(args)
     kind, size = BY_FUNCTION[settings.function], info.batch_size
     mapped = dict(zip(kind.INPUTS, dims, strict=False))
     stacks = {
@@ -202,20 +204,19 @@ def _vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any
     one = kind(settings, {role: x.new_empty(()).expand(x.shape[1:]) for role, x in stacks.items()})
     operator = _operators[kind.OPERATOR]
     if (lifted := one.vmapped(stacks, size)) is not None:
-        result = operator(*kind.in_order(lifted), alpha, beta, *settings._replace(function=kind.PROBLEM.op))
+        result = operator(*kind.in_order(lifted), *scalars, *settings._replace(function=kind.PROBLEM.op))
         return result.reshape(size, *one.shapes[0]), 0
     each = ({role: x[i % len(x)] for role, x in stacks.items()} for i in range(size))
-    results = [operator(*kind.in_order(x), alpha, beta, *settings) for x in each]
+    results = [operator(*kind.in_order(x), *scalars, *settings) for x in each]
     if not kind.SEVERAL:
         return torch.stack(results), 0
     return [torch.stack(parts) for parts in zip(*results, strict=True)], [0] * len(one.shapes)
 
 
 def _define(kind: type[Operation]) -> None:
-    name, tensors = kind.OPERATOR, ", ".join(f"Tensor? {role}" for role in kind.INPUTS)
-    _library.define(
-        f"{name}({tensors}, {_TAIL}) -> Tensor{'[]' * kind.SEVERAL}", tags=[torch.Tag.pt2_compliant_tag]
-    )
+    name, tensors = kind.OPERATOR, (f"Tensor? {role}" for role in kind.INPUTS)
+    arguments = ", ".join((*tensors, *(f"float {scalar}" for scalar in kind.SCALARS), _SETTINGS))
+    _library.define(f"{name}({arguments}) -> Tensor{'[]' * kind.SEVERAL}", tags=[torch.Tag.pt2_compliant_tag])
     _operators[name] = operator = getattr(torch.ops.gemmery, name).default
     _library.impl(name, _compute, "CompositeExplicitAutograd")
     _library.impl(name, _describe, "Meta")
@@ -229,7 +230,7 @@ def _define(kind: type[Operation]) -> None:
 def register(kind: Kind) -> Kind:
     """Makes an operation known to the call path, to PyTorch and to every tool."""
     OPERATIONS[kind.PROBLEM.op] = kind
-    BY_FUNCTION.update(dict.fromkeys((*kind.FUNCTIONS, kind.PROBLEM.op), kind))
+    BY_FUNCTION.update(dict.fromkeys((*kind.FUNCTIONS, *kind.ALIASES, kind.PROBLEM.op), kind))
     if kind.OPERATOR not in _operators:
         _define(kind)
     return kind

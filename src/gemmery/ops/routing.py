@@ -14,22 +14,13 @@ from torch import Tensor
 from gemmery.families import portable
 from gemmery.families.portable.experts import rows as kernels
 from gemmery.ops import dispatch
-from gemmery.ops.activations import ACTIVATE
+from gemmery.ops.activations import evaluate
 from gemmery.ops.grouped import matrices_of
 from gemmery.ops.options import current_options
 from gemmery.runtime import replay, torch_private
 from gemmery.runtime.triton_kernel import Call
 from gemmery.values.gpu import Gpu
-
-# From the gradient of an activation's output, and its input. Autograd is switched off inside an operator.
-_BACKPROPAGATE: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
-    None: lambda grad, x: grad,
-    "relu": lambda grad, x: grad.masked_fill(x <= 0, 0),
-    "sigmoid": lambda grad, x: grad * x.sigmoid() * (-x).sigmoid(),
-    "silu": lambda grad, x: grad * x.sigmoid() * (1 + x * (-x).sigmoid()),
-    "gelu": torch.ops.aten.gelu_backward,
-    "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
-}
+from gemmery.values.grouped import weighted_gate, weighted_gate_gradients
 
 
 class Steps(NamedTuple):
@@ -64,19 +55,23 @@ def sorted_scales(scales: Tensor, order: Tensor) -> Tensor:
     return scales.flatten().gather(0, order.long())[:, None]
 
 
-def _gate(both: Tensor, scales: Tensor, order: Tensor, activation: str | None) -> Tensor:
+def _gate_inputs(both: Tensor, scales: Tensor, order: Tensor) -> dict[str, Tensor]:
     gate, up = both.tensor_split(2, 1)
-    return (ACTIVATE[activation](gate) * up * sorted_scales(scales, order)).to(both.dtype)
+    return {"gate": gate, "up": up, "scale": sorted_scales(scales, order)}
+
+
+def _gate(both: Tensor, scales: Tensor, order: Tensor, activation: str | None) -> Tensor:
+    return evaluate(weighted_gate(activation), _gate_inputs(both, scales, order))[0].to(both.dtype)
 
 
 def _gate_gradients(
     both: Tensor, scales: Tensor, order: Tensor, grad: Tensor, activation: str | None
 ) -> tuple[Tensor, Tensor]:
-    (gate, up), scaled = both.tensor_split(2, 1), (grad * sorted_scales(scales, order)).to(both.dtype)
-    activated = ACTIVATE[activation](gate)
-    both_grad = torch.cat((_BACKPROPAGATE[activation](scaled * up, gate), scaled * activated), 1)
-    sums = (grad * activated * up).sum(1).to(scales.dtype)
-    return both_grad, sums.scatter(0, order.long(), sums).view(scales.shape)
+    """By the derivative's formula, since autograd is switched off inside an operator."""
+    inputs = _gate_inputs(both.to(torch.promote_types(both.dtype, torch.float32)), scales, order)
+    *halves, terms = evaluate(weighted_gate_gradients(activation), inputs | {"grad": grad})
+    sums = terms.sum(1).to(scales.dtype)
+    return torch.cat(halves, 1).to(both.dtype), sums.scatter(0, order.long(), sums).view(scales.shape)
 
 
 def _collect(rows: Tensor, order: Tensor, places: Tensor, scales: Tensor | None = None) -> Tensor:

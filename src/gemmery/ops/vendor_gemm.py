@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import widened
-from gemmery.ops.activations import ACTIVATE
+from gemmery.ops.activations import ACTIVATE, evaluate
 from gemmery.ops.dense import SCALES, Dense
 from gemmery.ops.operation import Inputs, Way
 from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
+from gemmery.values.formula import named
 
 # Takes the oriented inputs, alpha and beta. It applies alpha, and pops the other inputs that it has applied.
 Kernel = Callable[[dict[str, Tensor], float, float], Tensor]
@@ -22,12 +23,8 @@ _ones: dict[torch.device, Tensor] = {}
 
 
 def epilogue(y: Tensor, x: dict[str, Tensor], alpha: float, beta: float, activation: str | None) -> Tensor:
-    for role in SCALES:
-        y = y * x[role] if role in x else y
-    y = y if alpha == 1 else alpha * y
-    y = y.add(x["c"], alpha=beta) if "c" in x else y
-    y = ACTIVATE[activation](y + x["bias"] if "bias" in x else y)
-    return y + x["residual"] if "residual" in x else y
+    """What is left of the epilogue, for the operands in `x`."""
+    return evaluate(named(x, activation, alpha != 1), {"acc": y, "alpha": alpha, "beta": beta, **x})[0]
 
 
 def _addmm(x: dict[str, Tensor], alpha: float, beta: float) -> Tensor:

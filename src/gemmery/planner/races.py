@@ -23,7 +23,7 @@ from gemmery.planner.records import fingerprint
 from gemmery.search.family import Confident
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu, known_gpus
-from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem, SummedGemm
+from gemmery.values.problem import Gemm, Problem
 
 VERSION = 1
 SHIPPED = FOLDER / "races"
@@ -47,7 +47,7 @@ class Kind(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
         a, b, epilogue = problem.a, problem.b, problem.epilogue
-        if type(problem) not in (Gemm, GatedGemm, SummedGemm, MultiGemm):
+        if not problem.BENCHMARKED_AS or len(problem.formula.outputs) > 1:
             return cls(problem.op)
         if a.dtype in dtypes.PARTS:
             return cls(dtypes.label(a.dtype, problem.precision))
@@ -59,8 +59,8 @@ class Kind(NamedTuple):
         operands = f"{unit} {'misaligned' if not all(inputs) else 'aligned' if out else 'misaligned output'}"
         if unit in _K_MAJOR_ONLY and (a.col_stride > 1 or b.row_stride > 1):
             operands += " transposing"
-        if type(problem) is not Gemm:
-            return cls(operands, problem.op)
+        if Gemm.op != problem.BENCHMARKED_AS:
+            return cls(operands, problem.BENCHMARKED_AS)
         if a.scales or b.scales:
             by_rows = any(x.scales and any(x.scales.values.strides) for x in (a, b))
             return cls(operands, "scaled" if by_rows else "plain")
@@ -265,9 +265,9 @@ def _gain_under_load(problem: Problem, gpu: Gpu) -> float:
 def _saved_us(problem: Problem, gpu: Gpu, kind: Kind) -> float:
     """What PyTorch needs beyond one plain product, at the least: launches, and passes over the output."""
     pass_us = problem.size_bytes("out") / gpu.dram_bytes_per_us
-    if isinstance(problem, MultiGemm):
-        return (len(problem.parts) - 1) * _LAUNCH_US
-    if isinstance(problem, GatedGemm):  # both products are written and read again
+    if kind.epilogue == "multi":
+        return (len(problem.by_output) - 1) * _LAUNCH_US
+    if kind.epilogue == "gated":  # both products are written and read again
         return 2 * _LAUNCH_US + 3 * pass_us
     return _LAUNCH_US + 2 * pass_us if kind.epilogue == "fused" else 0
 

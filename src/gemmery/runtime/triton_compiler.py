@@ -24,6 +24,7 @@ _TRITON_TYPES = {
     "bfloat16": "bf16",
     "float32": "fp32",
     "float64": "fp64",
+    "bool": "u8",
     "int8": "i8",
     "uint8": "u8",
     "int32": "i32",

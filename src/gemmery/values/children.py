@@ -16,7 +16,7 @@ class EmbeddedGemm(Problem):
     op = "embedded"
 
     @property
-    def signs(self) -> tuple[int, int, int, int]:
+    def signs(self) -> tuple[int, ...]:
         """Of a block's elements, row by row. They also stand for the conjugation of either operand."""
         a, b = (-1 if x.conjugate else 1 for x in (self.a, self.b))
         return 1, b, -a * b, a

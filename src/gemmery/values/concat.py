@@ -23,8 +23,7 @@ class ConcatGemm(Problem):
     b3: Operand | None = None
 
     @cached_property
-    def parts(self) -> dict[str, Gemm]:
-        """Each product, by its suffix."""
+    def by_depth(self) -> dict[str, Problem]:
         x, depths = self.operands, (self.k - self.k2 - self.k3, self.k2, self.k3)
         return {
             suffix: Gemm(self.batch, self.m, self.n, k, x[f"a{suffix}"], x[f"b{suffix}"], self.out)
@@ -33,4 +32,4 @@ class ConcatGemm(Problem):
         }
 
     def shape(self, role: str) -> tuple[int, int, int]:
-        return super().shape(role) if role == "out" else self.parts[role[1:]].shape(role[0])
+        return super().shape(role) if role == "out" else self.by_depth[role[1:]].shape(role[0])

@@ -33,6 +33,7 @@ class CountedKGemm(CountedGemm):
 
     op = "counted_k"
     B_ROLES = ("b", "b2")
+    LEAST_DEVICE_K = LEAST_COUNT
 
     b2: Operand
 

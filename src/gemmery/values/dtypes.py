@@ -7,6 +7,7 @@ BITS = {
     "float64": 64,
     "complex64": 64,
     "complex128": 128,
+    "bool": 8,
     "int8": 8,
     "uint8": 8,
     "int32": 32,

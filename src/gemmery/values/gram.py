@@ -12,6 +12,8 @@ class Gram(Gemm):
     Only a call's addresses can show that. So no file stores such a problem, and tools see the plain product.
     """
 
+    SYMMETRIC, TRANSPOSABLE, BENCHMARKED_AS = True, False, None
+
     @classmethod
     def like(cls, problem: Problem) -> "Gram | None":
         """What the problem is if its operands start at one address."""

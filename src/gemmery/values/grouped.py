@@ -1,16 +1,34 @@
 """Problems whose rows come in groups of sizes that only the device knows."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from gemmery.values import formula
+from gemmery.values.activations import activated
+from gemmery.values.expression import Expr
+from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Epilogue, Problem
 from gemmery.values.space import ceil_div
 
 # For each axis that may be cut into groups, the operand that has a matrix for each group.
 STACKED = {"m": "b", "n": "a", "k": "out"}
+_GATE, _UP, _SCALE = map(Expr, ("gate", "up", "scale"))
+
+
+@functools.cache
+def weighted_gate(activation: str | None) -> Formula:
+    """An expert's hidden row, times the router's weight for it."""
+    return Formula.of(activated(activation, _GATE, _UP) * _SCALE)
+
+
+@functools.cache
+def weighted_gate_gradients(activation: str | None) -> Formula:
+    """Of the gate, of up, and each element's term in the weight's, if that of the result is `grad`."""
+    return Formula(formula.gradients(*weighted_gate(activation).outputs, Expr("grad"), _GATE, _UP, _SCALE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +112,13 @@ class RoutedGemm(GroupedGemm):
     jagged: str = "m"
     top: int
     order: Operand
+
+    @cached_property
+    def formula(self) -> Formula:
+        """`bias2` is the second half of the bias."""
+        return formula.named(
+            ("bias", "bias2") if self.epilogue.bias else (), self.epilogue.activation, gated=True
+        )
 
     @property
     def flops(self) -> int:

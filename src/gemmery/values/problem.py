@@ -7,8 +7,9 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
-from gemmery.values import dtypes
+from gemmery.values import dtypes, formula
 from gemmery.values.activations import ACTIVATIONS
+from gemmery.values.formula import ACC, ACC2, ALPHA, BETA, Formula
 from gemmery.values.operand import Operand, Scales
 from gemmery.values.space import ceil_div
 
@@ -23,7 +24,7 @@ def shape_text(batch: int, m: int, n: int, k: int) -> str:
 
 
 class Epilogue(NamedTuple):
-    """activation(alpha * accumulators + beta * c + bias) + residual, without the parts that are absent."""
+    """The arguments of `formula.named`: an epilogue as the API, tools and files name it."""
 
     has_alpha: bool = False
     c: Operand | None = None
@@ -54,7 +55,12 @@ class Problem:
     """`batch` times (m, k) @ (k, n). A subclass's own fields are operands, whole numbers or text."""
 
     op: ClassVar[str]  # its name in stored files
-    B_ROLES: ClassVar[tuple[str, ...]] = ("b",)  # the operands that multiply `a`, each (k, n)
+    A_ROLES: ClassVar[tuple[str, ...]] = ("a",)  # the left operands, each (m, k)
+    B_ROLES: ClassVar[tuple[str, ...]] = ("b",)  # the right ones, each (k, n)
+    TRANSPOSABLE: ClassVar[bool] = False  # a kernel may exchange A and B, and write the output's transpose
+    SYMMETRIC: ClassVar[bool] = False  # one triangle of the output gives the other
+    LEAST_DEVICE_K: ClassVar[int] = 0  # if only the GPU knows how much of K counts, the least that it can be
+    BENCHMARKED_AS: ClassVar[str | None] = None  # the kind of calibration data that speaks for it, if any
     RIVALLED: ClassVar[bool] = True  # unless PyTorch's way is many times slower on any GPU
     TYPES: ClassVar[dict[str, type["Problem"]]] = {}
 
@@ -110,6 +116,43 @@ class Problem:
         """How many numbers a launch takes after its tensors. The usual two are alpha and beta."""
         return 2
 
+    @cached_property
+    def formula(self) -> Formula:
+        """What the epilogue computes. Scales for blocks are the main loop's to apply."""
+        roles = self.epilogue.operands if self.block_scaled else self.operands
+        return formula.named(roles, self.epilogue.activation, self.epilogue.has_alpha)
+
+    @cached_property
+    def tile_operands(self) -> tuple[str, ...]:
+        """The roles of the formula's operands that are as large as the output."""
+        broadcast = (role for role in self.formula.operands if role not in ("c", "residual"))
+        vectors = {role for role in broadcast if not ((x := self.operands.get(role)) and all(x.strides[1:]))}
+        return tuple(role for role in self.formula.operands if role not in vectors)
+
+    @property
+    def b_tiles(self) -> int:
+        """How many products of one tile of A meet in the epilogue."""
+        return self.formula.accumulators // len(self.A_ROLES)
+
+    @property
+    def by_output(self) -> "dict[str, Problem]":
+        """The GEMMs whose columns lie side by side, by the suffix of their roles."""
+        return {"": self}
+
+    @property
+    def by_depth(self) -> "dict[str, Problem]":
+        """The GEMMs whose sum it is, by the suffix of their roles."""
+        return {"": self}
+
+    @property
+    def signs(self) -> tuple[int, ...]:
+        """Of each 2x2 block's elements, if B is a complex matrix read as a real one."""
+        return ()
+
+    def transposed(self) -> "Problem":
+        """The same as outᵀ = bᵀ @ aᵀ, if it is TRANSPOSABLE."""
+        raise NotImplementedError
+
     @property
     def fused(self) -> bool:
         """Whether it is more than a plain product."""
@@ -157,7 +200,7 @@ class Problem:
 
     def shape(self, role: str) -> tuple[int, int, int]:
         """An operand's batches, rows and columns, broadcast ones included."""
-        if role == "a":
+        if role in self.A_ROLES:
             return self.batch, self.m, self.k
         if role in self.B_ROLES:
             return self.batch, self.k, self.n
@@ -237,6 +280,8 @@ class Gemm(Problem):
     """epilogue(a @ b)"""
 
     op = "product"
+    BENCHMARKED_AS: ClassVar[str | None] = op
+    TRANSPOSABLE = True
 
     def transposed(self) -> "Gemm":
         """The same product as outᵀ = bᵀ @ aᵀ."""
@@ -259,21 +304,49 @@ class DualGemm(Problem):
 class GatedGemm(DualGemm):
     """activation(a @ b) * (a @ b2)"""
 
-    op = "gated"
+    op = BENCHMARKED_AS = "gated"
+    TRANSPOSABLE = True
+
+    @cached_property
+    def formula(self) -> Formula:
+        return formula.named((), self.epilogue.activation, gated=True)
+
+    def transposed(self) -> "SwappedGate":
+        operands = (x.transposed() for x in (self.b, self.a, self.out, self.b2))
+        return SwappedGate(self.batch, self.n, self.m, self.k, *operands, epilogue=self.epilogue)
+
+
+@dataclass(frozen=True)
+class SwappedGate(Problem):
+    """activation(a @ b) * (a2 @ b): the transpose of a `GatedGemm`."""
+
+    A_ROLES = ("a", "a2")
+    TRANSPOSABLE = True
+
+    a2: Operand
+
+    @cached_property
+    def formula(self) -> Formula:
+        return formula.named((), self.epilogue.activation, gated=True)
 
 
 @dataclass(frozen=True)
 class SummedGemm(DualGemm):
     """alpha * (a @ b) + beta * (a @ b2)"""
 
-    op = "sum"
+    op = BENCHMARKED_AS = "sum"
+    FORMULA: ClassVar = Formula.of(ACC * ALPHA + ACC2 * BETA)
+
+    @cached_property
+    def formula(self) -> Formula:
+        return self.FORMULA
 
 
 @dataclass(frozen=True, kw_only=True)
 class MultiGemm(Problem):
     """a @ b + bias for two or three weights, each with an output of its own. `n` is all of their columns."""
 
-    op = "multi"
+    op = BENCHMARKED_AS = "multi"
     SUFFIXES: ClassVar = ("", "2", "3")  # of each weight's roles
 
     n2: int
@@ -295,20 +368,23 @@ class MultiGemm(Problem):
         return tuple(role for role in self.operands if role.startswith("out"))
 
     @cached_property
-    def parts(self) -> tuple[Gemm, ...]:
-        """Each weight's own product."""
+    def formula(self) -> Formula:
+        """An output without a bias reads zeros."""
+        return formula.named({role.rstrip("23") for role in self.operands})
 
+    @cached_property
+    def by_output(self) -> dict[str, Problem]:
         def part(suffix: str, n: int) -> Gemm:
             own = {role: x for role in ("b", "out", "bias") if (x := self.operands.get(role + suffix))}
             shared = {"precision": self.precision, "batch_invariant": self.batch_invariant}
             return Gemm.of(self.batch, self.m, n, self.k, {"a": self.a} | own, **shared)
 
         widths = self.n - self.n2 - self.n3, self.n2, self.n3
-        return tuple(map(part, self.SUFFIXES[: len(self.outputs)], widths))
+        return {x: part(x, n) for x, n in zip(self.SUFFIXES[: len(self.outputs)], widths, strict=False)}
 
     def shape(self, role: str) -> tuple[int, int, int]:
         name = role.rstrip("23")
-        return self.parts[self.SUFFIXES.index(role[len(name) :])].shape(name)
+        return self.by_output[role[len(name) :]].shape(name)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from gemmery.values import formula
+from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Mma, Problem, shape_text
 from gemmery.values.space import Numbers, ceil_div, round_up
@@ -107,6 +109,12 @@ class QuantizedGemm(Problem):
     @property
     def outputs(self) -> tuple[str, ...]:
         return tuple(role for role in self.operands if role.startswith("out"))
+
+    @cached_property
+    def formula(self) -> Formula:
+        """Of each result, once its scales have been applied. One without a bias reads zeros."""
+        roles = {role.rstrip("23") for role in self.operands}
+        return formula.named(roles, self.epilogue.activation, gated=self.gated)
 
     @cached_property
     def mma(self) -> Mma:

@@ -2,27 +2,20 @@
 
 from collections.abc import Collection, Hashable
 
-from gemmery.families.hopper import packing, training
+from gemmery.families.hopper import packing
 from gemmery.families.hopper.bound import floors
+from gemmery.families.hopper.kernels import Kind
 from gemmery.families.hopper.model import work
-from gemmery.families.hopper.operands import SwappedGate, by_output, packed_bytes, tma_operands
-from gemmery.families.hopper.schedulers import SCHEDULERS
+from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.space import space
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
+from gemmery.families.hopper.variants import VARIANTS
 from gemmery.runtime import nvrtc
 from gemmery.values import dtypes
-from gemmery.values.children import EmbeddedGemm
-from gemmery.values.concat import ConcatGemm
-from gemmery.values.counted import CountedGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.gram import Gram
-from gemmery.values.launches import (
-    Steps,
-    rebound,
-)
-from gemmery.values.problem import SWAPPED_ROLES, GatedGemm, Gemm, MultiGemm, Problem
-from gemmery.values.space import Config, ceil_div
-from gemmery.values.training import TrainingGemm
+from gemmery.values.launches import Steps, rebound
+from gemmery.values.problem import SWAPPED_ROLES, Problem
+from gemmery.values.space import Config, ceil_div, round_up
 
 __all__ = [
     "NAME",
@@ -44,6 +37,12 @@ _MOST_BLOCK_SCALED_ROWS = 128
 _AMORTISING_SIZE = 640  # each packed element is then used this many times
 _LEAST_GRAM_DEPTH = 512  # below it, writing the output takes the time, and a triangle saves none of that
 _LEAST_GRAM_FLOPS = 2.5e9  # of a small one. A shorter product is mostly latency.
+_LEAST_OVERLAP_DEPTH = 512  # a shallower tile has too few stages to hide its epilogue's steps behind
+_SAVED_SHARE = 0.5  # of a separate pass's time. The rest is the traffic that the epilogue has too.
+_REACHED_SHARE = 0.7  # of the tensor cores' peak
+# The tensor cores wait for a formula. A separate pass moves a 16-bit element in the time of this many
+# instructions, and an epilogue waits about half as long for an element of a tile.
+_ELEMENT_INSTRUCTIONS = 18
 # The kernels count rows, tiles and packed vectors in signed 32 bits. Half of that range leaves room for
 # padding, and for the tile that a cluster claims past the last one.
 _INDEX_LIMIT = 2**30
@@ -59,22 +58,12 @@ def _indices_fit(problem: Problem) -> bool:
 def _operands_match(problem: Problem) -> bool:
     """One kernel reads each side's operands in one way, and all of the biases."""
     ways = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
-    biases = {x.dtype for part in by_output(problem).values() if (x := part.epilogue.bias)}
+    biases = {x.dtype for part in problem.by_output.values() if (x := part.epilogue.bias)}
     return len(ways) == 2 and len(biases) <= 1
 
 
-def _mirrors(problem: Gram) -> bool:
-    """Only 16-bit elements can be stored transposed, and slabs are not triangles."""
-    halves = {problem.a.dtype, problem.out.dtype} <= {*dtypes.HALVES}
-    return halves and problem.out.col_stride == 1 and not packed_bytes(problem)
-
-
-def _has_whole_stages(problem: ConcatGemm) -> bool:
-    return all(x.k and x.k * x.a.element_bytes % ROW_BYTES == 0 for x in problem.parts.values())
-
-
 def accepts(problem: Problem, gpu: Gpu) -> bool:
-    if gpu.arch != "sm_90" or type(problem) not in SCHEDULERS:
+    if gpu.arch != "sm_90" or (variant := VARIANTS.get(type(problem))) is None:
         return False
     if problem.block_scaled and not (
         problem.scaled_in_blocks_of(ROW_BYTES) and problem.mma.unit == "float8" and problem.batch == 1
@@ -84,29 +73,30 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         return False
     if problem.a.dtype == "float64" and (problem.fused or problem.precision == "ozaki"):
         return False
-    if isinstance(problem, EmbeddedGemm) and problem.precision != "bf16x6":  # it embeds as it makes planes
-        return False
-    if isinstance(problem, MultiGemm) and (packed_bytes(problem) or any(x.empty for x in problem.parts)):
-        return False
-    if isinstance(problem, Gram) and not _mirrors(problem):
-        return False
-    if isinstance(problem, CountedGemm | ConcatGemm) and packed_bytes(problem):
-        return False
-    if isinstance(problem, ConcatGemm) and not _has_whole_stages(problem):
-        return False
-    if isinstance(problem, TrainingGemm) and not training.suits(problem):
-        return False
-    return problem.k > 0 and _indices_fit(problem) and _operands_match(problem)
+    return problem.k > 0 and variant.accepts(problem) and _indices_fit(problem) and _operands_match(problem)
+
+
+def _overlap_pays(problem: Problem, gpu: Gpu, warpgroups: int, width: int) -> bool:
+    """Whether the pass that it saves outweighs the padding of its one tile, and of its last wave."""
+    tiles = ceil_div(problem.m, 64 * warpgroups) * ceil_div(problem.n * problem.b_tiles, width)
+    padded_flops = round_up(tiles, gpu.sms) * 2 * 64 * warpgroups * width * problem.k
+    lost_us = (padded_flops - problem.flops) / (_REACHED_SHARE * gpu.flops_per_us("float16"))
+    pass_us = sum(map(problem.size_bytes, problem.tile_operands + problem.outputs)) / gpu.dram_bytes_per_us
+    return problem.k >= _LEAST_OVERLAP_DEPTH and lost_us < _SAVED_SHARE * pass_us
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool | None:
-    if isinstance(problem, MultiGemm | ConcatGemm) and problem.a.dtype in dtypes.HALVES:
+    kind = Kind.of(problem)
+    if len(problem.by_output) + len(problem.by_depth) > 2 and problem.a.dtype in dtypes.HALVES:
         return True  # one launch, against PyTorch's one for each weight
-    if isinstance(problem, TrainingGemm):
-        return training.pays(problem, gpu)
+    most_instructions = _ELEMENT_INSTRUCTIONS * (1 + len(problem.outputs) + len(problem.tile_operands) / 2)
+    if problem.formula.instructions > most_instructions and kind.finish != "staged_operands":
+        return False
+    if kind.overlaps and kind.sole_tile:
+        return _overlap_pays(problem, gpu, *kind.sole_tile)
     if problem.block_scaled:  # measured to win where B's bytes set the time
         return problem.m <= _MOST_BLOCK_SCALED_ROWS
-    if isinstance(problem, Gram):
+    if problem.SYMMETRIC:
         fills = problem.batch * problem.m * problem.n > gpu.sms * 128 * 128
         return problem.k >= _LEAST_GRAM_DEPTH and (fills or problem.flops >= _LEAST_GRAM_FLOPS)
     return None
@@ -125,8 +115,8 @@ def unrivalled(problem: Problem) -> bool:
 
 def as_launched(problem: Problem, gpu: Gpu, config: Config) -> tuple[Problem, Tiling]:
     """The problem that the kernel sees, with its operands swapped if the configuration says so."""
-    if config["swapped"] and isinstance(problem, Gemm | GatedGemm):
-        problem = problem.transposed() if isinstance(problem, Gemm) else SwappedGate.transposing(problem)
+    if config["swapped"]:
+        problem = problem.transposed()
     return problem, Tiling(problem, gpu, {**config, "swapped": 0})
 
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from gemmery.families.hopper.operands import by_output, element_bytes, packed_bytes, tma_operands
+from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.schedulers import raster_group_rows
 from gemmery.families.hopper.structs import (
@@ -19,7 +19,6 @@ from gemmery.families.hopper.structs import (
     struct,
 )
 from gemmery.families.hopper.tiling import BARRIER_BYTES, ROW_BYTES, Tiling, can_transpose
-from gemmery.values.counted import LEAST_COUNT, CountedKGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
@@ -100,10 +99,7 @@ def claims_tiles(problem: Problem, args: Struct, t: Tiling) -> bool:
 
     A tile must outlast the pipeline, as scheduler.cuh explains, and the claim's round trip to L2.
     """
-    if (
-        isinstance(problem, CountedKGemm)
-        and LEAST_COUNT * element_bytes(problem) <= args.pipeline.stages * ROW_BYTES
-    ):
+    if 0 < problem.LEAST_DEVICE_K * element_bytes(problem) <= args.pipeline.stages * ROW_BYTES:
         return False
     return t.tiles > _clusters(t) and args.k_blocks >= args.load.lead_stages + 2 * args.pipeline.stages
 
@@ -149,7 +145,7 @@ def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -
     out = problem.out
     suits = t.cluster[2] == 1 or t.owned_rows % 4 == 0  # split K transposes four rows at a time
     transposed = suits and can_transpose(problem) and out.row_stride == 1 and out.col_stride != 1
-    outs = [out.transposed()] if transposed else [part.out for part in by_output(problem).values()]
+    outs = [out.transposed()] if transposed else [part.out for part in problem.by_output.values()]
     return StoreParams(
         staging_buffers=staging_buffers,
         evict_first=sum(map(problem.size_bytes, problem.outputs)) > gpu.l2_bytes,
@@ -160,7 +156,7 @@ def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -
 
 def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     """All but what changes with each call: tensor maps, scalars, addresses and the counter."""
-    most_steps = t.steps * (2 if isinstance(problem, CountedKGemm) else 1)  # it may take each stage again
+    most_steps = t.steps * (2 if problem.LEAST_DEVICE_K else 1)  # it may take each stage again
     stages = int(min(t.stages, most_steps * ceil_div(t.tiles, _clusters(t))))
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS
     if has_inbox:

@@ -3,13 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from gemmery.families.hopper.operands import a_tiles, b_tiles
+from gemmery.families.hopper.operands import packed_bytes
 from gemmery.values import dtypes
 from gemmery.values.children import ResidueGemm
 from gemmery.values.counted import SUMMED_CLASSES, ExponentialGemm
-from gemmery.values.gram import Gram
+from gemmery.values.expression import Expr
+from gemmery.values.formula import ACC
 from gemmery.values.problem import Problem
-from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
 Widths = tuple[int, ...]
 _Table = dict[tuple[int, bool], list[Widths]]
@@ -44,19 +44,38 @@ _PLANE_KERNELS: _Table = {
 # A triangle's tiles seldom come to a whole wave, so it has one more size to fill one with.
 _TRIANGLE_KERNELS: _Table = _KERNELS | {(3, True): [(192,)]}
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
-_OWN_EPILOGUES: dict[type[Problem], str] = {
-    ResidueGemm: "residues",
-    KeepingGemm: "keeping",
-    KeepingGatedGemm: "keeping",
-    BackpropagatingGemm: "backpropagating",
-    ExponentialGemm: "exponentials",
-}
-_SOLE_TILES = {  # by epilogue
+_HAND_WRITTEN_EPILOGUES: dict[type[Problem], str] = {ResidueGemm: "residues", ExponentialGemm: "exponentials"}
+_OVERLAPPED = ("several_outputs", "staged_operands")
+_SOLE_TILES = {
     "float64": (2, 128),
-    "keeping": (2, 256),
-    "backpropagating": (2, 256),
     "exponentials": (2, SUMMED_CLASSES),
+    **dict.fromkeys(_OVERLAPPED, (2, 256)),
 }
+
+
+def _can_overlap(problem: Problem, tiles: tuple[str, ...]) -> bool:
+    """Tiles must be of full height, which leaves shared memory for two staging buffers."""
+    whole_vectors = problem.n % 8 == 0 and all(
+        x.dtype == problem.a.dtype and x.col_stride == 1 and x.rows_aligned_to(16)
+        for x in map(problem.operands.__getitem__, tiles)
+    )
+    plain = problem.a.dtype in dtypes.HALVES and problem.batch == 1 and not problem.batch_invariant
+    return plain and whole_vectors and problem.m >= 128 and not packed_bytes(problem)
+
+
+def _epilogue(problem: Problem) -> str:
+    """The name of the file that runs the problem's formula."""
+    formula = problem.formula
+    if Expr("rounded", ACC) in formula.nodes:
+        readers = {x.op for x in formula.nodes if ACC in x.args}
+        fits = len(formula.operands) in (1, 2) and len(formula.outputs) <= 2 and formula.accumulators == 1
+        only_rounded = readers == {"rounded"} and ACC not in formula.outputs
+        if fits and only_rounded and _can_overlap(problem, formula.operands + problem.outputs):
+            return "staged_operands"
+    if len(formula.outputs) > 1 and _can_overlap(problem, problem.outputs):
+        return "several_outputs"
+    usual = "float64" if problem.a.dtype == "float64" else "elementwise"
+    return _HAND_WRITTEN_EPILOGUES.get(type(problem), usual)
 
 
 class Kind(NamedTuple):
@@ -72,10 +91,13 @@ class Kind(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
-        usual = "float64" if problem.a.dtype == "float64" else "elementwise"
-        shared = problem.a.dtype, problem.mma.planes, b_tiles(problem)
-        finish = _OWN_EPILOGUES.get(type(problem), usual)
-        return cls(*shared, finish, a_tiles(problem), problem.block_scaled, isinstance(problem, Gram))
+        shared = problem.a.dtype, problem.mma.planes, problem.b_tiles, _epilogue(problem)
+        return cls(*shared, len(problem.A_ROLES), problem.block_scaled, problem.SYMMETRIC)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its epilogue works in steps, during the next tile's main loop."""
+        return self.finish in _OVERLAPPED
 
     @property
     def promotes(self) -> bool:

@@ -9,13 +9,12 @@ from typing import Any
 from gemmery.families.hopper import counters, packing, source
 from gemmery.families.hopper.arguments import PlaneParams, arguments, claims_tiles, grid, shared_bytes
 from gemmery.families.hopper.head_start import HeadStart
-from gemmery.families.hopper.kernels import Kind
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import dense_bytes, streamed
-from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.slabs import slabs
 from gemmery.families.hopper.structs import Struct
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
+from gemmery.families.hopper.variants import VARIANTS
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import (
     Address,
@@ -103,7 +102,7 @@ def multiply(
     problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, code: source.Source | None = None
 ) -> Steps:
     args, blocks, code = _arguments(problem, t, gpu, copies), grid(t), code or source.gemm(problem, t)
-    parameters = args.parameter(), SCHEDULERS[type(problem)].params(problem, t).parameter()
+    parameters = args.parameter(), VARIANTS[type(problem)].scheduler.params(problem, t).parameter()
     gemm = CudaStep(
         code,
         "gemm",
@@ -118,7 +117,7 @@ def multiply(
     if not t.sliced:
         return [gemm]
     # A thread adds up four columns, and four rows of those if it also transposes them.
-    elements = 16 if args.store.transposed or Kind.of(problem).mirrored else 4
+    elements = 16 if args.store.transposed or problem.SYMMETRIC else 4
     threads = min(t.tile_m, problem.m) * t.tile_n // elements
     adders = blocks[0] * blocks[1], ceil_div(threads, _REDUCE_THREADS), 1
     split = Parameter(struct.pack("3i", *t.cluster)), Parameter.of("i", t.slices)

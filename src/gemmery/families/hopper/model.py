@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gemmery.families.hopper.operands import by_output, element_bytes, packed_bytes, tma_operands
+from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.space import HOT_US
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.search.cost import RISKS, SERIAL, TRAITS, Work
@@ -71,9 +71,9 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     later_store_us = later * store_us
     scalar = not (problem.out.col_stride == 1 and problem.out.rows_aligned_to(16))
     epilogue = (
-        (problem.epilogue.activation is not None)
-        + bool(problem.epilogue.c or problem.epilogue.residual)
-        + any(part.fused for part in by_output(problem).values()) / 4
+        (not problem.formula.linear)
+        + bool(problem.tile_operands)
+        + any(part.fused for part in problem.by_output.values()) / 4
     )
 
     # Tiles in flight share their operands in L2, but each wave fetches its own rows and columns.

@@ -3,9 +3,8 @@
 import functools
 from dataclasses import dataclass, replace
 
-from gemmery.values.concat import ConcatGemm
 from gemmery.values.operand import Operand
-from gemmery.values.problem import GatedGemm, MultiGemm, Problem
+from gemmery.values.problem import Problem
 from gemmery.values.space import round_up
 
 
@@ -38,48 +37,16 @@ class TmaOperand:
         return self.rows if self.k_major else self.cols
 
 
-@dataclass(frozen=True)
-class SwappedGate(Problem):
-    """activation(a @ b) * (a2 @ b): the transpose of a `GatedGemm`."""
-
-    a2: Operand
-
-    @classmethod
-    def transposing(cls, x: GatedGemm) -> "SwappedGate":
-        operands = (operand.transposed() for operand in (x.b, x.a, x.out, x.b2))
-        return cls(x.batch, x.n, x.m, x.k, *operands, epilogue=x.epilogue)
-
-    def shape(self, role: str) -> tuple[int, int, int]:
-        return super().shape("a" if role == "a2" else role)
-
-
 def element_bytes(problem: Problem) -> int:
     """The size of what the tensor cores read."""
     return 2 if problem.mma.planes > 1 else problem.a.element_bytes
-
-
-def a_tiles(problem: Problem) -> int:
-    """How many tiles of A a warpgroup multiplies by each tile of B."""
-    return 2 if isinstance(problem, SwappedGate) else 1
-
-
-def b_tiles(problem: Problem) -> int:
-    """How many tiles of B lie side by side in one wgmma."""
-    return 2 if isinstance(problem, GatedGemm) else 1
-
-
-def by_output(problem: Problem) -> dict[str, Problem]:
-    """The product that each output gets, by the suffix of its roles."""
-    if isinstance(problem, MultiGemm):
-        return dict(zip(problem.SUFFIXES, problem.parts, strict=False))
-    return {"": problem}
 
 
 def _describe(problem: Problem, role: str, lines: int, matrix: Operand) -> TmaOperand:
     """`matrix` is (lines, k)."""
     size = element_bytes(problem)
     # wgmma transposes only 16-bit tiles, and a gated tile's halves are not whole boxes wide.
-    transposable = size in (2, 8) and (role == "a" or b_tiles(problem) == 1)
+    transposable = size in (2, 8) and (role == "a" or problem.b_tiles == 1)
     k_major = not (transposable and matrix.row_stride == 1 and matrix.col_stride != 1)
     source, rows, cols = (matrix, lines, problem.k) if k_major else (matrix.transposed(), problem.k, lines)
     batches = problem.batch if source.batch_stride else 1
@@ -103,17 +70,14 @@ def _describe(problem: Problem, role: str, lines: int, matrix: Operand) -> TmaOp
 @functools.lru_cache(64)
 def tma_operands(problem: Problem) -> tuple[TmaOperand, ...]:
     """In the order of the kernel's tensor maps: A, each B, and any second A; or one pair after another."""
-    if isinstance(problem, ConcatGemm):
-        parts = problem.parts.items()
+    if len(parts := problem.by_depth.items()) > 1:
         return tuple(replace(x, role=x.role + suffix) for suffix, part in parts for x in tma_operands(part))
     weights = (
         _describe(problem, role + suffix, part.n, part.operands[role].transposed())
-        for suffix, part in by_output(problem).items()
+        for suffix, part in problem.by_output.items()
         for role in part.B_ROLES
     )
-    a, *a2 = (
-        _describe(problem, role, problem.m, x) for role in ("a", "a2") if (x := problem.operands.get(role))
-    )
+    a, *a2 = (_describe(problem, role, problem.m, problem.operands[role]) for role in problem.A_ROLES)
     return (a, *weights, *a2)
 
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.structs import I32, I64, POINTER, Strides, Struct, strides, struct
-from gemmery.values.launches import (
-    Address,
-)
+from gemmery.values.launches import Address
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
@@ -47,8 +45,9 @@ def copy_bytes(problem: Problem, x: TmaOperand) -> int:
 
 
 def shares_planes(problem: Problem) -> bool:
-    """fp16x3 scales along K, so its planes serve one product."""
-    return problem.precision == "bf16x6" and packed_bytes(problem) <= _MOST_SHARED_BYTES
+    """fp16x3 scales along K, and an embedded operand has signs, so their planes serve one product."""
+    plain = problem.precision == "bf16x6" and not problem.signs
+    return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
 
 
 def arguments(problem: Problem, operands: list[TmaOperand], copies: Mapping[str, Any]) -> Struct:

@@ -1,20 +1,14 @@
-"""The host's side of `cuda/schedulers`: which one a type of problem takes, and its parameters."""
+"""The host's side of `cuda/schedulers`: each one's parameters."""
 
 import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gemmery.families.hopper.operands import SwappedGate, by_output
 from gemmery.families.hopper.structs import I32, Divisor, Struct, divisor, struct
 from gemmery.families.hopper.tiling import Tiling
-from gemmery.values.children import EmbeddedGemm, ResidueGemm
-from gemmery.values.concat import ConcatGemm
-from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
-from gemmery.values.gram import Gram
-from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem
+from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
-from gemmery.values.training import BackpropagatingGemm, KeepingGatedGemm, KeepingGemm
 
 Raster = struct(
     "Raster",
@@ -37,7 +31,7 @@ Triangle = struct(
     batch_tiles=Divisor,
 )
 CountedRowsParams = struct("CountedRowsParams", raster=Raster, cluster_rows=Divisor)
-ConcatParams = struct("ConcatParams", raster=Raster, seams=I32 * 2)
+ConcatParams = struct("ConcatParams", raster=Raster, segments=I32 * 2)
 Weight = struct("Weight", first_col=I32, n=I32, out=I32, bias=I32)
 
 
@@ -85,7 +79,7 @@ def _multi_params_type(weights: int) -> Any:
 
 
 def _multi_params(problem: Problem, t: Tiling) -> Struct:
-    parts, tensors = by_output(problem), {role: i for i, role in enumerate(problem.operands)}
+    parts, tensors = problem.by_output, {role: i for i, role in enumerate(problem.operands)}
     first_cols = itertools.accumulate((ceil_div(part.n, t.tile_n) for part in parts.values()), initial=0)
     weights = [
         Weight(
@@ -97,29 +91,17 @@ def _multi_params(problem: Problem, t: Tiling) -> Struct:
 
 
 def _concat_params(problem: Problem, t: Tiling) -> Struct:
-    assert isinstance(problem, ConcatGemm)
-    return ConcatParams(raster=raster(t), seams=(problem.parts[""].k, problem.k - problem.k3))
+    first, second, *_ = (part.k for part in problem.by_depth.values())
+    return ConcatParams(raster=raster(t), segments=(first, first + second))
 
 
-_DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
-_COUNTED_ROWS = Scheduler(
+DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
+COUNTED_K = DENSE._replace(header="schedulers/counted_k.cuh")
+COUNTED_ROWS = Scheduler(
     "schedulers/counted_rows.cuh",
     lambda _: CountedRowsParams,
     lambda _, t: CountedRowsParams(raster=raster(t), cluster_rows=divisor(t.tile_m * t.cluster[0])),
 )
-SCHEDULERS: dict[type[Problem], Scheduler] = {
-    Gemm: _DENSE,
-    GatedGemm: _DENSE,
-    SwappedGate: _DENSE,
-    EmbeddedGemm: _DENSE,
-    ResidueGemm: _DENSE,
-    KeepingGemm: _DENSE,
-    KeepingGatedGemm: _DENSE,
-    BackpropagatingGemm: _DENSE,
-    CountedRowsGemm: _COUNTED_ROWS,
-    ExponentialGemm: _COUNTED_ROWS,
-    CountedKGemm: _DENSE._replace(header="schedulers/counted_k.cuh"),
-    ConcatGemm: Scheduler("schedulers/concat.cuh", lambda _: ConcatParams, _concat_params),
-    Gram: Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t)),
-    MultiGemm: Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params),
-}
+CONCAT = Scheduler("schedulers/concat.cuh", lambda _: ConcatParams, _concat_params)
+TRIANGLE = Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t))
+MULTI = Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params)

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmery.families.hopper import packing
+from gemmery.families.hopper import packing, printing
 from gemmery.families.hopper.arguments import arguments_type
 from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, Widths, kernel_widths
-from gemmery.families.hopper.operands import by_output, element_bytes, tma_operands
+from gemmery.families.hopper.operands import element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import PIECE_BYTES, Prefetch
-from gemmery.families.hopper.schedulers import SCHEDULERS
 from gemmery.families.hopper.structs import layout_checks
 from gemmery.families.hopper.tiling import Tiling, can_transpose
+from gemmery.families.hopper.variants import VARIANTS
 from gemmery.runtime import nvrtc
 from gemmery.values import dtypes
-from gemmery.values.children import EmbeddedGemm, ResidueGemm
 from gemmery.values.counted import COUNTED_CLASSES
+from gemmery.values.formula import Formula
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -73,7 +73,7 @@ def _constants(**values: float) -> str:
 
 def _planes(problem: Problem) -> str:
     scaled = int(problem.precision == "fp16x3")
-    signs = problem.signs if isinstance(problem, EmbeddedGemm) else ()
+    signs = problem.signs
     negative = sum((sign < 0) << i for i, sign in enumerate(signs))
     constants = _constants(PLANES=problem.mma.planes, EMBEDDED_B=bool(signs), NEGATIVE_IN_BLOCK=negative)
     return f"{constants}#define SCALED_PLANES {scaled}\n"
@@ -100,36 +100,37 @@ def _wgmma(types: str, size_bytes: int, k_major: tuple[bool, bool], widths: Sequ
     return "namespace wgmma {\n" + "\n".join(lines) + "\n}\n"
 
 
-def _access(problem: Problem, role: str) -> tuple[str, str]:
-    """The fields of an epilogue operand's `Access`, which must suit every output's, and its dtype."""
-    found = {role + suffix: part for suffix, part in by_output(problem).items() if role in part.operands}
-    if not found or (problem.block_scaled and role.startswith("scale")):  # the main loop applies those
-        return "", "float32"
+def _operand(problem: Problem, role: str) -> tuple[int, str, str]:
+    """An epilogue operand's index among the tensors, its dtype, and an `Access` that suits every output's."""
+    found = {role + suffix: part for suffix, part in problem.by_output.items() if role in part.operands}
     operands = [(part.operands[role], part.n) for part in found.values()]
     # By role where possible, so that a single row needs no kernel of its own.
-    has_rows = role not in ("scale_b", "bias") or any(x.row_stride for x, _ in operands)
+    has_rows = role in ("scale_a", "c", "residual") or any(x.row_stride for x, _ in operands)
     has_cols = any(x.col_stride for x, _ in operands)
     paired = all(
         x.col_stride == 1 and n % 2 == 0 and x.rows_aligned_to(2 * x.element_bytes) for x, n in operands
     )
-    fields = list(problem.operands).index(next(iter(found))), has_rows, has_cols, paired
-    return ", ".join(str(field).lower() for field in fields), operands[0][0].dtype
+    tensor = list(problem.operands).index(next(iter(found)))
+    return tensor, operands[0][0].dtype, f"Access{{{f'{tensor}, {has_rows}, {has_cols}, {paired}'.lower()}}}"
 
 
-def _epilogue(problem: Problem) -> str:
-    text = f"#define ACTIVATION {problem.epilogue.activation or 'none'}\n"
-    for role in ("scale_a", "scale_b", "c", "bias", "residual"):
-        fields, dtype = _access(problem, role)
-        text += f"constexpr Access {role.upper()} = {{{fields}}};\n"
-        if not role.startswith("scale"):
-            text += f"using {role.title()}Type = {dtype};\n"
-    if isinstance(problem, ResidueGemm):
-        moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
-        text += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
-    return text + _constants(
-        HAS_ALPHA=problem.epilogue.has_alpha,
-        FUSED=any(part.fused for part in by_output(problem).values()),
-        EXACT_OUTPUT=problem.out.dtype == "int32",
+def _epilogue(problem: Problem, formula: Formula) -> str:
+    """What `epilogues/formula.cuh` needs."""
+    operands = {role: _operand(problem, role) for role in sorted(problem.formula.operands)}
+    bias, bias_dtype, _ = operands.get("bias", (-1, "float32", ""))
+    visits = (
+        f"f.template operator()<{dtype}, {access}>({i});"
+        for i, (_, dtype, access) in enumerate(operands.values())
+    )
+    return (
+        printing.function(formula, tuple(sorted(formula.operands)))
+        + f"template <class F> INLINE void for_each_operand(F f) {{ {' '.join(visits)} }}\n"
+        + f"using BiasType = {bias_dtype};\n"
+        + _constants(
+            BIAS=bias,
+            FUSED=any(part.fused for part in problem.by_output.values()),
+            EXACT_OUTPUT=problem.out.dtype == "int32",
+        )
     )
 
 
@@ -154,10 +155,11 @@ class Parts(NamedTuple):
     config: str = ""  # anything else that those three need
     registers: tuple[int, int] | None = None  # of a producer and a consumer, unless the usual shares serve
     instruction_widths: Widths = ()  # unless they are the tile's
+    formula: Formula | None = None  # unless it is the problem's
 
 
 def gemm(problem: Problem, tiling: Tiling) -> Source:
-    kind, scheduler = Kind.of(problem), SCHEDULERS[type(problem)]
+    kind, scheduler = Kind.of(problem), VARIANTS[type(problem)].scheduler
     widths = next(w for w in kernel_widths(kind, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
     parts = Parts(scheduler.header, kind.main_loop, kind.epilogue, scheduler.params_type(problem), widths)
     if kind.promotes and tiling.width == HALVED_WIDTH:
@@ -212,7 +214,10 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         config += _constants(
             SCALE_BLOCK_N=problem.b.scales.block_mn if problem.b.scales and problem.block_scaled else 0
         )
-    config += _planes(problem) + _epilogue(problem) + parts.config
+    config += _planes(problem) + _epilogue(problem, parts.formula or problem.formula) + parts.config
+    if kind.finish == "residues":
+        moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
+        config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
     if problem.a.dtype != "float64":
         types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
         config += _wgmma(

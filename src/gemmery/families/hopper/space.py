@@ -10,9 +10,7 @@ from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.tiling import NARROW, Grid, Tiling, can_transpose
 from gemmery.values import dtypes
-from gemmery.values.counted import CountedKGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.gram import Gram
 from gemmery.values.operand import Operand
 from gemmery.values.problem import GatedGemm, Gemm, Problem
 from gemmery.values.space import Numbers, Space
@@ -79,12 +77,12 @@ def _menu(kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping:
 def may_split(problem: Problem, gpu: Gpu) -> bool:
     """Whether the output is so small that splitting K may be needed to fill the GPU."""
     outputs = problem.batch * problem.m * problem.n
-    return outputs <= gpu.sms * (192 * 192 if isinstance(problem, Gram) else 128 * 128)
+    return outputs <= gpu.sms * (192 * 192 if problem.SYMMETRIC else 128 * 128)
 
 
 def _can_swap_gate(problem: Problem) -> bool:
     halves = {problem.a.dtype, problem.out.dtype} <= set(dtypes.HALVES)
-    return type(problem) is GatedGemm and halves and not packed_bytes(problem)
+    return problem.TRANSPOSABLE and halves and not packed_bytes(problem)
 
 
 def _suits_halves(problem: Problem) -> bool:
@@ -99,7 +97,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     if tile := kind.sole_tile:
         pairs = problem.a.dtype != "float64" and gpu.clusters[1] > 0
         return Space.of(_NAMES, [(*tile, 0, *x, 1, 0, 0) for x in (_SHARING[1:] if pairs else _SHARING[:1])])
-    splitting = may_split(problem, gpu) and not (problem.batch_invariant or isinstance(problem, CountedKGemm))
+    splitting = may_split(problem, gpu) and not (problem.batch_invariant or problem.LEAST_DEVICE_K)
     swapping = problem.m > 128 and (can_transpose(problem) or _can_swap_gate(problem))
     swapping &= not problem.block_scaled
     most_warpgroups = min(3, (problem.m + 63) // 64)
@@ -130,7 +128,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     in_between = ((g.warpgroups == 1) | split) & unusual_width
     for_ragged_rows = in_between | (swapped & split)
     keep &= ~for_ragged_rows | (swapped & (g.splits <= 4) & (a.k_major == b.k_major))
-    if problem.epilogue.c or problem.epilogue.residual:  # swapped, only split K reads these along their rows
+    if problem.tile_operands:  # swapped, only split K reads these along their rows
         keep &= ~swapped | split
     if problem.mma.unit == "float8" and not _suits_halves(problem):
         keep &= g.width < HALVED_WIDTH

@@ -3,16 +3,9 @@
 import numpy as np
 
 from gemmery.families.hopper.kernels import Kind
-from gemmery.families.hopper.operands import (
-    SwappedGate,
-    a_tiles,
-    b_tiles,
-    element_bytes,
-    tma_operands,
-)
+from gemmery.families.hopper.operands import element_bytes, tma_operands
 from gemmery.values.gpu import Gpu
-from gemmery.values.gram import Gram
-from gemmery.values.problem import Gemm, MultiGemm, Problem
+from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Numbers, ceil_div, round_up
 
 ROW_BYTES = 128  # a stage is this deep
@@ -25,7 +18,7 @@ NARROW = 128
 
 def can_transpose(problem: Problem) -> bool:
     """Whether the kernel can transpose its output on the way out, as store.cuh does for 16 bits."""
-    return problem.out.element_bytes == 2 and type(problem) in (Gemm, SwappedGate)
+    return problem.out.element_bytes == 2 and problem.TRANSPOSABLE and problem.b_tiles == 1
 
 
 def block_bytes(gpu: Gpu, halved: Numbers) -> Numbers:
@@ -49,16 +42,18 @@ class Grid:
         self.cluster = choices["cluster_m"], choices["cluster_n"], choices["cluster_k"]
         self.swapped, self.sliced = choices["swapped"], choices["sliced"]
         self.m, self.n = self.either(problem.m, problem.n), self.either(problem.n, problem.m)
-        tiles = a_tiles(problem), b_tiles(problem)
+        tiles = len(problem.A_ROLES), problem.b_tiles
         self.a_tiles, self.b_tiles = self.either(*tiles), self.either(*tiles[::-1])
         self.tile_m, self.tile_n = 64 * self.warpgroups, self.width // self.b_tiles
         self.cluster_size = self.cluster[0] * self.cluster[1] * self.cluster[2]
 
         # From here on, tiles are counted in whole clusters.
         self.rows = ceil_div(self.m, self.tile_m * self.cluster[0])
-        self._extents = [part.n for part in problem.parts] if isinstance(problem, MultiGemm) else [self.n]
+        self._extents = (
+            [part.n for part in parts] if len(parts := problem.by_output.values()) > 1 else [self.n]
+        )
         self.cols = self.cols_at(self.tile_n)
-        self.batch_tiles = self._triangle() if isinstance(problem, Gram) else self.rows * self.cols
+        self.batch_tiles = self._triangle() if problem.SYMMETRIC else self.rows * self.cols
         self.tiles = problem.batch * self.batch_tiles
         self.capacity = np.array((0, *gpu.clusters))[self.cluster_size]
         self.k_blocks = ceil_div(problem.k * element_bytes(problem), ROW_BYTES)

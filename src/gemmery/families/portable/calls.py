@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gemmery.families.portable import printing
 from gemmery.families.portable.tiling import Tiling, persistent_programs, widens
 from gemmery.runtime.triton_kernel import Call, Descriptor, Varying, overlaps
 from gemmery.values import dtypes
@@ -20,10 +21,8 @@ class Form:
     tile_m: int
     tile_n: int
     tile_k: int
-    op: str
     precision: str
-    activation: str
-    has_alpha: bool
+    epilogue: printing.Printed
     widens: bool  # float8 is multiplied as float16, or TF32 as float32
     has_planes: bool
     splits_k: bool
@@ -31,13 +30,7 @@ class Form:
     # Whether an operand has a descriptor that sees its transpose.
     a_transposed: bool
     b_transposed: bool
-    # Places among the tensors. An absent b2 has b's place, and any other absent operand has 0.
-    b2: int
-    scale_a: int
-    scale_b: int
-    c: int
-    bias: int
-    residual: int
+    b2: int  # its place among the tensors, or b's if there is none
 
 
 def _sizes(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
@@ -84,10 +77,8 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
         tiling.m,
         tiling.n,
         tiling.k,
-        problem.op,
         problem.precision or "",
-        problem.epilogue.activation or "",
-        has_alpha=problem.epilogue.has_alpha,
+        printing.epilogue(problem.formula, tuple(places)),
         widens=widens(problem, gpu),
         has_planes=problem.mma.planes > 1,
         splits_k=tiling.splits > 1,
@@ -95,7 +86,6 @@ def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
         a_transposed=tiling.persistent and problem.a.col_stride != 1,
         b_transposed=tiling.persistent and problem.b.col_stride != 1,
         b2=places.get("b2", 1),
-        **{role: places.get(role, 0) for role in ("scale_a", "scale_b", "c", "bias", "residual")},
     )
     tensors, sizes = tuple(problem.operands.values()), _sizes(problem, tiling)
     if form.splits_k:

@@ -1,4 +1,4 @@
-"""From finished accumulators to the output: scales, addends, activation and gate, rounded once."""
+"""What the formulas that `printing.py` prints may call."""
 
 import triton
 import triton.language as tl
@@ -7,25 +7,41 @@ from gemmery.families.rounding import narrow, widen
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+def filled(like: tl.tensor, value: tl.constexpr) -> tl.tensor:
+    """A bare number would be rounded to float32."""
+    return tl.full(like.shape, value, like.dtype)
 
 
 @triton.jit
-def activate(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    """Each passes NaN on. `tl.full` keeps a constant from being rounded to float32."""
-    if form.activation == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif form.activation == "sigmoid":
-        x = _sigmoid(x)
-    elif form.activation == "silu":
-        x = x * _sigmoid(x)
-    elif form.activation == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * tl.full((), 0.7071067811865476, x.dtype)))
-    elif form.activation == "gelu_tanh":
-        cubic = x + tl.full((), 0.044715, x.dtype) * x * x * x
-        x = x * _sigmoid(tl.full((), 1.5957691216057308, x.dtype) * cubic)
-    return x
+def sqrt(x: tl.tensor) -> tl.tensor:
+    """float32's `tl.sqrt` flushes subnormals."""
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form cancels, and the series takes over."""
+    series = x + x * x * x * (x * x * filled(x, 2 / 15) - filled(x, 1 / 3))
+    small: tl.constexpr = 0.004 if x.dtype == tl.float64 else 0.125
+    return tl.where(tl.abs(x) < small, series, 1 - 2 / (1 + tl.exp(2 * x)))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    half = tanh(0.5 * x)
+    return tl.where(tl.abs(x) < 1, 2 * half / (1 - half), tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """Kahan's: the quotient makes up for what rounding takes from 1 + x."""
+    y = 1 + x
+    return tl.where(y == 1, x, tl.log(y) * tl.where(x < 1, x / (y - 1), 1))
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * filled(x, 0.7071067811865476))
 
 
 @triton.jit
@@ -47,40 +63,16 @@ def address(
 
 
 @triton.jit
-def _read(
+def read(
     tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, tile: tl.tuple, like: tl.tensor
 ) -> tl.tensor:
+    """`tile` is a batch, rows, columns and which of their elements exist."""
     batch, rows, cols, inside = tile
     return widen(tl.load(address(tensors, sizes, index, batch, rows, cols), inside), like.dtype)
 
 
 @triton.jit
-def finish(
-    tensors: tl.tuple,
-    scalars: tl.tuple,
-    sizes: tl.tuple,
-    tile: tl.tuple,
-    x: tl.tensor,
-    second: tl.tensor,
-    form: tl.constexpr,
-) -> None:
-    """`tile` is a batch, rows, columns and which of them exist. `second` is a @ b2, if there is one."""
-    if form.op == "sum":
-        x = tl.full((), scalars[0], x.dtype) * x + tl.full((), scalars[1], x.dtype) * second
-    if form.scale_a > 0:
-        x *= _read(tensors, sizes, form.scale_a, tile, x)
-    if form.scale_b > 0:
-        x *= _read(tensors, sizes, form.scale_b, tile, x)
-    if form.has_alpha:
-        x *= tl.full((), scalars[0], x.dtype)
-    if form.c > 0:
-        x += tl.full((), scalars[1], x.dtype) * _read(tensors, sizes, form.c, tile, x)
-    if form.bias > 0:
-        x += _read(tensors, sizes, form.bias, tile, x)
-    x = activate(x, form)
-    if form.op == "gated":
-        x *= second
-    if form.residual > 0:
-        x += _read(tensors, sizes, form.residual, tile, x)
+def write(tensors: tl.tuple, sizes: tl.tuple, index: tl.constexpr, tile: tl.tuple, x: tl.tensor) -> None:
     batch, rows, cols, inside = tile
-    tl.store(address(tensors, sizes, 2, batch, rows, cols), narrow(x, tensors[2].dtype.element_ty), inside)
+    pointers = address(tensors, sizes, index, batch, rows, cols)
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), inside)

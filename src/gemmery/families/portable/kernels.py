@@ -11,7 +11,7 @@ import triton.language as tl
 
 from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import is_finite, multiply_add, multiply_add_signs, to_accumulator
-from gemmery.families.portable.epilogue import address, finish
+from gemmery.families.portable.epilogue import address
 
 RASTER_GROUP_ROWS = tl.constexpr(8)
 SIGNS_TILE_K = tl.constexpr(16)  # the least, since two tiles of accumulators leave few registers
@@ -184,7 +184,7 @@ def product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
             acc2 = _restore(tensors, sizes, form.b2, tile, k_range, acc2)
 
     if not form.splits_k:
-        finish(tensors, scalars, sizes, tile, acc, acc2, form)
+        form.epilogue.function(acc, acc2, tensors, scalars, sizes, tile)
     elif form.b2 == 1:
         tl.store(_partial(tensors, sizes, tile, split, form), acc, tile[3])
     else:
@@ -203,4 +203,4 @@ def add_parts(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.co
         else:
             acc += tl.load(_partial(tensors, sizes, tile, 2 * split, form), tile[3])
             acc2 += tl.load(_partial(tensors, sizes, tile, 2 * split + 1, form), tile[3])
-    finish(tensors, scalars, sizes, tile, acc, acc2, form)
+    form.epilogue.function(acc, acc2, tensors, scalars, sizes, tile)

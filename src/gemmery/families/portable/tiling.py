@@ -6,6 +6,7 @@ import numpy as np
 
 from gemmery.families.portable import cdna
 from gemmery.values import dtypes, mfma
+from gemmery.values.fused import FusedDualGemm, FusedGemm
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import GatedGemm, Gemm, Problem, SummedGemm
 from gemmery.values.space import Choices, Numbers, Space, ceil_div, round_up
@@ -101,7 +102,7 @@ def persistent_programs(gpu: Gpu, t: Tiling) -> Numbers:
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
     names = {problem.a.dtype, problem.b.dtype}
-    if type(problem) not in (Gemm, GatedGemm, SummedGemm) or problem.block_scaled:
+    if type(problem) not in (Gemm, GatedGemm, SummedGemm, FusedGemm, FusedDualGemm) or problem.block_scaled:
         return False
     if not names <= {*dtypes.FLOATS, "int8", *dtypes.FLOAT8S} or problem.precision == "ozaki":
         return False

@@ -28,8 +28,7 @@ def unrivalled(problem: Problem) -> bool:
 
 
 def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
-    assert isinstance(problem, MultiGemm)
-    return problem.parts
+    return list(problem.by_output.values())
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:

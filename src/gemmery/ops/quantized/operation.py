@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import axes, block_scaled
-from gemmery.ops.activations import ACTIVATE, backpropagate, pre_gradients
+from gemmery.ops.activations import evaluate, pre_gradients
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
@@ -31,6 +31,7 @@ from gemmery.ops.quantized import dequantizing, examples
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
+from gemmery.values.formula import named
 from gemmery.values.operand import Operand
 from gemmery.values.problem import GatedGemm, Problem
 from gemmery.values.quantized import BLOCK, BLOCK_BYTES, ROW_STEP, SCHEMES, QuantizedGemm
@@ -184,14 +185,17 @@ class QuantizedOperation(Operation):
         return super().gathered(role, x) if role == "residual" else x.contiguous()
 
     def _finished(self, products: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        activate = ACTIVATE[self.settings.activation]
+        def finish(suffix: str, **accumulators: Tensor) -> Tensor:
+            addends = {
+                role: inputs[role + suffix] for role in ("bias", "residual") if role + suffix in inputs
+            }
+            return evaluate(
+                named(addends, self.settings.activation, gated=self.gated), accumulators | addends
+            )[0]
+
         if self.gated:
-            return [activate(products[0]) * products[1]]
-        biases = (inputs.get(f"bias{suffix}") for suffix in _SUFFIXES)
-        results = [
-            activate(y if bias is None else y + bias) for y, bias in zip(products, biases, strict=False)
-        ]
-        return [y + inputs["residual"] for y in results] if "residual" in inputs else results
+            return [finish("", acc=products[0], acc2=products[1])]
+        return [finish(suffix, acc=y) for suffix, y in zip(_SUFFIXES, products, strict=False)]
 
     def reference(self, alpha: float, beta: float) -> list[Tensor]:
         x, weights = self.inputs["a"], self.weights(self.inputs).values()
@@ -220,11 +224,11 @@ class QuantizedOperation(Operation):
             return dequantizing.linear(x, weight, call.settings, options, traced)
 
         def compute(inputs: Inputs, *_: float) -> list[Tensor]:
-            named = call.by_role(inputs)
+            given = call.by_role(inputs)
             if function == GROUPED:
-                return [dequantizing.grouped_mm(named, call.weights(named)[""], options, traced)]
-            products = [multiply(named["a"], weight) for weight in call.weights(named).values()]
-            return [y.to(call.dtype) for y in call._finished(products, named)]
+                return [dequantizing.grouped_mm(given, call.weights(given)[""], options, traced)]
+            products = [multiply(given["a"], weight) for weight in call.weights(given).values()]
+            return [y.to(call.dtype) for y in call._finished(products, given)]
 
         return Way(compute, direct=False)
 
@@ -238,7 +242,7 @@ class QuantizedOperation(Operation):
         cls,
         settings: Settings,
         inputs: dict[str, Tensor],
-        scalars: tuple[float, float],
+        scalars: tuple[float, ...],
         grad: Any,
         wanted: Collection[str],
         run: Run,
@@ -250,10 +254,8 @@ class QuantizedOperation(Operation):
             own = (inputs.get(name + suffix) for name in (*_PARTS, "bias"))
             return run(Settings(LINEAR, wide, settings.precision), (x, *own))[0]
 
-        if settings.function == GATED:
-            grads = pre_gradients(settings.activation, grads[0], *map(before_activation, weights))
-        elif settings.activation:
-            grads = [backpropagate(settings.activation, before_activation(""), grads[0].to(wide))[1]]
+        if settings.function == GATED or settings.activation:
+            grads = pre_gradients(settings.activation, grads[0].to(wide), *map(before_activation, weights))
         found |= {f"bias{suffix}": part for suffix, part in zip(weights, grads, strict=True)}
         if "offs" in inputs and "bias" in wanted:
             ones = x.new_ones(len(x), 8).mT  # 8 makes a row of 16 bytes

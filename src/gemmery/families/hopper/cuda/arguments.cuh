@@ -5,12 +5,13 @@
 // so that a handful of kernels serves every shape.
 #pragma once
 #include "dtypes.cuh"
+#include "math.cuh"
 
 // How the epilogue reads one of its operands.
 struct Access {
-  int tensor = -1;                          // its index in `Arguments::data`, if it exists
-  bool has_rows = false, has_cols = false;  // false where it is broadcast
-  bool paired = false;                      // two neighbours are one aligned load
+  int tensor;               // its index in `Arguments::data`
+  bool has_rows, has_cols;  // false where it is broadcast
+  bool paired;              // two neighbours are one aligned load
 };
 
 #include "config.cuh"
@@ -103,7 +104,7 @@ struct Tile : Coord {
   int m, n;              // where its output's rows and columns end
   int width;             // of its wgmmas
   int k, k_blocks;       // its K range: the first element, and the number of stages
-  int2 seams;            // places in K, for a loader that joins several ranges of it
+  int2 segments;         // offsets in K, for a loader that joins several ranges of it
   int a_batch, b_batch;  // which matrix of each operand
   int map;               // which tensor map of B and of the output
   int out, bias;         // indices in `Arguments::data`; the bias's is -1 if there is none
@@ -115,7 +116,7 @@ struct Tile : Coord {
   INLINE Tile(const Arguments& args, Coord at)
       : Coord{at.batch, at.row * TILE_M, at.col * args.tile_n()}, m(args.m), n(args.n), width(args.width),
         k(0), k_blocks(args.k_blocks), a_batch(at.batch * args.load.batch_steps[A]), b_batch(at.batch * args.load.batch_steps[B]),
-        map(0), out(OUT), bias(BIAS.tensor), position{at.row, at.col} {}
+        map(0), out(OUT), bias(BIAS), position{at.row, at.col} {}
 };
 
 // A block's place among those of its cluster that share loads: x runs along M and y along N.

@@ -11,6 +11,7 @@ using int8 = signed char;
 
 template <class T> struct alignas(2 * sizeof(T)) Pair { T x, y; };
 
+INLINE float widen(bool value) { return value; }
 INLINE float widen(float value) { return value; }
 INLINE float widen(bfloat16 value) { return __uint_as_float((u32)value.bits << 16); }
 

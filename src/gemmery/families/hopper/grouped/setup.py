@@ -84,6 +84,7 @@ class Kernel:
                 f"constexpr int WIDTH_STEP = {WIDTH_STEP};\n"
                 f"constexpr int BOX_ROWS = {BOX_ROWS}, RASTER_PIECES = {_RASTER_PIECES};\n",
                 _GATHERING_REGISTERS if self.gathers and self.tiling.warpgroups == 3 else None,
+                formula=self.problem.formula,
             )
         return source.assembled(self.dense, self.tiling, parts)
 

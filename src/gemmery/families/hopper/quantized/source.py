@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+from gemmery.families.hopper import printing
 from gemmery.families.hopper.prefetching import PIECE_BYTES
 from gemmery.families.hopper.quantized.arguments import Arguments
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
@@ -11,7 +12,7 @@ from gemmery.runtime import nvrtc
 from gemmery.values.quantized import BLOCK
 
 _HERE = Path(__file__).parent
-_SHARED = ("ptx.cuh", "dtypes.cuh", "activations.cuh", "prefetch.cuh")
+_SHARED = ("ptx.cuh", "dtypes.cuh", "math.cuh", "prefetch.cuh")
 
 
 @functools.cache
@@ -42,7 +43,7 @@ def config(tiling: Tiling) -> str:
         "GROUP_SIZE": problem.group_size or BLOCK,
         "SCALE_BYTES": scale_bytes(problem),
         "SIDES": problem.sides,
-        "RESULTS": len(problem.outputs),
+        "OUTPUTS": len(problem.outputs),
         "PIECE_BYTES": PIECE_BYTES,
         "GROUPED": problem.offs is not None,
         "HAS_BLOCK_SCALES": problem.bits == 8 and problem.scales is not None,
@@ -70,7 +71,7 @@ def config(tiling: Tiling) -> str:
         f"using In = {problem.a.dtype};\nusing Out = {problem.out.dtype};\n"
         f"using Residual = {(residual or problem.out).dtype};\n"
         f"constexpr Scheme SCHEME = Scheme::{problem.scheme};\n"
-        f"#define ACTIVATION {problem.epilogue.activation or 'none'}\n"
+        + printing.function(problem.formula, ("bias", "residual"))
         + "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
         + _wgmma(tiling.width, problem.a.dtype)
     )

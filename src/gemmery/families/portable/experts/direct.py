@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmery.families.portable import missing as missing
+from gemmery.families.portable import printing
 from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.search.bound import Floors
@@ -34,7 +35,7 @@ class Form:
     tile_k: int
     top: int
     slots: int  # `top`, rounded up to a power of two
-    activation: str
+    gate: printing.Printed
     overlaps: bool
     bias: int  # its place among the tensors, or 0
 
@@ -97,7 +98,8 @@ def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
         Varying(p.batch),
         *(stride for x in steps.values() for stride in x.strides),
     )
-    form = Form(0, 0, p.top, _power_of_two(p.top), p.epilogue.activation or "", overlaps(gpu), 0)
+    gate = printing.function(p.products[0].formula, "acc", "acc2", "bias", "bias2")
+    form = Form(0, 0, p.top, _power_of_two(p.top), gate, overlaps(gpu), 0)
 
     def call(name: str, weights: int, rows: int, n: int, k: int, bias: str) -> Call:
         tile_n, step, warps = (config[f"{name}_{choice}"] for choice in ("n", "step", "warps"))

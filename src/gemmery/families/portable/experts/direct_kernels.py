@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from gemmery.families.launching import take_turn
-from gemmery.families.portable.epilogue import activate
 from gemmery.families.portable.experts.row_kernels import store_rounded, wide
 
 
@@ -51,11 +50,12 @@ def up(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr
         x = wide(tl.load(token + ks.to(tl.int64) * sizes[6], ks < sizes[2], 0.0))
         gate_acc += tl.sum(x * wide(gate_weights), 1)
         up_acc += tl.sum(x * wide(up_weights), 1)
+    gate_bias, up_bias = gate_acc, gate_acc  # unread if there is none
     if form.bias > 0:
-        gate_acc += wide(tl.load(_column(tensors, sizes, form.bias, expert, cols), read, 0.0))
-        up_acc += wide(tl.load(_column(tensors, sizes, form.bias, expert, cols + width), read, 0.0))
+        gate_bias = wide(tl.load(_column(tensors, sizes, form.bias, expert, cols), read, 0.0))
+        up_bias = wide(tl.load(_column(tensors, sizes, form.bias, expert, cols + width), read, 0.0))
     hidden = tensors[len(tensors) - 1] + pair * width + cols
-    store_rounded(hidden, activate(gate_acc, form) * up_acc, cols < width)
+    store_rounded(hidden, form.gate.function(gate_acc, up_acc, gate_bias, up_bias), cols < width)
 
 
 @triton.jit

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from gemmery.families.launching import take_turn
-from gemmery.families.portable.epilogue import activate
 from gemmery.families.rounding import narrow, widen
 
 
@@ -89,7 +88,7 @@ def collect(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
 
 @triton.jit
 def gate(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
-    """activation(gate) * up * scale for one sorted row, whose halves are the gate and up."""
+    """The gate's formula for one sorted row, whose halves are the gate and up."""
     both, scales, order, out = tensors
     row, width = tl.program_id(0).to(tl.int64), sizes[0]
     take_turn(form)
@@ -98,27 +97,7 @@ def gate(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
         cols = first + tl.arange(0, form.block)
         gates = both + 2 * row * width + cols
         x, up = wide(tl.load(gates, cols < width, 0.0)), wide(tl.load(gates + width, cols < width, 0.0))
-        store_rounded(out + row * width + cols, activate(x, form) * up * scale, cols < width)
-
-
-@triton.jit
-def _slope(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    """The activation's derivative."""
-    slope = tl.full(x.shape, 1, x.dtype)
-    if form.activation == "relu":
-        slope = tl.where(x <= 0, 0.0, slope)
-    elif form.activation == "sigmoid":
-        slope = tl.sigmoid(x) * (1 - tl.sigmoid(x))
-    elif form.activation == "silu":
-        slope = tl.sigmoid(x) * (1 + x * (1 - tl.sigmoid(x)))
-    elif form.activation == "gelu":
-        density = tl.exp(-0.5 * x * x) * tl.full((), 0.3989422804014327, x.dtype)
-        slope = 0.5 * (1 + tl.erf(x * tl.full((), 0.7071067811865476, x.dtype))) + x * density
-    elif form.activation == "gelu_tanh":
-        linear, square = x * tl.full((), 1.5957691216057308, x.dtype), x * x * tl.full((), 0.044715, x.dtype)
-        share = tl.sigmoid(linear * (1 + square))
-        slope = share * (1 + (1 - share) * linear * (1 + 3 * square))
-    return slope
+        store_rounded(out + row * width + cols, form.formula.function(x, up, scale), cols < width)
 
 
 @triton.jit
@@ -133,8 +112,9 @@ def gate_gradients(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: 
         cols = first + tl.arange(0, form.block)
         at, inside = 2 * row * width + cols, cols < width
         x, up = wide(tl.load(both + at, inside, 0.0)), wide(tl.load(both + at + width, inside, 0.0))
-        grad, activated = wide(tl.load(grads + row * width + cols, inside, 0.0)), activate(x, form)
-        total += grad * activated * up
-        store_rounded(both_grads + at, grad * scale * up * _slope(x, form), inside)
-        store_rounded(both_grads + at + width, grad * scale * activated, inside)
+        grad = wide(tl.load(grads + row * width + cols, inside, 0.0))
+        x_grad, up_grad, scale_terms = form.formula.function(x, up, scale, grad)
+        total += tl.where(inside, scale_terms, 0)
+        store_rounded(both_grads + at, x_grad, inside)
+        store_rounded(both_grads + at + width, up_grad, inside)
     tl.store(scale_grads + pair, narrow(tl.sum(total), scale_grads.dtype.element_ty))

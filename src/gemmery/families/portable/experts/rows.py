@@ -5,8 +5,10 @@ Every tensor that has no operand among the arguments is contiguous and aligned.
 
 from dataclasses import dataclass
 
+from gemmery.families.portable import printing
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.values.gpu import Gpu
+from gemmery.values.grouped import weighted_gate, weighted_gate_gradients
 from gemmery.values.operand import Operand
 from gemmery.values.space import ceil_div
 
@@ -23,7 +25,7 @@ class Form:
     block: int
     overlaps: bool
     top: int = 0
-    activation: str = ""
+    formula: printing.Printed | None = None
 
 
 def _call(name: str, tensors: tuple[Operand, ...], sizes: tuple[int, ...], form: Form, programs: int) -> Call:
@@ -58,13 +60,16 @@ def collect(
 
 
 def gate(gpu: Gpu, both: Operand, scale: Operand, pairs: int, width: int, activation: str | None) -> Call:
-    form = Form(_COLUMNS, overlaps(gpu), activation=activation or "")
+    form = Form(
+        _COLUMNS, overlaps(gpu), formula=printing.function(weighted_gate(activation), "gate", "up", "scale")
+    )
     return _call("gate", (both, scale, _INDICES, _like(both)), (width,), form, pairs)
 
 
 def gate_gradients(
     gpu: Gpu, both: Operand, scale: Operand, grad: Operand, pairs: int, width: int, activation: str | None
 ) -> Call:
-    form = Form(_COLUMNS, overlaps(gpu), activation=activation or "")
+    formula = printing.function(weighted_gate_gradients(activation), "gate", "up", "scale", "grad")
+    form = Form(_COLUMNS, overlaps(gpu), formula=formula)
     tensors = both, scale, _INDICES, grad, _like(both), _like(scale)
     return _call("gate_gradients", tensors, (width,), form, pairs)

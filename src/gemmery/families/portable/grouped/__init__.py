@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmery.families.portable import missing as missing
+from gemmery.families.portable import printing
 from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.families.portable.tiling import Menu, widens
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
@@ -42,7 +43,7 @@ class Form:
     group_slots: int  # a power of two above the number of groups
     precision: str
     widens: bool
-    activation: str
+    epilogue: printing.Printed
     overlaps: bool
     # Places among the tensors, or 0 for an absent operand.
     order: int
@@ -120,7 +121,7 @@ def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
         1 << p.batch.bit_length(),
         p.precision or "",
         widens(p, gpu),
-        p.epilogue.activation or "",
+        printing.function(p.formula, "acc", "acc2", "bias", "bias2"),
         overlaps(gpu),
         places.get("order", 0),
         places.get("bias", 0),

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import multiply_add
-from gemmery.families.portable.epilogue import activate, address
+from gemmery.families.portable.epilogue import address
 from gemmery.families.portable.kernels import tile_coordinate
 from gemmery.families.rounding import narrow, widen
 
@@ -80,14 +80,13 @@ def _compute_tile(
         b += step * sizes[8]
         up += step * sizes[8]
 
+    bias, up_bias = acc, acc  # unread if there is none
     if form.bias > 0:
         read = rows_read[:, None] & cols_read[None, :]
-        acc += widen(tl.load(address(tensors, sizes, form.bias, group, rows, cols), read, 0.0), wide)
+        bias = widen(tl.load(address(tensors, sizes, form.bias, group, rows, cols), read, 0.0), wide)
         if form.order > 0:
-            up_bias = address(tensors, sizes, form.bias, group, rows, cols + sizes[1])
-            up_acc += widen(tl.load(up_bias, read, 0.0), wide)
-    if form.order > 0:
-        acc = activate(acc, form) * up_acc
+            up_bias = tl.load(address(tensors, sizes, form.bias, group, rows, cols + sizes[1]), read, 0.0)
+    acc = form.epilogue.function(acc, up_acc, bias, widen(up_bias, wide))
     inside = (rows < end)[:, None] & (cols < sizes[1])[None, :]
     tl.store(address(tensors, sizes, 2, group, rows, cols), narrow(acc, tensors[2].dtype.element_ty), inside)
 

@@ -3,8 +3,10 @@
 import functools
 from dataclasses import dataclass, replace
 
+from gemmery.families.portable import printing
 from gemmery.families.portable.tiling import widens
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
+from gemmery.values import formula
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import (
     Steps,
@@ -29,7 +31,7 @@ class Places:
 
 @dataclass(frozen=True)
 class Form:
-    """What is constant in a compiled kernel. From `op` on, the fields are those of `portable.calls.Form`."""
+    """What is constant in a compiled kernel. From `tile_m` on, it is like `portable.calls.Form`."""
 
     scheme: str
     groups: int  # of 4-bit codes, in a block
@@ -40,20 +42,13 @@ class Form:
     experts_padded: int  # to a power of two
     by_rows: bool  # each row has a slot
     offs: int
-    op: str
     tile_m: int
     tile_n: int
-    activation: str
-    has_alpha: bool
+    epilogue: printing.Printed
     widens: bool
     splits_k: bool
     overlaps: bool
     b2: int
-    c: int
-    bias: int
-    residual: int
-    scale_a: int = 0
-    scale_b: int = 0
     precision: str = ""
 
 
@@ -88,6 +83,8 @@ def _steps(
     weight, weight2 = (
         Places(*(places.get(name + x, 0) for name in ("b", "scales", "scales_n"))) for x in ("", "2")
     )
+    addends, epilogue = places.keys() - {"scale_a", "scale_b"}, problem.epilogue
+    own = formula.named(addends, epilogue.activation, epilogue.has_alpha, gated="b2" in places)
     form = Form(
         quantized.scheme if quantized else "",
         BLOCK // quantized.group_size if quantized and quantized.bits == 4 else 0,
@@ -98,18 +95,13 @@ def _steps(
         experts_padded=1 << (problem.batch - 1).bit_length(),
         by_rows="offs" in places and row_tiles == m,
         offs=places.get("offs", 0),
-        op="gated" if "b2" in places else "product",
         tile_m=config["tile_m"],
         tile_n=config["tile_n"],
-        activation=problem.epilogue.activation or "",
-        has_alpha=problem.epilogue.has_alpha,
+        epilogue=printing.epilogue(own, tuple(places)),
         widens=widens(problem, gpu),
         splits_k=splits > 1,
         overlaps=overlaps(gpu),
         b2=places.get("b2", 1),
-        c=places.get("c", 0),
-        bias=places.get("bias", 0),
-        residual=places.get("residual", 0),
     )
     roles, tensors = zip(*operands.values(), strict=True)
     sizes = (Varying(m), n, k, split_k, *(stride for x in tensors for stride in x.strides))

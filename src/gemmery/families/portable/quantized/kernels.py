@@ -1,6 +1,6 @@
 """Products whose main loop goes through K in blocks of 128, each with its scales.
 
-Tensors, sizes and split-K partials are those of `portable.kernels`, whose epilogue finishes these too.
+Tensors, sizes and split-K partials are those of `portable.kernels`.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from gemmery.families.launching import take_turn
 from gemmery.families.portable.arithmetic import multiply_add
-from gemmery.families.portable.epilogue import address, finish
+from gemmery.families.portable.epilogue import address
 from gemmery.families.rounding import narrow, widen
 
 BLOCK = tl.constexpr(128)
@@ -146,7 +146,7 @@ def product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
         if sides == 2:
             tl.store(partial + sizes[0] * sizes[1], acc2, tile[3])
     else:
-        finish(tensors, scalars, sizes, tile, acc, acc2, form)
+        form.epilogue.function(acc, acc2, tensors, scalars, sizes, tile)
 
 
 @triton.jit
@@ -175,7 +175,7 @@ def grouped_product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form:
         if expert < form.experts:
             tile = expert, rows, cols, inside
             acc, _ = _widening_loop(tensors, sizes, tile, 0, tl.cdiv(sizes[2], BLOCK), form)
-            finish(tensors, scalars, sizes, tile, acc, acc, form)
+            form.epilogue.function(acc, acc, tensors, scalars, sizes, tile)
         else:
             tl.store(address(tensors, sizes, 2, expert, rows, cols), 0.0, inside)
 

@@ -1,50 +1,25 @@
-// From accumulators to the output: scales, addends, activation and gate, rounded once.
+// From accumulators to the one output of a formula, rounded once.
 #pragma once
-#include "activations.cuh"
-#include "epilogues/operands.cuh"
+#include "epilogues/formula.cuh"
 #include "planes.cuh"
 #include "store.cuh"
 
-// The words of the output at `at` and to its right. `ups` are the second product's accumulators, if gated.
-INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* ups,
+// The words of the output at `at` and to its right.
+INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* acc2,
                         Word* words) {
   if constexpr (EXACT_OUTPUT) {
     words[0] = acc[0], words[1] = acc[1];
   } else {
-    float2 v = {(float)acc[0], (float)acc[1]};
-    const auto times = [](float x, float y) { return x * y; };
-    const auto plus = [](float x, float y) { return x + y; };
-    combine<float, SCALE_A>(args, tile, at, v, times);
-    combine<float, SCALE_B>(args, tile, at, v, times);
-    if constexpr (HAS_ALPHA) v = {args.scalars[0] * v.x, args.scalars[0] * v.y};
-    combine<CType, C>(args, tile, at, v, [&](float x, float c) { return x + args.scalars[1] * c; });
-    if (tile.bias >= 0) combine<BiasType, BIAS>(args, tile, at, v, plus, tile.bias);
-    v = {activation::ACTIVATION(v.x), activation::ACTIVATION(v.y)};
-    if constexpr (GATED) v = {v.x * ups[0], v.y * ups[1]};
-    combine<ResidualType, RESIDUAL>(args, tile, at, v, plus);
-    if constexpr (PAIR_WORDS == 1) words[0] = round_pair<Out>(v.x, v.y);
-    else words[0] = v.x, words[1] = v.y;
-  }
-}
-
-// Prefetches this tile of an operand as large as the output into L2, so that it arrives during the main loop.
-template <class T, Access ACCESS> INLINE void prefetch_addend(const Arguments& args, const Tile& tile) {
-  if constexpr (ACCESS.has_rows && ACCESS.paired) {
-    constexpr int LINE = 128 / sizeof(T);
-    const int row = tile.row + threadIdx.x / 2, end = min(tile.col + args.width, tile.n);
-    if (row < tile.m)
-      ROLLED for (int col = tile.col + (threadIdx.x % 2) * LINE; col < end; col += 2 * LINE)
-        l2::prefetch(args.address<T>(ACCESS.tensor, tile.batch, row, col));
+    const ResultPair result(args, tile, at, acc, acc2);
+    if constexpr (PAIR_WORDS == 1) words[0] = round_pair<Out>(result.x[0], result.y[0]);
+    else words[0] = result.x[0], words[1] = result.y[0];
   }
 }
 
 struct Epilogue : StagedStore {
   using StagedStore::StagedStore;
 
-  INLINE void prefetch(const Tile& next) const {
-    prefetch_addend<CType, C>(args, next);
-    prefetch_addend<ResidualType, RESIDUAL>(args, next);
-  }
+  INLINE void prefetch(const Tile& next) const { prefetch_operands(args, next); }
 
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& finished) {
     constexpr int PER_TILE = ACCUMULATORS / PRODUCTS, PAIRS = PER_TILE / 2;

@@ -3,7 +3,6 @@
 // A row's offset is its target's logit. bfloat16 has float32's range, so that nearly always serves the whole row,
 // and no tile needs the row's maximum.
 #pragma once
-#include "activations.cuh"
 #include "store.cuh"
 
 struct Epilogue : StagedStore {
@@ -63,7 +62,7 @@ struct Epilogue : StagedStore {
   INLINE void exponentiate(const Acc (&acc)[ACCUMULATORS], float (&sums)[2]) {
     sums[0] = sums[1] = 0;
     UNROLL for (int pair = 0; pair < ACCUMULATORS / 2; ++pair) {
-      const auto of = [&](float logit) { return activation::exp2((logit - marks[pair % 2].offset) * args.scalars[0]); };
+      const auto of = [&](float logit) { return math::exp2((logit - marks[pair % 2].offset) * args.scalars[0]); };
       const float x = of(acc[2 * pair]), y = of(acc[2 * pair + 1]);
       words[pair] = round_pair<Out>(x, y);
       sums[pair % 2] += x + y;

@@ -1,4 +1,4 @@
-// For the epilogues of training, which move several tensors as large as the output. A finished tile waits in
+// For epilogues that move several tensors as large as the output. A finished tile waits in
 // registers as rounded words, and is worked off in steps while the next tile's wgmmas are in flight.
 #pragma once
 #include "epilogues/base.cuh"

@@ -1,7 +1,6 @@
-// activation(gate) * up for a tile that GateUpLoader has filled. Of each four accumulators, the first
+// A gate's formula for a tile that GateUpLoader has filled. Of each four accumulators, the first
 // two are a gate's for two tokens, and the others up's. A warpgroup so has 32 outputs of each token.
 #pragma once
-#include "activations.cuh"
 #include "epilogues/base.cuh"
 
 struct Epilogue : EpilogueBase {
@@ -12,15 +11,16 @@ struct Epilogue : EpilogueBase {
     const int lane = threadIdx.x % 32, thread = threadIdx.x % 128, tokens = tile.n - tile.col;
     const int outputs = args.m / 2, first_output = tile.row / 2 + 32 * (warp / 4);
     char* staging = staging_at((warp / 4) * 64 * ROW_BYTES);
-    float gate_bias = 0, up_bias = 0;
-    if (BIAS.tensor >= 0 && tile.bias >= 0) {
+    float biases[2] = {};  // the gate's and up's
+    if (BIAS >= 0 && tile.bias >= 0) {
       const int output = min(first_output + 8 * (warp % 4) + lane / 4, outputs - 1);
-      gate_bias = widen(*args.address<BiasType>(tile.bias, tile.batch, output, 0));
-      up_bias = widen(*args.address<BiasType>(tile.bias, tile.batch, output + outputs, 0));
+      UNROLL for (int i = 0; i < 2; ++i)
+        biases[i] = widen(*args.address<BiasType>(tile.bias, tile.batch, output + i * outputs, 0));
     }
     const auto gated = [&](int i) {
-      if constexpr (BIAS.tensor < 0) return activation::ACTIVATION(acc[i]) * acc[i + 2];
-      else return activation::ACTIVATION(acc[i] + gate_bias) * (acc[i + 2] + up_bias);
+      float result;
+      formula(acc[i], acc[i + 2], biases, args.scalars, &result);
+      return result;
     };
 
     UNROLL for (int chunk = 0; chunk < MAX_WIDTH; chunk += CHUNK_TOKENS) {

@@ -5,7 +5,7 @@
 
 struct ConcatParams {
   Raster raster;
-  int seams[2];  // where in K the second and the third pair begin
+  int segments[2];  // where in K the second and the third pair begin
 };
 
 struct TileOrder {
@@ -21,7 +21,7 @@ struct TileOrder {
 
   INLINE Tile locate(int index, ClusterPlace place) const {
     Tile tile(args, params.raster.locate(index, place));
-    tile.seams = {params.seams[0], params.seams[1]};
+    tile.segments = {params.segments[0], params.segments[1]};
     return tile;
   }
 };
@@ -29,8 +29,8 @@ struct TileOrder {
 // Each pair's tensor maps follow those of the pair before.
 template <int OPERAND> struct ConcatLoader : DenseLoader<OPERAND> {
   template <class Visit> INLINE void for_each_box(const Tile& tile, int k, Visit visit) const {
-    const int pair = (k >= tile.seams.x) + (B_MAPS > 3 && k >= tile.seams.y);
-    const int start = pair == 0 ? 0 : pair == 1 ? tile.seams.x : tile.seams.y;
+    const int pair = (k >= tile.segments.x) + (B_MAPS > 3 && k >= tile.segments.y);
+    const int start = pair == 0 ? 0 : pair == 1 ? tile.segments.x : tile.segments.y;
     DenseLoader<OPERAND>::for_each_box(tile, k - start, visit, 2 * pair);
   }
 };

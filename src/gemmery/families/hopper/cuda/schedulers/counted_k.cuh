@@ -1,7 +1,7 @@
 // The tiles of a head's gradient, as `CountedKGemm` describes it. An earlier kernel has counted its tokens.
 //
 // A tile first takes the stages of the tokens whose targets are its rows, with B's remainders in B's place.
-// Those come at negative K, which counts back from the seam.
+// Those come at negative K, which counts back from the end of their segment.
 #pragma once
 #include "loader.cuh"
 #include "raster.cuh"
@@ -22,8 +22,8 @@ struct TileOrder {
     Tile tile(args, raster.locate(index, place));
     const int top = tile.row - place.index.x * TILE_M;  // a cluster shares its stages
     const int first = targets_from(top + place.shape.x * TILE_M), end = targets_from(top);
-    tile.seams.x = (end + BLOCK_K - 1) & -BLOCK_K;
-    tile.k = first < end ? (first & -BLOCK_K) - tile.seams.x : 0;
+    tile.segments.x = (end + BLOCK_K - 1) & -BLOCK_K;
+    tile.k = first < end ? (first & -BLOCK_K) - tile.segments.x : 0;
     tile.k_blocks = k_blocks - tile.k / BLOCK_K;
     return tile;
   }
@@ -35,7 +35,7 @@ struct TileOrder {
 
 template <int OPERAND> struct WrappingLoader : DenseLoader<OPERAND> {
   template <class Visit> INLINE void for_each_box(const Tile& tile, int k, Visit visit) const {
-    DenseLoader<OPERAND>::for_each_box(tile, k < 0 ? k + tile.seams.x : k, visit, OPERAND == B && k < 0);
+    DenseLoader<OPERAND>::for_each_box(tile, k < 0 ? k + tile.segments.x : k, visit, OPERAND == B && k < 0);
   }
 };
 

@@ -1,7 +1,7 @@
 // What the host tells the kernel, where a tile lies, and how shared memory is laid out.
 #pragma once
-#include "activations.cuh"
 #include "dtypes.cuh"
+#include "math.cuh"
 
 enum class Scheme { int4, mxfp4, nvfp4, float8, int8 };
 
@@ -79,7 +79,7 @@ INLINE Tile locate(const Arguments& args, u32 index) {
     row = within / cols, col = first + within % cols;
   }
   int weight = 0;
-  UNROLL for (int i = 1; i < RESULTS; ++i) weight += col >= args.layouts[i].first_tile;
+  UNROLL for (int i = 1; i < OUTPUTS; ++i) weight += col >= args.layouts[i].first_tile;
   Tile tile = {weight, (int)row * WIDTH, ((int)col - args.layouts[weight].first_tile) * COLUMNS, args.m, 0};
   if constexpr (GROUPED) find_rows(args, row, tile);
   return tile;

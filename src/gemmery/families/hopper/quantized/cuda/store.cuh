@@ -37,15 +37,15 @@ struct Epilogue {
   INLINE void store_row(int offset, float first, float second) const {
     if (!has_row(offset)) return;
     float y[2] = {odd_first ? second : first, odd_first ? first : second};
-    if constexpr (HAS_SCALES_N || HAS_BIAS)
-      UNROLL for (int i = 0; i < 2; ++i) y[i] = y[i] * scale[i] + bias[i];
+    if constexpr (HAS_SCALES_N) y[0] *= scale[0], y[1] *= scale[1];
     Out* to = out + (i64)offset * n;
-    if constexpr (SIDES == 2) return store_one(to, activation::ACTIVATION(y[0]) * y[1]);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      y[i] = activation::ACTIVATION(y[i]);
+    UNROLL for (int i = 0; i < 2 / SIDES; ++i) {
+      float operands[] = {bias[i], 0};
       if (HAS_RESIDUAL && col + i < n)
-        y[i] += widen(args.residual[(row + offset) * args.residual_row_stride + (col + i) * args.residual_col_stride]);
+        operands[1] = widen(args.residual[(row + offset) * args.residual_row_stride + (col + i) * args.residual_col_stride]);
+      formula(y[i], y[1], operands, nullptr, y + i);
     }
+    if constexpr (SIDES == 2) return store_one(to, y[0]);
     if constexpr (EVEN_N) return store_two(to, y[0], y[1]);
     store_one(to, y[0]);
     if (col + 1 < n) store_one(to + 1, y[1]);

@@ -51,7 +51,7 @@ compiled.WRAPPERS[_WHILE_ENABLED] = _while_enabled
 @functools.cache
 def _source_hash() -> str:
     """Of all that decides what the pass does."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     files = sorted(file for file in root.rglob("*") if file.suffix in (".py", ".json", ".toml"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -64,7 +64,7 @@ def _identity() -> str | None:
 
 
 def _rewrite(graph: torch.fx.Graph) -> None:
-    from gemmery.integration import rewriting
+    from gemmery.integration.inductor import rewriting
 
     for node in rewriting.rewrite(graph):
         if not inductor_private.compilation_is_marked():

@@ -1,6 +1,7 @@
 """Reads an FX graph of ATen operators: what follows a product, and which products share an input."""
 
 import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -9,16 +10,21 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gemmery.ops.activations import identify
-
 aten, prims = torch.ops.aten, torch.ops.prims
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-_CONVERT = prims.convert_element_type.default
-_LAYOUTS = (*RESHAPES, aten.permute.default, aten.t.default, aten.slice.Tensor, _CONVERT)
+CONVERT = prims.convert_element_type.default
+CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place of the number
+_LAYOUTS = (*RESHAPES, aten.permute.default, aten.t.default, aten.slice.Tensor, CONVERT)
 _REARRANGEMENTS = (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
-DISPOSABLE = (*_LAYOUTS, *_REARRANGEMENTS, aten.constant_pad_nd.default, aten.mm.default, aten.addmm.default)
-_GENERATED = {torch.Tag.pointwise, torch.Tag.reduction}
-_LONGEST_ACTIVATION = 24  # in nodes
+DISPOSABLE = (
+    *_LAYOUTS,
+    *_REARRANGEMENTS,
+    aten.constant_pad_nd.default,
+    aten.mm.default,
+    aten.addmm.default,
+    *CONSTANTS,
+)
+_MOST_SEARCHED = 64  # nodes around a product
 
 
 def value(node: Node) -> Any:
@@ -39,6 +45,22 @@ def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(
         statically_known_true(x == y) for x, y in zip(left, right, strict=True)
     )
+
+
+def alike(x: Node, y: Node) -> bool:
+    return value(x).dtype == value(y).dtype and same_sizes(value(x).shape, value(y).shape)
+
+
+def row_span(operand: Node, like: Node) -> str | None:
+    """Whether an operand that broadcasts to `like` has "one" row or "all" of them. None if it has some."""
+    rows = value(operand).shape[:-1]
+    if same_sizes(rows, [1] * len(rows)):
+        return "one"
+    return "all" if same_sizes(rows, value(like).shape[:-1]) else None
+
+
+def is_element(node: Node) -> bool:
+    return node.target is operator.getitem
 
 
 def only_user(node: Node) -> Node | None:
@@ -79,65 +101,50 @@ def unpadded_rows(product: Node) -> tuple[Node, Node] | None:
     return (a, trimmed) if undone and by_rows else None
 
 
-def other_operand(node: Node, operator: Any) -> tuple[Node, Node] | None:
-    """The node's only use and `other`, if that is `operator(node, other)` or the reverse, in one dtype."""
-    user = only_user(node)
-    if user is None or user.target is not operator or user.kwargs or len(user.args) != 2:
-        return None
-    other = user.args[user.args[0] is node]
-    if other is node or not (isinstance(other, Node) and isinstance(value(other), Tensor)):
-        return None
-    alike = (value(other).dtype, value(other).device) == (value(node).dtype, value(node).device)
-    return (user, other) if alike and same_sizes(value(user).shape, value(node).shape) else None
-
-
-def is_pointwise(node: Node, dtype: torch.dtype) -> bool:
-    if node.target is _CONVERT:
-        return node.args[1] in (dtype, torch.float32)
+def is_pointwise(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    pure = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags and not _writes(node)
+    return pure or node.target is CONVERT
 
 
-def feeds_generated_kernel(node: Node) -> bool:
-    """Whether Inductor writes a kernel that reads the node, and so could compute it there for nothing."""
-    return any(
-        feeds_generated_kernel(user)
-        if user.target in RESHAPES
-        else user.target is _CONVERT or not _GENERATED.isdisjoint(getattr(user.target, "tags", ()))
-        for user in node.users
-    )
+def _passes_on(node: Node) -> bool:
+    return is_pointwise(node) or node.target in RESHAPES
 
 
-def _identify(start: Node, nodes: list[Node]) -> str | None:
-    return identify(lambda x: evaluate(nodes, {start: x}))
+def pointwise_sources(*nodes: Node) -> set[Node]:
+    """The tensors that the pointwise operations and reshapes up to these nodes start from."""
+    reached, sources = [*nodes], set()
+    for x in reached:  # which grows
+        if _passes_on(x) and len(reached) < len(nodes) + _MOST_SEARCHED:
+            reached += [y for y in x.all_input_nodes if y not in reached and isinstance(value(y), Tensor)]
+        elif x.target not in CONSTANTS:
+            sources.add(x)
+    return sources
 
 
-def activation_after(start: Node) -> tuple[str, list[Node]] | None:
-    """An activation of the node, and its nodes. It is known by its values, however PyTorch decomposed it."""
-    dtype, inside = value(start).dtype, [start]
-    for node in inside:  # which grows, and stays in topological order
-        for user in node.users:
-            ready = user not in inside and all(x in inside for x in user.all_input_nodes)
-            if ready and len(inside) <= _LONGEST_ACTIVATION and is_pointwise(user, dtype):
-                inside.append(user)
-    for count in range(len(inside), 1, -1):
-        *inner, last = nodes = inside[:count]
-        closed = all(user in nodes for node in inner for user in node.users)
-        if closed and value(last).dtype == dtype and (name := _identify(start, nodes[1:])):
-            return name, nodes[1:]
-    return None
+def read_beside(node: Node) -> list[Node]:
+    """The later tensors that the pointwise operations after this one start from too."""
+    reached = [node]
+    for x in reached:  # which grows
+        if len(reached) < _MOST_SEARCHED:
+            reached += [y for y in x.users if y not in reached and _passes_on(y)]
+    return sorted(x for x in pointwise_sources(*reached) if x > node)
 
 
-def evaluate(nodes: list[Node], leaves: dict[Node, Tensor]) -> Tensor:
-    """The last of some elementwise nodes, without their casts and reshapes."""
-    values: dict[Any, Any] = dict(leaves)
-    for node in nodes:
-        if node.target is _CONVERT or node.target in RESHAPES:
-            values[node] = values[node.args[0]]
-        else:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-    return values[nodes[-1]]
+def _sums_rows(node: Node) -> bool:
+    """Whether it only leads to sums over rows, such as a bias's gradient. Those get kernels of their own."""
+    if node.target is aten.sum.dim_IntList:
+        dims: Any = node.args[1]
+        return bool(dims) and {-1, value(node.all_input_nodes[0]).ndim - 1}.isdisjoint(dims)
+    return node.target in (*RESHAPES, CONVERT) and all(map(_sums_rows, node.users))
+
+
+def is_generated(node: Node) -> bool:
+    """Whether it is in a kernel that Inductor writes, and that could compute the node's inputs too."""
+    if node.target in RESHAPES:
+        return any(map(is_generated, node.users))
+    tags = getattr(node.target, "tags", ())
+    return (is_pointwise(node) or torch.Tag.reduction in tags) and not _sums_rows(node)
 
 
 class Widened(NamedTuple):
@@ -149,7 +156,7 @@ class Widened(NamedTuple):
 
 
 def widened(node: Node) -> Widened | None:
-    if node.target is _CONVERT:
+    if node.target is CONVERT:
         source = node.all_input_nodes[0]
         exact = value(source).dtype in (torch.float16, torch.bfloat16) and node.args[1] == torch.float32
         return Widened(source, [], 1.0) if exact else None
@@ -189,6 +196,6 @@ def _writes(node: Node) -> bool:
     return schema.is_mutable if schema else node.op == "call_function" and "functional" in str(node.target)
 
 
-def stretches(graph: Graph) -> dict[Node, int]:
-    """Nodes of one stretch have no write to memory between them."""
+def mutation_counts(graph: Graph) -> dict[Node, int]:
+    """How many nodes up to each one write to memory."""
     return dict(zip(graph.nodes, itertools.accumulate(map(_writes, graph.nodes)), strict=True))

@@ -1,4 +1,4 @@
-"""Of the Inductor pass: float8 activations are rounded in the graph, where Inductor can fuse that.
+"""float8 activations are rounded in the graph, where Inductor can fuse that.
 
 Layers with one input then round it once, and a gate's result is never written in 16 bits.
 """
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from gemmery.integration import graphs
-from gemmery.integration.graphs import aten, prims, value
+from gemmery.integration.inductor import graphs
+from gemmery.integration.inductor.graphs import aten, prims, value
 from gemmery.ops import block_scaled, compiled, dispatch
 from gemmery.ops.block_scaled import BlockScaledOperation
 from gemmery.ops.operation import Settings, unpack
@@ -77,9 +77,9 @@ def _multiply(call: Node, codes: Node, scales: Node) -> None:
 
 
 def rewrite(graph: Graph) -> None:
-    stretch, siblings = graphs.stretches(graph), defaultdict[Hashable, list[Node]](list)
+    mutations, siblings = graphs.mutation_counts(graph), defaultdict[Hashable, list[Node]](list)
     for call in filter(_suits, graph.find_nodes(op="call_function", target=_OPERATORS.quantized.default)):
-        siblings[graphs.origin(call.all_input_nodes[0]), stretch[call]].append(call)
+        siblings[graphs.origin(call.all_input_nodes[0]), mutations[call]].append(call)
     for calls in siblings.values():
         x, weight, *_ = calls[0].all_input_nodes
         with graph.inserting_before(calls[0]):

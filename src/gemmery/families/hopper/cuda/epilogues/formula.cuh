@@ -1,0 +1,49 @@
+// Reads the operands of the epilogue's formula from global memory, and evaluates it.
+//
+// `config.cuh` has the formula, as printing.py describes, and `for_each_operand(f)`, which calls
+// `f.operator()<T, ACCESS>(i)` for operand i of type T.
+#pragma once
+#include "arguments.cuh"
+
+// Two neighbours of an operand. Beyond the output's edge it repeats the last ones, which
+// nobody stores: without branches, all of a tile's loads are in flight together.
+template <class T, Access ACCESS> INLINE float2 read_pair(const Arguments& args, const Tile& tile, Coord at) {
+  const int tensor = ACCESS.tensor == BIAS ? tile.bias : ACCESS.tensor;
+  if (tensor < 0) return {};
+  const T* row = args.address<T>(tensor, at.batch, ACCESS.has_rows ? min(at.row, tile.m - 1) : 0, 0);
+  if constexpr (ACCESS.paired) {
+    const Pair<T> pair = *(const Pair<T>*)(row + min(at.col, tile.n - 2));
+    return {widen(pair.x), widen(pair.y)};
+  } else {
+    const i64 step = ACCESS.has_cols ? args.strides[tensor].col : 0;
+    return {widen(row[min(at.col, tile.n - 1) * step]), widen(row[min(at.col + 1, tile.n - 1) * step])};
+  }
+}
+
+// The results at `at` and to its right.
+struct ResultPair {
+  float x[RESULTS], y[RESULTS];
+
+  INLINE ResultPair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* acc2) {
+    float left[OPERANDS + 1], right[OPERANDS + 1];
+    for_each_operand([&]<class T, Access ACCESS>(int i) {
+      const float2 pair = read_pair<T, ACCESS>(args, tile, at);
+      left[i] = pair.x, right[i] = pair.y;
+    });
+    formula(acc[0], acc2[0], left, args.scalars, x);
+    formula(acc[1], acc2[1], right, args.scalars, y);
+  }
+};
+
+// Prefetches this tile of each operand as large as the output into L2, so that it arrives during the main loop.
+INLINE void prefetch_operands(const Arguments& args, const Tile& tile) {
+  for_each_operand([&]<class T, Access ACCESS>(int) {
+    if constexpr (ACCESS.has_rows && ACCESS.paired && ACCESS.tensor != BIAS) {
+      constexpr int LINE = 128 / sizeof(T);
+      const int row = tile.row + threadIdx.x / 2, end = min(tile.col + args.tile_n(), tile.n);
+      if (row < tile.m)
+        ROLLED for (int col = tile.col + (threadIdx.x % 2) * LINE; col < end; col += 2 * LINE)
+          l2::prefetch(args.address<T>(ACCESS.tensor, tile.batch, row, col));
+    }
+  });
+}

@@ -1,0 +1,63 @@
+"""The types of problem that gemm.cu solves: each one's scheduler, and what it asks of the operands."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gemmery.families.hopper import printing, schedulers
+from gemmery.families.hopper.kernels import Kind
+from gemmery.families.hopper.operands import packed_bytes
+from gemmery.families.hopper.tiling import ROW_BYTES
+from gemmery.values import dtypes
+from gemmery.values.children import EmbeddedGemm, ResidueGemm
+from gemmery.values.concat import ConcatGemm
+from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
+from gemmery.values.fused import FusedDualGemm, FusedGemm
+from gemmery.values.gram import Gram
+from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem, SwappedGate
+
+
+class Variant(NamedTuple):
+    scheduler: schedulers.Scheduler
+    accepts: Callable[[Problem], bool] = lambda _: True
+
+
+def _unpacked(problem: Problem) -> bool:
+    return not packed_bytes(problem)
+
+
+def _has_no_empty_output(problem: Problem) -> bool:
+    return _unpacked(problem) and not any(x.empty for x in problem.by_output.values())
+
+
+def _has_whole_stages(problem: Problem) -> bool:
+    depths_bytes = (x.k * x.a.element_bytes for x in problem.by_depth.values())
+    return _unpacked(problem) and all(size and size % ROW_BYTES == 0 for size in depths_bytes)
+
+
+def _can_mirror(problem: Problem) -> bool:
+    """Only 16-bit elements can be stored transposed, and slabs are not triangles."""
+    halves = {problem.a.dtype, problem.out.dtype} <= {*dtypes.HALVES}
+    return halves and problem.out.col_stride == 1 and _unpacked(problem)
+
+
+def _has_epilogue(problem: Problem) -> bool:
+    one_way = len(problem.outputs) == 1 or Kind.of(problem).overlaps
+    return one_way and printing.printable(problem.formula)
+
+
+VARIANTS: dict[type[Problem], Variant] = {
+    Gemm: Variant(schedulers.DENSE),
+    GatedGemm: Variant(schedulers.DENSE),
+    SwappedGate: Variant(schedulers.DENSE),
+    FusedGemm: Variant(schedulers.DENSE, _has_epilogue),
+    FusedDualGemm: Variant(schedulers.DENSE, _has_epilogue),
+    # The blocks are formed as B is split into planes.
+    EmbeddedGemm: Variant(schedulers.DENSE, lambda problem: problem.precision == "bf16x6"),
+    ResidueGemm: Variant(schedulers.DENSE),
+    CountedRowsGemm: Variant(schedulers.COUNTED_ROWS, _unpacked),
+    ExponentialGemm: Variant(schedulers.COUNTED_ROWS, _unpacked),
+    CountedKGemm: Variant(schedulers.COUNTED_K, _unpacked),
+    ConcatGemm: Variant(schedulers.CONCAT, _has_whole_stages),
+    Gram: Variant(schedulers.TRIANGLE, _can_mirror),
+    MultiGemm: Variant(schedulers.MULTI, _has_no_empty_output),
+}

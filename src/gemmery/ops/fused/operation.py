@@ -1,0 +1,243 @@
+"""formula(a @ b, a @ b2, x0, ..., x5), with a result for each of the formula's outputs."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from gemmery.ops.activations import backpropagate, constant, evaluate
+from gemmery.ops.concat import sum_of_products
+from gemmery.ops.dense import ACCUMULATORS, Dense, laid_out_like
+from gemmery.ops.operation import Inputs, Operation, Run, Settings, Shape, Way, broadcast
+from gemmery.ops.operator import register
+from gemmery.ops.options import Options
+from gemmery.ops.product import Product
+from gemmery.values import dtypes, identities
+from gemmery.values.activations import ACTIVATIONS, activated
+from gemmery.values.expression import Expr
+from gemmery.values.formula import ACC, ACC2, SCALARS, Formula
+from gemmery.values.fused import FusedDualGemm, FusedGemm
+from gemmery.values.operand import Operand
+from gemmery.values.problem import GatedGemm, Gemm, Problem
+
+# A call of one of these has been found worth fusing, or was asked for. PyTorch is then no rival, since it
+# would take a pass for each operation. Under the problem's own name the policy weighs whether to fuse.
+_DECIDED = {FusedGemm.op: "fused_mm", FusedDualGemm.op: "fused_dual_mm"}
+
+
+def settings_for(
+    formula: Formula, out_dtype: torch.dtype | None = None, precision: str | None = None
+) -> Settings:
+    return Settings(
+        (FusedDualGemm if formula.accumulators == 2 else FusedGemm).op, out_dtype, precision, formula.text
+    )
+
+
+def decided(settings: Settings) -> Settings:
+    return Settings(_DECIDED.get(settings.function, settings.function), *settings[1:])
+
+
+@functools.lru_cache(256)
+def _backward_plan(text: str) -> tuple[Formula, dict[str, tuple[str, ...]]]:
+    """An output that is a product, or a product plus an operand, spares the backward pass that product.
+
+    This gives the formula in terms of those outputs' roles, and by role the inputs that each is the sum of.
+    """
+    formula, sums = Formula.parse(text), {}
+    for role, y in zip(FusedGemm.OUTPUTS, formula.outputs, strict=False):
+        with_operand = (pair for pair in identities.addends(y) if pair[1].op in formula.operands)
+        if (terms := next(with_operand, (y,)))[0] in (ACC, ACC2):
+            sums[y] = role, tuple(x.op for x in terms)
+    return formula.replaced({y: Expr(role) for y, (role, _) in sums.items()}), dict(sums.values())
+
+
+@register
+class FusedOperation(Dense):
+    PROBLEM: ClassVar[type[Problem]] = FusedGemm
+    INPUTS, SCALARS = ("a", "b", "b2", *FusedGemm.OPERANDS), SCALARS
+    OPERATOR, SEVERAL, RESULTS = "fused", True, FusedGemm.OUTPUTS
+    FUNCTIONS: ClassVar = {}
+    ALIASES: ClassVar = (_DECIDED[FusedGemm.op],)
+    DTYPES, EPILOGUE = (*dtypes.FLOATS, *dtypes.FLOAT8S), ("bias", *ACTIVATIONS)
+
+    @property
+    def formula(self) -> Formula:
+        """The settings hold its text in the activation's place."""
+        return Formula.parse(self.settings.activation)
+
+    def check_activation(self) -> None:
+        Formula.parse(self.settings.activation)
+
+    def allowed_dtypes(self, role: str, first: str) -> tuple[str, ...]:
+        if self.multiplies(role):
+            return super().allowed_dtypes(role, first)
+        return *dtypes.HALVES, "float32", "bool", dtypes.accumulator(first)
+
+    @classmethod
+    def follows_autocast(cls, role: str) -> bool:
+        return role not in FusedGemm.OPERANDS
+
+    def check(self) -> None:
+        super().check()
+        formula, products = self.formula, ("a", *self.PROBLEM.B_ROLES)
+        if min(self.inputs[role].ndim for role in products) < 2:
+            raise self.error(f"{self.show('a', 'b')} must be matrices or batches of them")
+        fits = formula.accumulators == len(products) - 1 and len(formula.outputs) <= len(self.RESULTS)
+        if not fits or self.inputs.keys() != {*products, *formula.operands}:
+            raise self.error(f"its tensors are not those of the formula {formula}")
+        for role in formula.operands:
+            if broadcast(self.inputs[role].shape, self.shape) != self.shape:
+                raise self.error(f"{self.show(role)} does not broadcast to the result {self.shape}")
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return (self.shape,) * len(self.formula.outputs)
+
+    def epilogue_fields(self, out: Operand) -> dict[str, Any]:
+        return {"text": self.formula.text, **dict.fromkeys(self.RESULTS[1 : len(self.shapes)], out)}
+
+    def reference(self, *scalars: float) -> list[Tensor]:
+        x = {role: tensor.double() for role, tensor in self.inputs.items()}
+        return _finished(self.formula, [x["a"] @ x[role] for role in self.PROBLEM.B_ROLES], x, scalars)
+
+    def pytorch(self, options: Options, traced: bool = False) -> Way:
+        formula, dtype, by_role = self.formula, self.dtype, type(self).by_role
+        settings = _unrounded(self.settings, self.inputs["a"])
+        ways = {
+            role: Operation.of(settings, (self.inputs["a"], self.inputs[role])).pytorch(options, traced)
+            for role in self.PROBLEM.B_ROLES
+        }
+
+        def compute(inputs: Inputs, *scalars: float) -> list[Tensor]:
+            x = by_role(inputs)
+            products = [way.compute((x["a"], x[role]), 1, 1) for role, way in ways.items()]
+            return [y.to(dtype) for y in _finished(formula, products, x, scalars)]
+
+        return Way(compute, direct=self.settings.function not in self.ALIASES)
+
+    @classmethod
+    def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:
+        formula, _ = _backward_plan(settings.activation)
+        read = {*cls.PROBLEM.B_ROLES, *formula.inputs}
+        needs_a = any(role in wanted or name in read for role, name in ACCUMULATORS.items())
+        return [role for role in roles if role in read or (role == "a" and needs_a)]
+
+    @classmethod
+    def gradients(
+        cls,
+        settings: Settings,
+        inputs: dict[str, Tensor],
+        scalars: tuple[float, ...],
+        grad: Any,
+        wanted: Collection[str],
+        run: Run,
+    ) -> dict[str, Tensor]:
+        """A result's gradient may be None, as where the next layer's GEMM has made the pre-activations'."""
+        if all(x is None for x in grad):
+            return dict.fromkeys(wanted)  # type: ignore[return-value]
+        found = _pointwise_gradients(settings, inputs, scalars, grad, wanted, run)
+        weights = {role: _multipliable(inputs[role]) for role in cls.PROBLEM.B_ROLES}
+        grads = {role: found[ACCUMULATORS[role]].to(weight.dtype) for role, weight in weights.items()}
+        if "a" in wanted:
+            pairs = [(grads[role], weight.mT) for role, weight in weights.items()]
+            found["a"] = sum_of_products(run, pairs, settings.precision)
+        gemm = Settings("gemm", precision=settings.precision)
+        for role in (role for role in weights if role in wanted):
+            a, part = _multipliable(inputs["a"]), grads[role]
+            # Batches that share a weight are summed inside the product.
+            a, part = (a.flatten(0, -2), part.flatten(0, -2)) if weights[role].ndim == 2 else (a, part)
+            found[role] = laid_out_like(inputs[role].stride(-1), a, part, lambda *pair: run(gemm, pair))
+        return found
+
+    def vmapped(self, stacks: dict[str, Tensor], size: int) -> None:
+        return None
+
+    @classmethod
+    def example(cls, product: Product) -> Self:
+        """A layer in training, which also writes its pre-activations."""
+        (a, b), dual = product.blank_operands(), len(cls.PROBLEM.B_ROLES) == 2
+        inputs = {"a": a, **dict.fromkeys(cls.PROBLEM.B_ROLES, b)}
+        if has_bias := "bias" in product.epilogue:
+            inputs["x0"] = a.new_empty(product.n)
+        return cls(settings_for(training_layer(product.activation, has_bias, dual)), inputs)
+
+    @classmethod
+    def products(cls, problem: Problem) -> list[Product]:
+        """A workload has no place for a formula."""
+        return [Product.of(problem)._replace(kind=GatedGemm.op if problem.b_tiles == 2 else Gemm.op)]
+
+
+@register
+class FusedDualOperation(FusedOperation):
+    PROBLEM, ALIASES = FusedDualGemm, (_DECIDED[FusedDualGemm.op],)
+
+
+@functools.cache
+def training_layer(activation: str | None, has_bias: bool, gated: bool) -> Formula:
+    """A layer's output, and then the pre-activations that its gradient needs."""
+    pres = [ACC + Expr("x0") if has_bias else ACC, *[ACC2] * gated]
+    return Formula.of(activated(activation, *pres), *pres)
+
+
+def _multipliable(x: Tensor) -> Tensor:
+    """Gradients are finer than float8."""
+    return x.bfloat16() if x.itemsize == 1 else x
+
+
+def _unrounded(settings: Settings, a: Tensor) -> Settings:
+    return Settings(
+        "matmul", torch.float64 if a.dtype == torch.float64 else torch.float32, settings.precision
+    )
+
+
+def _scalars(formula: Formula, like: Tensor, numbers: tuple[float, ...]) -> dict[str, Tensor]:
+    pairs = zip(SCALARS, numbers, strict=False)
+    return {name: constant(like, number) for name, number in pairs if name in formula.inputs}
+
+
+def _finished(
+    formula: Formula, products: list[Tensor], tensors: dict[str, Tensor], numbers: tuple[float, ...]
+) -> list[Tensor]:
+    inputs = dict(zip(ACCUMULATORS.values(), products, strict=False)) | _scalars(
+        formula, products[0], numbers
+    )
+    return evaluate(
+        formula, inputs | {role: tensors[role].to(products[0].dtype) for role in formula.operands}
+    )
+
+
+def _pointwise_gradients(
+    settings: Settings,
+    saved: dict[str, Tensor],
+    numbers: tuple[float, ...],
+    grads: list[Tensor | None],
+    wanted: Collection[str],
+    run: Run,
+) -> dict[str, Tensor]:
+    """Of the products, and of the wanted operands."""
+    formula, sums = _backward_plan(settings.activation)
+    given = {y: grad for y, grad in zip(formula.outputs, grads, strict=True) if grad is not None}
+    parts = [(y.op, given.pop(y)) for y in formula.outputs if y in given and y.op in sums]
+    if given:
+        live, like = Formula(tuple(given)), next(iter(given.values()))
+        again = {role: name for role, name in ACCUMULATORS.items() if name in live.inputs}
+        inputs = {name: saved[name] for name in sums if name in live.inputs}
+        for role, name in again.items():
+            inputs[name] = run(_unrounded(settings, saved["a"]), (saved["a"], saved[role]))
+        names = [*inputs, *(role for role in live.operands if role in wanted)]
+        inputs |= {role: saved[role] for role in live.operands} | _scalars(live, like, numbers)
+        parts += zip(names, backpropagate(live, inputs, [*given.values()], names), strict=True)
+    found: dict[str, Tensor] = {}
+    for name, part in parts:
+        for term in sums.get(name, (name,)):
+            # An operand's gradient from a sum has the result's shape, and any other its own.
+            if term in found and term in saved:
+                found[term] = sum(x.sum_to_size(saved[term].shape) for x in (found[term], part))  # type: ignore[assignment]
+            else:
+                found[term] = found[term] + part if term in found else part
+    for name in (*ACCUMULATORS.values(), *wanted):
+        if name not in found and (name in formula.inputs or any(name in x for x in sums.values())):
+            found[name] = torch.zeros_like(saved.get(name, parts[0][1]))
+    return found
