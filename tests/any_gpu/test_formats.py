@@ -14,6 +14,9 @@ from helpers import (
 )
 
 import gemmery
+from gemmery.ops.operation import Operation, Settings
+from gemmery.ops.options import current_options
+from gemmery.runtime import torch_private
 
 M, N, K = (136, 200, 1040) if DEVICE == "cuda" else (20, 24, 80)
 FLOAT32_GRADE = ["ieee", "bf16x6", "fp16x3"]
@@ -135,3 +138,12 @@ def test_mixed_float8_with_scales_and_bias(per_row, backend):
     assert result.dtype == torch.bfloat16
     # Hopper's float8 instructions keep about 14 bits while they sum a stage.
     assert_rounded_once(result, exact + bias.double(), magnitude + bias.abs(), summing=2**-12)
+
+
+def test_nvidias_switch_overrules_pytorchs_tf32(monkeypatch):
+    call = Operation.of(Settings("matmul"), (torch.empty(8, 8, device="meta"),) * 2)
+    call.device = torch.device("cuda")
+    monkeypatch.setattr(torch_private, "_fp32_precision", lambda *_: "tf32")
+    assert call.precision(current_options()) == "tf32"
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert call.precision(current_options()) is None

@@ -33,8 +33,8 @@ def evaluate(formula: Formula, inputs: Mapping[str, Any]) -> list[Tensor]:
     """The first input is a tensor. Each operation promotes and rounds as PyTorch's does."""
     like, values = next(iter(inputs.values())), dict[Expr, Any]()
     for x in formula.nodes:
-        if x.op == "mul" and not isinstance(number := values[x.args[1]], Tensor):  # such as beta, which widens `c`
-            factor = values[x.args[0]]
+        if x.op == "mul" and not isinstance(number := values[x.args[1]], Tensor):
+            factor = values[x.args[0]]  # `c` may be narrower than the sum that it joins
             values[x] = factor.to(torch.promote_types(factor.dtype, like.dtype)) * number
         elif x.args:
             values[x] = (_FUNCTIONS.get(x.op) or ACTIVATE[x.op])(*map(values.__getitem__, x.args))

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import operator
+import os
 import sys
 import threading
 import time
@@ -97,8 +98,8 @@ _fp32_precision = torch._C._get_fp32_precision_getter
 
 
 def tf32_allowed() -> bool:
-    """Either of PyTorch's two switches sets this."""
-    return _fp32_precision("cuda", "matmul") == "tf32"
+    """Either of PyTorch's two switches allows it, and NVIDIA's variable overrules both, as in cuBLAS."""
+    return _fp32_precision("cuda", "matmul") == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 no_autocast = torch._C._DisableAutocast
