@@ -7,6 +7,7 @@ from gemmery.families import FAMILIES, sequence
 from gemmery.ops import operator
 from gemmery.ops.dense import Dense
 from gemmery.ops.operation import Settings, Signature
+from gemmery.values.formula import ACC, Formula
 from gemmery.values.launches import rebound
 from gemmery.values.problem import GatedGemm, Problem
 from gemmery.values.space import Space
@@ -43,8 +44,7 @@ class SquaredOperation(Dense):
     FUNCTIONS = {"square": Signature()}  # noqa: RUF012
     BENCHMARKS = {"square": lambda p: p._replace(kind=Squared.op)}  # noqa: RUF012
 
-    def formula(self, x, alpha, beta, multiply):
-        return multiply(x["a"], x["b"]).square()
+    formula = Formula.of(ACC * ACC)
 
     def native(self, traced):
         return None

@@ -6,9 +6,9 @@ import gemmery
 from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.ops import routing
-from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.operation import Settings
+from gemmery.ops.pointwise import ACTIVATE
 from gemmery.tuning.harness import Harness
 from gemmery.values.problem import Problem
 

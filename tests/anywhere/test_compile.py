@@ -120,7 +120,7 @@ def formula_kernel(formula, config):
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     call = Operation.of(settings_for(formula), (x, x.T, None, *[x] * len(formula.operands)))
     problem = call.describe(Options("own")).problem
-    return hopper.kernel(problem, H100, hopper.space(problem, H100)[config])
+    return kernel_of(problem, H100, hopper.space(problem, H100)[config])
 
 
 def test_a_gates_gradient():

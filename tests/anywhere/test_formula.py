@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gemmery.ops.activations import ACTIVATE, evaluate
 from gemmery.ops.fused.tracing import trace
+from gemmery.ops.pointwise import ACTIVATE, evaluate
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.expression import PRIMITIVES, Expr, apply, where
 from gemmery.values.formula import ACC, ACC2, SCALARS, Formula, gradients, named

@@ -6,8 +6,8 @@ from helpers import assert_rounded_once, exact_product, following, plans_for, ra
 
 import gemmery
 from gemmery.ops import operator
-from gemmery.ops.activations import pre_gradients
 from gemmery.ops.fused.operation import settings_for, training_layer
+from gemmery.ops.pointwise import pre_gradients
 from gemmery.ops.training import activation_gradient
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.expression import Expr, apply

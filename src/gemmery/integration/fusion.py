@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from gemmery.integration import classes
 from gemmery.integration.modules import Projection, fused, observed, stands_aside, trained
-from gemmery.ops.activations import ACTIVATE
+from gemmery.ops.pointwise import ACTIVATE
 
 _FUNCTIONS: dict[Any, str] = {
     F.relu: "relu",

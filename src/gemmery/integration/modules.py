@@ -10,10 +10,10 @@ from gemmery.integration import inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.classes import Shortcut
 from gemmery.ops import dispatch, operator, options, training
-from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.ops.operation import Inputs, Operation, Settings
 from gemmery.ops.options import check_choice, current_options
+from gemmery.ops.pointwise import ACTIVATE
 from gemmery.planner import policy
 from gemmery.runtime import torch_private
 from gemmery.runtime.device import capturing

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import axes, widened
-from gemmery.ops.activations import evaluate
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
@@ -25,6 +24,7 @@ from gemmery.ops.operation import (
     operand_of,
 )
 from gemmery.ops.options import Options
+from gemmery.ops.pointwise import evaluate
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand

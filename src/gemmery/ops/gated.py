@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import training
-from gemmery.ops.activations import evaluate, pre_gradients
 from gemmery.ops.dense import Dense
 from gemmery.ops.gemm import linear
 from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way
 from gemmery.ops.operator import register, run
+from gemmery.ops.pointwise import evaluate, pre_gradients
 from gemmery.ops.product import Product
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.operation import QuantizedOperation

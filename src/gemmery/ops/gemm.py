@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import block_scaled, training, vendor_gemm
-from gemmery.ops.activations import pre_gradients
 from gemmery.ops.dense import ADDENDS, SCALES, Dense, laid_out_like
 from gemmery.ops.operation import (
     Description,
@@ -24,6 +23,7 @@ from gemmery.ops.operation import (
 )
 from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
+from gemmery.ops.pointwise import pre_gradients
 from gemmery.ops.product import EPILOGUE, Product
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.operation import QuantizedOperation

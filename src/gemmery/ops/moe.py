@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import routing
-from gemmery.ops.activations import ACTIVATE
 from gemmery.ops.grouped import GroupedOperation, grouped_mm, has_grouped_kernel, matrices_of
 from gemmery.ops.operation import Description, Inputs, Operation, Run, Settings, Shape, Signature, Way
 from gemmery.ops.operator import as_autocast, register, run
 from gemmery.ops.options import Options, Using
+from gemmery.ops.pointwise import ACTIVATE
 from gemmery.ops.product import Product
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.weight import Quantized

@@ -14,9 +14,9 @@ from torch import Tensor
 from gemmery.families import portable
 from gemmery.families.portable.experts import rows as kernels
 from gemmery.ops import dispatch
-from gemmery.ops.activations import evaluate
 from gemmery.ops.grouped import matrices_of
 from gemmery.ops.options import current_options
+from gemmery.ops.pointwise import evaluate
 from gemmery.runtime import replay, torch_private
 from gemmery.runtime.triton_kernel import Call
 from gemmery.values.gpu import Gpu

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import dispatch, operator
-from gemmery.ops.activations import pre_gradients
 from gemmery.ops.fused.operation import settings_for, training_layer
 from gemmery.ops.operation import Settings
+from gemmery.ops.pointwise import pre_gradients
 from gemmery.runtime import torch_private
 from gemmery.values.activations import activated
 from gemmery.values.expression import Expr

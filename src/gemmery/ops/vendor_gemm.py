@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import widened
-from gemmery.ops.activations import ACTIVATE, evaluate
 from gemmery.ops.dense import SCALES, Dense
 from gemmery.ops.operation import Inputs, Way
+from gemmery.ops.pointwise import ACTIVATE, evaluate
 from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
 from gemmery.values.formula import named

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from gemmery.ops.activations import backpropagate, constant, evaluate
 from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import ACCUMULATORS, Dense, laid_out_like
 from gemmery.ops.operation import Inputs, Operation, Run, Settings, Shape, Way, broadcast
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options
+from gemmery.ops.pointwise import backpropagate, constant, evaluate
 from gemmery.ops.product import Product
 from gemmery.values import dtypes, identities
 from gemmery.values.activations import ACTIVATIONS, activated

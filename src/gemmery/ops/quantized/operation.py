@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import axes, block_scaled
-from gemmery.ops.activations import evaluate, pre_gradients
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
@@ -26,6 +25,7 @@ from gemmery.ops.operation import (
 )
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options
+from gemmery.ops.pointwise import evaluate, pre_gradients
 from gemmery.ops.product import Product
 from gemmery.ops.quantized import dequantizing, examples
 from gemmery.ops.quantized.weight import Quantized
