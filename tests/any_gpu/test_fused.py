@@ -16,7 +16,7 @@ from gemmery.values.expression import where
 
 M, N, K = (300, 264, 136) if DEVICE == "cuda" else (5, 24, 16)
 UNARY = "neg abs floor ceil sign square reciprocal sqrt rsqrt "
-"exp exp2 expm1 log log2 log10 log1p sin cos tanh erf sigmoid"
+UNARY += "exp exp2 expm1 log log2 log10 log1p sin cos tanh erf sigmoid"
 BINARY = "add sub mul div divide true_divide maximum minimum max min lt le gt ge eq ne logical_and logical_or"
 FUNCTIONAL = "relu relu6 silu gelu elu mish softplus softsign hardtanh hardsigmoid leaky_relu"
 FUNCTIONS = {
