@@ -1,6 +1,6 @@
 """Matrix products for PyTorch that are faster than cuBLAS, with no tuning pause."""
 
-from gemmery import nn
+from gemmery import migrations, nn
 from gemmery.bench.benchmark import benchmark
 from gemmery.integration.accelerate import accelerate
 from gemmery.integration.enable import disable, enable
@@ -20,6 +20,8 @@ from gemmery.ops.quantized.rounding import quantize
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.tuning import matmul_autotuned, tune
 from gemmery.workloads import record
+
+migrations.register()
 
 __all__ = [
     "Quantized",

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
-from gemmery.integration import lora
-from gemmery.integration.logits import LazyLogits
+from gemmery.integration.huggingface import lora
+from gemmery.integration.huggingface.logits import LazyLogits
 
 SIZES = {
     "hidden_size": 16,

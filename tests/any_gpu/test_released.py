@@ -1,6 +1,8 @@
 """What users stored with earlier releases still opens. `tests/released` has a folder for each of those."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from helpers import DEVICE, random
 from torch import nn
 
 import gemmery
+from gemmery import migrations
 
 FOLDER = Path(__file__).parent.parent / "released" / "b0b1dde"
 MADE_WITH = json.loads((FOLDER / "made_with.json").read_text())
@@ -108,3 +111,9 @@ def test_an_exported_program():
     saved = torch.load(FOLDER / "exported_expected.pt")
     y = torch.export.load(FOLDER / "exported.pt2").module()(*saved["inputs"])
     torch.testing.assert_close(y, saved["y"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_fresh_process_finds_every_name_that_has_moved():
+    names = [f"cgemmery.{module}\n{name}\n." for module, own in migrations.MOVED.items() for name in own]
+    program = f"import pickle\nfor name in {names}: assert callable(pickle.loads(name.encode()))"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

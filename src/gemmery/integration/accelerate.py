@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from gemmery.integration import ahead, causal_lm, classes, experts, fusion, lora, reporting
+from gemmery.integration import ahead, classes, fusion, reporting
+from gemmery.integration.huggingface import causal_lm, converting, experts, lora, quantized_layers
 from gemmery.integration.modules import Conv1DProjection, Projection, layer_class, ordinary
-from gemmery.integration.quantized import converting
-from gemmery.integration.quantized import modules as quantized
+from gemmery.integration.quantized_linear import Holder
 from gemmery.integration.reporting import Change
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,11 +33,11 @@ def _obstacle(module: nn.Module, base: type) -> str | None:
 def _install(name: str, module: nn.Module, reporter: reporting.Reporter) -> None:
     """Takes over the module's own products, if it has any that gemmery knows."""
     cls = classes.own_class(module)
-    if isinstance(module, quantized.Holder):
+    if isinstance(module, Holder):
         reporter.tried(name, None, f"gemmery multiplies its {module.scheme} weights")
-    elif quantized.is_float8_linear(cls):
-        if not (obstacle := quantized.float8_obstacle(module)):
-            classes.install(module, quantized.Float8Projection)
+    elif quantized_layers.is_float8_linear(cls):
+        if not (obstacle := quantized_layers.float8_obstacle(module)):
+            classes.install(module, quantized_layers.Float8Projection)
         reporter.tried(name, obstacle, "gemmery multiplies its float8 weights")
     elif experts.recognises(cls) and not classes.replaced_forward(module):
         classes.install(module, experts.Experts)

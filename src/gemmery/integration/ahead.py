@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gemmery.integration import experts, fusion
+from gemmery.integration import fusion
+from gemmery.integration.huggingface import experts
 from gemmery.integration.modules import GatedMLP, Projection, ordinary
 from gemmery.ops.dispatch import gpu_for, may_run_own
 from gemmery.ops.operation import Operation, Settings

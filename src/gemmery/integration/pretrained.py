@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmery.integration.accelerate import accelerate
 from gemmery.integration.huggingface.quantization_config import Quantization
-from gemmery.integration.quantized.saving import METHOD
+from gemmery.integration.huggingface.saving import METHOD
 
 _HUB_ARGUMENTS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
@@ -31,7 +31,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_argum
     """
     import transformers
 
-    from gemmery.integration.quantized import quantizer
+    from gemmery.integration.huggingface import quantizer
 
     arguments = dict(transformers_arguments)
     if "quantization_config" in arguments:

@@ -19,11 +19,12 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmery.integration import experts
+from gemmery.integration.huggingface import converting, experts, saving
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.integration.huggingface.quantization_config import Quantization
+from gemmery.integration.huggingface.quantized_layers import assemble_experts, make_experts
 from gemmery.integration.modules import layer_class
-from gemmery.integration.quantized import converting, modules, saving
+from gemmery.integration.quantized_linear import Holder, Layers, make_linear
 from gemmery.ops.quantized.checkpoints import UNUSED
 from gemmery.ops.quantized.weight import Quantized
 
@@ -102,9 +103,7 @@ def check_unread(model: nn.Module, keys: Iterable[str]) -> None:
             nearest = nearest.rpartition(".")[0]
         module = known[nearest]
         if nearest == name:
-            concerned = isinstance(module, modules.Holder) or any(
-                x.ndim > 1 for x in module.parameters(False)
-            )
+            concerned = isinstance(module, Holder) or any(x.ndim > 1 for x in module.parameters(False))
         else:  # a checkpoint may have whole blocks that the model lacks, such as a draft model's
             concerned = not isinstance(module, (nn.ModuleList, PreTrainedModel))
         if concerned and part not in UNUSED and _QUANTIZED_PART.search(key[len(nearest) :]):
@@ -191,7 +190,7 @@ class Quantizer(HfQuantizer):
                 layers = {inner: read(f"{name}.{inner}"[:-1], layer, like) for inner, layer in own.items()}
                 _install(name, module, shapes, layers, activations, module in plain)
         del self._layers, self._shapes
-        if any(isinstance(module, modules.Holder) for module in model.modules()):
+        if any(isinstance(module, Holder) for module in model.modules()):
             saving.describe(model)
         else:
             del model.config.quantization_config
@@ -202,24 +201,24 @@ def _install(
     name: str,
     module: nn.Module,
     shapes: dict[str, torch.Size],
-    layers: modules.Layers,
+    layers: Layers,
     activations: str | None,
     dequantize: bool,
 ) -> None:
     try:
         counts = {key: shape[0] for key, shape in shapes.items()}
-        weights = {"weight": layers[""]} if "" in layers else modules.assemble_experts(counts, layers)
+        weights = {"weight": layers[""]} if "" in layers else assemble_experts(counts, layers)
     except ValueError as error:
         raise _refusal(name, str(error)) from None
     for key, weight in weights.items():
         if weight.shape != shapes.get(key):
             raise _refusal(name, f"its {key} has the shape {tuple(weight.shape)}, which is not the model's")
     if "" not in layers:
-        modules.make_experts(module, weights)
+        make_experts(module, weights)
     elif dequantize:
         values = layers[""].dequantize()
         del module.weight
         module.weight = nn.Parameter(values if isinstance(module, nn.Linear) else values.T.contiguous())
     else:
         rounded = activations if layers[""].scheme == "float8" else None
-        modules.make_linear(module, replace(layers[""], activations=rounded))
+        make_linear(module, replace(layers[""], activations=rounded))

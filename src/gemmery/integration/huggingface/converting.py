@@ -12,16 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gemmery.integration import classes, experts
+from gemmery.integration import classes
+from gemmery.integration.huggingface import experts, saving
+from gemmery.integration.huggingface.quantized_layers import is_float8_linear, make_experts
 from gemmery.integration.modules import Linear, is_conv1d, ordinary
-from gemmery.integration.quantized import saving
-from gemmery.integration.quantized.modules import (
-    Holder,
-    QuantizedLinear,
-    is_float8_linear,
-    make_experts,
-    make_linear,
-)
+from gemmery.integration.quantized_linear import Holder, QuantizedLinear, make_linear
 from gemmery.integration.reporting import Change
 from gemmery.ops.options import check_choice
 from gemmery.ops.quantized import rounding

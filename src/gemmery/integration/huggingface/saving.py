@@ -16,9 +16,11 @@ from typing import Any
 import wrapt
 from torch import nn
 
-from gemmery.integration import classes, experts
+from gemmery.integration import classes
+from gemmery.integration.huggingface import experts
 from gemmery.integration.huggingface.conversions import Conversions
-from gemmery.integration.quantized.modules import MIXTRAL_NAMES, Holder, QuantizedExperts
+from gemmery.integration.huggingface.quantized_layers import MIXTRAL_NAMES, QuantizedExperts
+from gemmery.integration.quantized_linear import Holder
 from gemmery.ops.quantized import checkpoints
 
 METHOD = "gemmery"  # as one of Transformers' quantizers

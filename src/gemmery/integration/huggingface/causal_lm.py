@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.logits import lazy_logits, product_dtype
+from gemmery.integration.huggingface.logits import lazy_logits, product_dtype
 from gemmery.integration.modules import Projection, observed, ordinary, stands_aside
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss_rows import Criterion

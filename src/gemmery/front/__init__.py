@@ -1,1 +1,0 @@
-"""The module paths that pickled models name. Nothing else imports them."""

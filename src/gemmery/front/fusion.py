@@ -1,3 +1,0 @@
-from gemmery.integration.fusion import Step
-
-__all__ = ["Step"]

@@ -1,1 +1,0 @@
-"""Quantized models: their modules, and how they are made, loaded and compiled."""
