@@ -14,7 +14,7 @@ from torch._inductor import config
 
 import gemmery
 from gemmery.integration.inductor import float8, rewriting
-from gemmery.integration.quantized.modules import Holder
+from gemmery.integration.quantized_linear import Holder
 from gemmery.ops.quantized import checkpoints, layout
 
 hf = pytest.importorskip("transformers")
