@@ -3,10 +3,12 @@
 import copy
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from gemmery.integration.accelerate import accelerate
+from gemmery.integration.huggingface import hub
 from gemmery.integration.huggingface.quantization_config import Quantization
 from gemmery.integration.huggingface.saving import METHOD
 
@@ -14,13 +16,31 @@ _HUB_ARGUMENTS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
+# Only the Hub's oldest models have names without an owner.
+_OWNERLESS = re.compile(
+    r"(distil)?gpt2(-medium|-large|-xl)?|openai-gpt|ctrl|t5-(small|base|large|3b|11b)|xlm-[cm]lm-[\w-]+"
+    r"|((al|camem|distil)?bert|(distil|xlm-)?roberta|xlnet)-(base|x*large)[\w-]*"
+)
 
 
-def _model_optimizer_settings(source: str | os.PathLike[str], hub: dict[str, Any]) -> Any:
+def _located(source: str | os.PathLike[str]) -> str:
+    """A folder, or a name on the Hub. Transformers would look up there any path that does not exist."""
+    path = os.fspath(source)
+    if os.path.lexists(path):
+        return path
+    if isinstance(source, str) and (hub.is_name(source) or _OWNERLESS.fullmatch(source)):
+        return source.removeprefix(hub.PREFIX)
+    raise FileNotFoundError(
+        f"gemmery.from_pretrained: there is no folder {path!r}; "
+        f"for a model on the Hub, write {hub.PREFIX}OWNER/NAME"
+    )
+
+
+def _model_optimizer_settings(source: str, access: dict[str, Any]) -> Any:
     """NVIDIA's Model Optimizer may describe a checkpoint only in a file of its own."""
     from transformers.utils import cached_file
 
-    file = cached_file(source, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
+    file = cached_file(source, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **access)
     return file and json.loads(Path(file).read_text(encoding="utf-8"))
 
 
@@ -38,23 +58,24 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_argum
         raise TypeError(
             "gemmery.from_pretrained takes no quantization_config; use gemmery.accelerate(model, weights=...)"
         )
-    hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
+    source = _located(name_or_folder)
+    access = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
     kept = {name: arguments.pop(name) for name in ("dtype", "torch_dtype") if name in arguments}
     config = copy.deepcopy(arguments.pop("config", name_or_folder))
     if not isinstance(config, transformers.PreTrainedConfig):
         config, arguments = transformers.AutoConfig.from_pretrained(
-            config, return_unused_kwargs=True, **hub, **arguments
+            _located(config), return_unused_kwargs=True, **access, **arguments
         )
     text = config.get_text_config(decoder=True)
     settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-    if settings := settings or _model_optimizer_settings(name_or_folder, hub):
+    if settings := settings or _model_optimizer_settings(source, access):
         Quantization(settings).checkpoint_format()  # refuses it before any weights are downloaded
         vars(text).pop("quantization_config", None)
         config.quantization_config = {"quant_method": METHOD, "checkpoint": settings}
     names = [name for name in config.architectures or () if hasattr(transformers, name)]
     kind: Any = getattr(transformers, names[0]) if names else transformers.AutoModelForCausalLM
-    arguments |= hub | kept | {"config": config, "output_loading_info": True}
-    model, info = kind.from_pretrained(name_or_folder, **arguments)
+    arguments |= access | kept | {"config": config, "output_loading_info": True}
+    model, info = kind.from_pretrained(source, **arguments)
     quantizer.check_unread(model, info["unexpected_keys"])
     accelerate(model)
     return (model, info) if transformers_arguments.get("output_loading_info") else model

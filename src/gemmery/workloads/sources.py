@@ -1,15 +1,14 @@
 """Where a model's configuration comes from: a known name, a folder, or the Hugging Face Hub."""
 
 import contextlib
-import difflib
 import functools
 import os
-import re
 import tomllib
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from gemmery.integration.huggingface import hub
 from gemmery.runtime.files import File
 from gemmery.runtime.messages import cause, printable
 from gemmery.workloads.document import Document
@@ -19,14 +18,6 @@ from gemmery.workloads.workload import Workload
 Config = dict[str, Any]
 EXTRA = "pip install 'gemmery[transformers]'"
 POOLED = "gemmery_pooled"  # a key that says that the model runs without the head that its class has
-_HUB = "hf://"
-# In a model's name a dot comes before a digit, as in Llama-3.1-8B, or in Whisper's `.en`.
-_HUB_NAME = re.compile(r"(?P<owner>[^\W_][\w-]*)/\w(?:[\w-]|\.\d)*(?:\.en)?", re.ASCII)
-_FOLDER_NAME = re.compile(
-    r"(bench(mark)?|build|cache|checkpoint|ckpt|config|data(set)?|deploy|download|experiment|export|file|home"
-    r"|input|log|mnt|model|out(put)?|profile|result|run|save|scratch|src|te?mp|trace|weight|work(load)?)s?",
-    re.IGNORECASE,
-)
 # Configurations of other libraries, by keys that only they have.
 _OTHER_LIBRARIES = {
     "_diffusers_version": "a diffusers",
@@ -55,14 +46,6 @@ def named(source: File) -> Config | None:
     return None if exists(source) else known_models().get(os.fspath(source).strip().lower())
 
 
-def _is_hub_name(source: str) -> bool:
-    """Whether it plainly reads as `owner/name`, and not as a mistyped path."""
-    if not (found := _HUB_NAME.fullmatch(source)) or _FOLDER_NAME.fullmatch(found["owner"]):
-        return False
-    folders = [path.name for path in Path().glob("*/")]
-    return not (exists(found["owner"]) or difflib.get_close_matches(found["owner"], folders, 1, 0.8))
-
-
 def located(source: File, workload: Workload, may_download: bool = True) -> Path:
     """A model's folder or name stands for its configuration. Notes the files in `workload`."""
     if exists(source):
@@ -71,12 +54,12 @@ def located(source: File, workload: Workload, may_download: bool = True) -> Path
             path = next(
                 filter(exists, (path / "config.json", path / "model_index.json")), path / "config.json"
             )
-    elif may_download and isinstance(source, str) and (source.startswith(_HUB) or _is_hub_name(source)):
+    elif may_download and isinstance(source, str) and hub.is_name(source):
         path = _downloaded(source)
     else:
         raise ValueError(
             f"{printable(source)}: no such file or model; give a path, {', '.join(known_models())}, "
-            f"or a model on the Hub as {_HUB}OWNER/NAME with --tokens"
+            f"or a model on the Hub as {hub.PREFIX}OWNER/NAME with --tokens"
         )
     beside = map(path.with_name, _BESIDE) if path.name == "config.json" else ()
     workload.files += [file.absolute() for file in (path, *beside)]
@@ -85,7 +68,7 @@ def located(source: File, workload: Workload, may_download: bool = True) -> Path
 
 def _downloaded(source: str) -> Path:
     """A bare name may yet be a mistyped path, so the user's token goes only to a model that asks for it."""
-    name, shown = source.removeprefix(_HUB), printable(source)
+    name, shown = source.removeprefix(hub.PREFIX), printable(source)
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
@@ -106,7 +89,7 @@ def _downloaded(source: str) -> Path:
                 return download(token=False)
         return download(token=None)
     except Exception as error:  # those of its HTTP client have no base in common with its own
-        advice = f" For a private model, write {_HUB}{name}." * (name == source)
+        advice = f" For a private model, write {hub.PREFIX}{name}." * (name == source)
         raise ValueError(
             f"{shown}: no such file, and the Hub gave no config.json: {cause(error)}{advice}"
         ) from None
