@@ -20,7 +20,7 @@ int capturing;
 static __thread intptr_t context;  // one more than its device
 
 int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
-  *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  *function = strcmp(name, "cuGetProcAddress") ? dlsym(dlopen("libcuda.so.1", RTLD_NOW), name) : cuGetProcAddress_v2;
   if (status) *status = !*function;
   return *function ? 0 : NOT_FOUND;
 }

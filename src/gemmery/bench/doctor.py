@@ -23,7 +23,7 @@ from gemmery.ops.operation import Operation
 from gemmery.ops.options import BACKENDS, current_options, overridden
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR
 from gemmery.planner import ahead, races, stored
-from gemmery.runtime import background, cache, interpreter, nvrtc
+from gemmery.runtime import background, cache, guards, interpreter, nvrtc
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import adapter_of
 from gemmery.runtime.messages import cause, without_home
@@ -164,6 +164,11 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
         yield Finding(
             f"Some kernels need {need}.", f"Reinstall PyTorch's GPU build, or pip install {packages}"
         )
+    if not guards.extension:
+        yield Finding(
+            "The native launcher is not built, so each eager call costs the host about twice the time.",
+            "Install a C compiler and Python's headers, and install gemmery again with --no-cache-dir.",
+        )
     for family in families:
         if family.check == "failed":
             yield Finding(
@@ -215,6 +220,7 @@ def examine(device: torch.device) -> dict[str, Any]:
     }
     return report | {
         "backend": current_options().backend,
+        "launcher": "native" if guards.extension else "Python",
         **{place: without_home(str(_where(place) or "")) for place in _PLACES},
         "families": [family._asdict() for family in families],
         "findings": [

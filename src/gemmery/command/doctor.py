@@ -36,6 +36,7 @@ def _show(report: dict[str, Any]) -> None:
         "Installed": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
         "Absent": ", ".join(name for name, version in versions.items() if not version),
         "Backend": report["backend"],
+        "Launcher": report["launcher"],
         "Kernel cache": report["cache"],
         "Plan store": report["store"],
     }

@@ -48,6 +48,13 @@ def load(cubin: bytes, name: str) -> Any:
     return _kernel(cubin, name, ordinal)
 
 
+def address_of(function: str) -> int:
+    """Of a function of the driver, as CUDA 12 declares it."""
+    _, address, _ = result = cuda.cuGetProcAddress(function.encode(), 12000, 0)
+    checked(result)
+    return int(address)
+
+
 class Parameters:
     """A kernel's parameters in `memory`. A launch copies them, so they can be rewritten at once."""
 

@@ -1,5 +1,6 @@
 """What a prepared call assumes of its tensors, as a value that a cache can look up."""
 
+import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAY_USE_TF32 = frozenset((torch.float32, torch.complex64, torch.complex128))
 
 
-def layout(inputs: Sequence[Any], out: Tensor | None) -> Hashable | None:
+def _layout(inputs: Sequence[Any], out: Tensor | None) -> Hashable | None:
     """Their shapes, strides, dtypes, devices and alignments, and whether the first two share an address.
 
     None for tensors that are more than their memory, as one that needs a gradient is.
@@ -41,6 +42,20 @@ def layout(inputs: Sequence[Any], out: Tensor | None) -> Hashable | None:
     return found, tf32_allowed(), conjugates
 
 
+def _extension() -> Any:
+    try:
+        found = importlib.import_module("gemmery.runtime._native")
+        exchange = Tensor.__dlpack_c_exchange_api__
+        found.use_torch(exchange, *PLAIN_TYPES, torch.is_grad_enabled, tf32_allowed, _layout)
+    except ImportError:  # it was installed without a C compiler
+        return None
+    return found
+
+
+extension = _extension()
+layout: Guard = extension.layout if extension else _layout
+
+
 def fixed() -> Guard:
     """`layout` for one place in compiled code, whose tensors differ in nothing but their addresses."""
     place = object()
@@ -52,4 +67,4 @@ def fixed() -> Guard:
             addresses |= 0 if x is None else x.data_ptr()
         return layout(inputs, out) if addresses & 15 else (place, a == b, tf32_allowed())
 
-    return guard
+    return layout if extension else guard  # in C the whole guard takes less time than this

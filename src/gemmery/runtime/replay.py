@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemmery.runtime import device as devices
-from gemmery.runtime import triton_launcher
+from gemmery.runtime import native, triton_launcher
 from gemmery.runtime.python_replay import written
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import (
@@ -42,6 +42,8 @@ class Program:
             triton_launcher.for_driver(step, gpu) if lowers and isinstance(step, TritonStep) else step
             for step in rebound(steps, places)
         ]
+        with devices.selected(device):
+            self._native = native.encoded(self.steps, device)
 
     def call(self, results: Sequence[Allocate] = (), several: bool = False) -> Call:
         """It returns the first tensor that these allocate, or a tuple of all. Any thread may call it."""
@@ -50,7 +52,8 @@ class Program:
             # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
             allocators.append(devices.allocator((self.workspace_bytes,), torch.uint8, self.device))
         returned = 0 if results and not several else slice(len(results))
-        return _in_python(self, allocators, returned)
+        in_python = _in_python(self, allocators, returned)
+        return self._native.replay(allocators, returned, in_python) if self._native else in_python
 
 
 def bind(steps: Steps, roles: Sequence[Any], gpu: Gpu, device: torch.device | None = None) -> Launch:

@@ -1,0 +1,360 @@
+// The native launcher: the guard of guards.py and the replay of python_replay.py, in C. See native.py.
+//
+// It links neither PyTorch nor CUDA, so one build serves every version of them. Tensors are read through DLPack's
+// C exchange API, the driver's functions arrive as addresses, and whatever is unusual goes back to Python.
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+// DLPack 1, as far as it is needed.
+
+enum { DL_FLOAT = 2, DL_COMPLEX = 5 };
+
+typedef struct {
+  void* data;
+  int32_t device_type, device_id, ndim;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+} DLTensor;
+
+typedef struct {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*view)(PyObject* tensor, DLTensor* view);  // raises, unless it returns 0
+} DLPackExchangeAPI;
+
+// The CUDA 12 driver, likewise.
+
+enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, SWIZZLE_128B = 3, L2_PROMOTION_128B = 2 };
+
+typedef struct {
+  _Alignas(8) uint32_t id;
+  uint32_t padding, value[16];
+} LaunchAttribute;
+
+typedef struct {
+  uint32_t grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  uint32_t attribute_count;
+} LaunchConfig;
+
+static struct {
+  int (*get_error_name)(int error, const char** name);
+  int (*ctx_get_device)(int* ordinal);
+  int (*stream_is_capturing)(void* stream, int* status);
+  int (*encode_tiled)(void* map, int element, uint32_t rank, uint64_t address, const int64_t* shape,
+                      const int64_t* strides_bytes, const uint32_t* box, const uint32_t* steps, int interleave,
+                      int swizzle, int l2_promotion, int fill);
+  int (*replace_address)(void* map, uint64_t address);
+  int (*launch)(const LaunchConfig* config, void* kernel, void** parameters, void** extra);
+} cuda;
+
+static struct {
+  const DLPackExchangeAPI* exchange;
+  PyObject *tensor, *parameter, *is_grad_enabled, *tf32_allowed, *layout_in_python;
+  PyObject *requires_grad, *is_neg;  // names
+} torch;
+
+static uint64_t address_of(const DLTensor* view) { return (uintptr_t)view->data + view->byte_offset; }
+
+// The truth of a new reference, or -1 after an exception.
+static int truth(PyObject* value) {
+  const int found = value ? PyObject_IsTrue(value) : -1;
+  Py_XDECREF(value);
+  return found;
+}
+
+// The guard.
+
+enum { MOST_KEY_WORDS = 256 };
+
+typedef struct {
+  int64_t words[MOST_KEY_WORDS];
+  int count, tensors, learning, is_float32;
+  uint64_t first_address;
+} Key;
+
+typedef enum { FAILED = -1, NOTED, NOT_PLAIN, UNUSUAL } Verdict;
+
+static Verdict note(Key* key, PyObject* x) {
+  DLTensor view;
+  if (key->count + 2 > MOST_KEY_WORDS) return UNUSUAL;
+  if (x == Py_None) return key->words[key->count++] = -1, NOTED;
+  if ((PyObject*)Py_TYPE(x) != torch.tensor && (PyObject*)Py_TYPE(x) != torch.parameter) return NOT_PLAIN;
+  int special = key->learning ? truth(PyObject_GetAttr(x, torch.requires_grad)) : 0;
+  if (!special) special = truth(PyObject_CallMethodObjArgs(x, torch.is_neg, NULL));
+  if (special) return special < 0 ? FAILED : NOT_PLAIN;
+  if (torch.exchange->view(x, &view)) return PyErr_Clear(), UNUSUAL;  // sparse, nested, or on the meta device
+  if (view.code == DL_COMPLEX || key->count + 3 + 2 * view.ndim > MOST_KEY_WORDS) return UNUSUAL;
+
+  const uint64_t address = address_of(&view);
+  if (key->tensors++ == 0) key->first_address = address, key->is_float32 = view.code == DL_FLOAT && view.bits == 32;
+  const int aliased = key->tensors == 2 && address == key->first_address;
+  const uint8_t kind[8] = {view.ndim,        view.code,      view.bits,    view.lanes,
+                           view.device_type, view.device_id, address % 16, aliased};
+  memcpy(key->words + key->count++, kind, sizeof kind);
+  for (int i = 0; i < view.ndim; ++i) {
+    key->words[key->count++] = view.shape[i];
+    key->words[key->count++] = view.strides[i];
+  }
+  return NOTED;
+}
+
+static PyObject* layout(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "layout takes a call's inputs and its out");
+  PyObject* inputs = PySequence_Tuple(args[0]);
+  if (!inputs) return NULL;
+  Key key;
+  key.count = key.tensors = key.is_float32 = 0;
+  key.learning = truth(PyObject_CallNoArgs(torch.is_grad_enabled));
+  Verdict verdict = key.learning < 0 ? FAILED : NOTED;
+  for (Py_ssize_t i = 0, size = PyTuple_Size(inputs); i <= size && verdict == NOTED; ++i)
+    verdict = note(&key, i < size ? PyTuple_GetItem(inputs, i) : args[1]);
+  Py_DECREF(inputs);
+  if (verdict == FAILED) return NULL;
+  if (verdict == NOT_PLAIN) Py_RETURN_NONE;
+  if (verdict == UNUSUAL) return PyObject_CallFunctionObjArgs(torch.layout_in_python, args[0], args[1], NULL);
+  const int tf32 = key.is_float32 ? truth(PyObject_CallNoArgs(torch.tf32_allowed)) : 0;
+  key.words[key.count++] = tf32;
+  return tf32 < 0 ? NULL : PyBytes_FromStringAndSize((const char*)key.words, key.count * sizeof(int64_t));
+}
+
+// The replay. native.py writes a program as words: each Step, its parameters' offsets, its Maps and its Patches.
+
+enum { MOST_TENSORS = 64, MOST_SCALARS = 64, MOST_PARAMETERS = 256, MOST_PARAMETER_BYTES = 4096 };
+
+typedef struct {
+  int64_t kernel, grid[3], threads, shared_bytes, cluster[3], overlaps;
+  int64_t first_byte, size_bytes;  // of its parameters, among the program's
+  int64_t parameters, maps, patches;
+} Step;
+
+typedef struct {
+  int64_t at, tensor, offset_bytes;
+  int64_t element, shape[3], strides_bytes[2], box[3], clears_bit_85;
+  int64_t address;  // that it is encoded for, or -1
+} Map;
+
+typedef struct {
+  int64_t at;
+  int64_t kind;  // 'P' an address, 'f' and 'd' a scalar, 'c' the tile counter
+  int64_t index, value;  // of a tensor and the offset into it, or of a scalar
+} Patch;
+
+typedef struct {
+  PyObject_HEAD
+  int64_t *words, *end;
+  char* parameters;  // aligned, and with the tensor maps as they were last encoded
+  int ordinal, tensors, scalars;  // its device, and how many of each it reads
+  PyObject *allocators, *returned, *current_stream, *current_device, *counter, *in_python;
+} Replay;
+
+typedef struct {
+  uint64_t addresses[MOST_TENSORS];
+  double scalars[MOST_SCALARS];
+  void* stream;
+  int32_t counter;
+} Values;
+
+static char* aligned(void* memory) { return (char*)memory + -(uintptr_t)memory % 64; }
+
+static int point_at(Map* map, char* encoded, int64_t address) {
+  const uint32_t box[3] = {map->box[0], map->box[1], map->box[2]}, steps[3] = {1, 1, 1};
+  const int error = map->address >= 0
+                        ? cuda.replace_address(encoded, address)
+                        : cuda.encode_tiled(encoded, map->element, 3, address, map->shape, map->strides_bytes, box,
+                                            steps, 0, SWIZZLE_128B, L2_PROMOTION_128B, 0);
+  if (map->clears_bit_85) encoded[85 / 8] &= ~(1 << 85 % 8);
+  map->address = error ? -1 : address;
+  return error;
+}
+
+static void apply(const Patch* patch, const Values* values, char* parameters) {
+  char* to = parameters + patch->at;
+  if (patch->kind == 'P') {
+    memcpy(to, &(uint64_t){values->addresses[patch->index] + patch->value}, 8);
+  } else if (patch->kind == 'c') {
+    memcpy(to, &values->counter, 4);
+  } else {
+    const double scalar = patch->index < 0 ? 1 : values->scalars[patch->index];
+    if (patch->kind == 'd') memcpy(to, &scalar, 8);
+    else memcpy(to, &(float){scalar}, 4);
+  }
+}
+
+static int launch(const Step* step, void** parameters, void* stream) {
+  const int64_t *grid = step->grid, *cluster = step->cluster;
+  LaunchAttribute attributes[2], *end = attributes;
+  if (cluster[0] * cluster[1] * cluster[2] > 1)
+    *end++ = (LaunchAttribute){CLUSTER_DIMENSION, 0, {cluster[0], cluster[1], cluster[2]}};
+  if (step->overlaps) *end++ = (LaunchAttribute){PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}};
+  const LaunchConfig config = {
+      {grid[0], grid[1], grid[2]}, {step->threads, 1, 1}, step->shared_bytes, stream, attributes, end - attributes};
+  PyThreadState* thread = PyEval_SaveThread();  // a launch waits while the GPU's queue is full
+  const int error = cuda.launch(&config, (void*)(intptr_t)step->kernel, parameters, NULL);
+  PyEval_RestoreThread(thread);
+  return error;
+}
+
+// Threads may share a Replay: each step's tensor maps are updated and copied while this one holds the GIL.
+static int launch_all(Replay* self, const Values* values) {
+  char memory[MOST_PARAMETER_BYTES + 64], *own = aligned(memory);
+  void* table[MOST_PARAMETERS];
+  int error = 0;
+  for (int64_t* word = self->words; word < self->end && !error;) {
+    const Step* step = (Step*)word;
+    int64_t* offsets = (int64_t*)(step + 1);
+    Map* maps = (Map*)(offsets + step->parameters);
+    Patch* patches = (Patch*)(maps + step->maps);
+    word = (int64_t*)(patches + step->patches);
+
+    char* shared = self->parameters + step->first_byte;
+    for (Map* map = maps; map < maps + step->maps && !error; ++map) {
+      const int64_t address = values->addresses[map->tensor] + map->offset_bytes;
+      if (address != map->address) error = point_at(map, shared + map->at, address);
+    }
+    memcpy(own, shared, step->size_bytes);
+    for (int i = 0; i < step->patches; ++i) apply(patches + i, values, own);
+    for (int i = 0; i < step->parameters; ++i) table[i] = own + offsets[i];
+    if (!error) error = launch(step, table, values->stream);
+  }
+  if (!error) return 0;
+  const char* name = "an unknown error";
+  cuda.get_error_name(error, &name);
+  return PyErr_Format(PyExc_RuntimeError, "the CUDA driver reported %s", name), -1;
+}
+
+// The number in a new reference, or -1 with an exception.
+static int64_t number(PyObject* value) {
+  const int64_t found = value ? PyLong_AsLongLong(value) : -1;
+  Py_XDECREF(value);
+  return found;
+}
+
+// Whether its device is PyTorch's current one, this thread has a context there, and no graph is being captured.
+static int may_launch(Replay* self, Values* values) {
+  int ordinal, capturing = 0;
+  if (self->current_device != Py_None && number(PyObject_CallNoArgs(self->current_device)) != self->ordinal) return 0;
+  if (cuda.ctx_get_device(&ordinal) || ordinal != self->ordinal) return 0;
+  values->stream = (void*)(intptr_t)number(PyObject_CallNoArgs(self->current_stream));
+  // The default stream cannot be captured.
+  return !PyErr_Occurred() && !(values->stream && (cuda.stream_is_capturing(values->stream, &capturing) || capturing));
+}
+
+static int read_address(PyObject* x, uint64_t* address) {
+  DLTensor view;
+  if (x == Py_None) return *address = 0, 1;
+  return torch.exchange->view(x, &view) ? 0 : (*address = address_of(&view), 1);
+}
+
+// Whether the arguments are inputs, an `out` and scalars, enough of each, and all readable.
+static int read_arguments(Replay* self, PyObject* args, Py_ssize_t first_input, Values* values) {
+  if (PyTuple_Size(args) < 2 + self->scalars) return 0;
+  for (int i = 0; i < self->scalars; ++i) values->scalars[i] = PyFloat_AsDouble(PyTuple_GetItem(args, 2 + i));
+  PyObject* inputs = PyErr_Occurred() ? NULL : PySequence_Tuple(PyTuple_GetItem(args, 0));
+  int sound = inputs && first_input + PyTuple_Size(inputs) >= self->tensors;
+  for (Py_ssize_t i = first_input; sound && i < self->tensors; ++i)
+    sound = read_address(PyTuple_GetItem(inputs, i - first_input), values->addresses + i);
+  Py_XDECREF(inputs);
+  return sound;
+}
+
+static PyObject* replay_call(Replay* self, PyObject* args, PyObject* keywords) {
+  Values values;
+  const Py_ssize_t count = PyTuple_Size(self->allocators);
+  if (keywords || !may_launch(self, &values) || !read_arguments(self, args, count, &values)) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();  // Python meets the same error, unless it can do better
+    return PyObject_Call(self->in_python, args, keywords);
+  }
+  if (self->counter != Py_None) {
+    values.counter = number(PyObject_CallFunction(self->counter, "L", (long long)(intptr_t)values.stream));
+    if (PyErr_Occurred()) return NULL;
+  }
+  PyObject* allocated = PyTuple_New(count);
+  int sound = allocated != NULL;
+  for (Py_ssize_t i = 0; sound && i < count; ++i) {
+    PyObject* x = PyObject_CallNoArgs(PyTuple_GetItem(self->allocators, i));
+    sound = x && !PyTuple_SetItem(allocated, i, x) && read_address(x, values.addresses + i);
+  }
+  PyObject* result = sound && !launch_all(self, &values) ? PyObject_GetItem(allocated, self->returned) : NULL;
+  Py_XDECREF(allocated);
+  return result;
+}
+
+static PyObject* replay_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  Replay* self = (Replay*)PyType_GenericAlloc(type, 0);
+  PyObject *words, *parameters, *held[6];
+  if (!self) return NULL;
+  if (!PyArg_ParseTuple(args, "SSiiiO!OOOOO", &words, &parameters, &self->ordinal, &self->tensors, &self->scalars,
+                        &PyTuple_Type, held, held + 1, held + 2, held + 3, held + 4, held + 5))
+    return Py_DECREF(self), NULL;
+  self->allocators = Py_NewRef(held[0]), self->returned = Py_NewRef(held[1]);
+  self->current_stream = Py_NewRef(held[2]), self->current_device = Py_NewRef(held[3]);
+  self->counter = Py_NewRef(held[4]), self->in_python = Py_NewRef(held[5]);
+
+  const Py_ssize_t word_bytes = PyBytes_Size(words), parameter_bytes = PyBytes_Size(parameters);
+  if (!(self->words = PyMem_Malloc(word_bytes + 64 + parameter_bytes))) return Py_DECREF(self), PyErr_NoMemory();
+  self->end = self->words + word_bytes / sizeof(int64_t), self->parameters = aligned(self->end);
+  memcpy(self->words, PyBytes_AsString(words), word_bytes);
+  memcpy(self->parameters, PyBytes_AsString(parameters), parameter_bytes);
+  return (PyObject*)self;
+}
+
+static void replay_dealloc(Replay* self) {
+  PyObject* held[] = {self->allocators,     self->returned, self->current_stream,
+                      self->current_device, self->counter,  self->in_python,      (PyObject*)Py_TYPE((PyObject*)self)};
+  PyMem_Free(self->words);
+  PyObject_Free(self);
+  for (size_t i = 0; i < sizeof held / sizeof *held; ++i) Py_XDECREF(held[i]);
+}
+
+// The module.
+
+static PyObject* use_torch(PyObject* module, PyObject* args) {
+  PyObject* capsule;
+  if (!PyArg_ParseTuple(args, "OOOOOO", &capsule, &torch.tensor, &torch.parameter, &torch.is_grad_enabled,
+                        &torch.tf32_allowed, &torch.layout_in_python))
+    return NULL;
+  Py_INCREF(args);  // for good
+  if (!(torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"))) return NULL;
+  if (torch.exchange->major != 1 || !torch.exchange->view)
+    return PyErr_Format(PyExc_ImportError, "PyTorch has no DLPack 1 with views of tensors");
+  torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+  torch.is_neg = PyUnicode_InternFromString("is_neg");
+  return torch.requires_grad && torch.is_neg ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject* use_driver(PyObject* module, PyObject* addresses) {
+  if (PyBytes_Size(addresses) != sizeof cuda) return PyErr_Format(PyExc_ValueError, "use_driver takes six addresses");
+  memcpy(&cuda, PyBytes_AsString(addresses), sizeof cuda);
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"layout", (PyCFunction)(void (*)(void))layout, METH_FASTCALL, "As guards.layout, once use_torch has been called."},
+    {"use_torch", use_torch, METH_VARARGS, NULL},
+    {"use_driver", use_driver, METH_O, NULL},
+    {NULL},
+};
+
+static PyType_Slot replay_slots[] = {
+    {Py_tp_new, replay_new}, {Py_tp_call, replay_call}, {Py_tp_dealloc, replay_dealloc}, {0}};
+static PyType_Spec replay_spec = {
+    "gemmery.runtime._native.Replay", sizeof(Replay), 0, Py_TPFLAGS_DEFAULT, replay_slots};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gemmery.runtime._native", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+  PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&replay_spec);
+  const int failed = !module || !type || PyModule_AddObjectRef(module, "Replay", type) ||
+                     PyModule_AddIntMacro(module, MOST_TENSORS) || PyModule_AddIntMacro(module, MOST_SCALARS) ||
+                     PyModule_AddIntMacro(module, MOST_PARAMETERS) ||
+                     PyModule_AddIntMacro(module, MOST_PARAMETER_BYTES);
+  Py_XDECREF(type);
+  if (failed) Py_CLEAR(module);
+  return module;
+}

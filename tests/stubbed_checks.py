@@ -1,0 +1,276 @@
+"""What reaches the CUDA driver. `anywhere/test_replay.py` runs these with the extension and without."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pytest
+import stubbed
+import torch
+from helpers import H100
+from stubbed import CLUSTER, OVERLAP, recorded
+
+import gemmery
+from gemmery import planner
+from gemmery.bench.cases import Case
+from gemmery.families.hopper.arguments import arguments_type
+from gemmery.ops import dispatch, planes
+from gemmery.runtime import device as devices
+from gemmery.runtime import guards, replay, torch_private
+from gemmery.values.launches import ONE, Address, Counter, CudaStep, Parameter, Scalar, TensorMap, Workspace
+
+CPU, NATIVE = torch.device("cpu"), bool(os.environ["STUB_NATIVE"])
+native_only = pytest.mark.skipif(not NATIVE, reason="needs the extension")
+
+
+class Source(NamedTuple):
+    def cubin(self):
+        return b"code"
+
+
+def blank(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def step(*values, **more):
+    name = "".join(code for code, _ in values)
+    return CudaStep(Source(), name, (3, 2, 1), 128, tuple(Parameter.of(*x) for x in values), **more)
+
+
+def map_of(role):
+    return "128s", TensorMap(Address(role, 32), "UINT16", (64, 5, 1), (128, 640), (64, 8, 1))
+
+
+def numbers(launch, codes):
+    return [struct.unpack_from(code, x)[0] for code, x in zip(codes, launch.parameters, strict=True)]
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(monkeypatch):
+    monkeypatch.setattr(dispatch, "calls", {})
+    with gemmery.options(backend="own"):
+        yield
+
+
+def test_the_extension_is_used_where_it_is_built():
+    call = replay.Program([step(("P", Address("x")))], (), ["x"], H100, CPU).call()
+    assert bool(guards.extension) == (type(call).__name__ == "Replay") == NATIVE
+
+
+def test_every_kind_of_patch():
+    values = ("i", 7), ("f", Scalar(1)), ("d", Scalar(0, "d")), ("f", Scalar(ONE)), ("P", Address("y", 48))
+    first = step(*values, map_of("x"), ("i", Counter(lambda stream: stream + 1)), cluster=(3, 1, 1))
+    launch = replay.bind([first, step(("P", Address("x")), shared_bytes=99, overlaps=False)], "xy", H100, CPU)
+    for stream, x, y in [(0, blank(400), blank(99)), (40, blank(400), blank(99))]:
+        stubbed.streams[None] = stream
+        with recorded() as found:
+            launch((x, y), 0.1, 1e300)
+        stubbed.streams[None] = 0
+        assert numbers(found[0], "ifdfPPi") == [
+            7,
+            torch.inf,
+            0.1,
+            1,
+            y.data_ptr() + 48,
+            x.data_ptr() + 32,
+            stream + 1,
+        ]
+        # As the stub lays a tensor map out: element, shape, strides, box, steps, and the modes as digits.
+        assert struct.unpack_from("13Q", found[0].parameters[5], 8) == (
+            1,
+            64,
+            5,
+            1,
+            128,
+            640,
+            64,
+            8,
+            1,
+            1,
+            1,
+            1,
+            30320,
+        )
+        assert found[0][1:4] == ((3, 2, 1, 128, 1, 1, 0), stream or None, {CLUSTER: (3, 1, 1), OVERLAP: (1,)})
+        assert (found[1].sizes[-1], found[1].attributes, numbers(found[1], "P")) == (99, {}, [x.data_ptr()])
+
+
+def test_results_and_workspaces_are_allocated_and_let_go():
+    kept, early, late = Workspace(1000), Workspace(4000), Workspace(3000)
+    steps = [step(*(("P", Address(x)) for x in places)) for places in ((kept, early, "y"), (kept, late, "z"))]
+    program = replay.Program(steps, "yz", (), H100, CPU)
+    with recorded() as found:
+        y, z = program.call([lambda: blank(2), lambda: blank(3)], several=True)((), None)
+    (kept_at, early_at, y_at), (again_at, late_at, z_at) = (numbers(x, "PPP") for x in found)
+    assert (y_at, z_at, again_at, late_at) == (y.data_ptr(), z.data_ptr(), kept_at, early_at)
+    assert (kept_at - early_at, program.workspace_bytes) == (4096, 5120)
+    watched = weakref.ref(y)
+    del y
+    assert watched() is None
+
+
+@native_only
+@pytest.mark.parametrize(
+    "line",
+    [
+        "matmul bf16 nt 300x1024x4096",
+        "gemm fp16x3 nn 523x1001x777",
+        "matmul fp32 nt 32768x768x3072",
+        "gated_linear bf16 nt 16x4096x4096",
+        "grouped_mm bf16 nt 8x64x256x2048",
+    ],
+)
+def test_c_and_python_make_the_same_launches(line, monkeypatch):
+    problem, workspace = Case.parse(line).problem, blank(16)
+    monkeypatch.setattr(devices, "allocator", lambda *_: lambda: workspace)
+    ways = {(x.family, *map(x.config.get, ("swapped", "sliced"))): x for x in planner.ranking(problem, H100)}
+    for plan in (x for x in ways.values() if x.family.startswith("hopper")):
+        program = replay.Program(plan.launches(problem, H100), (), list(problem.operands), H100, CPU)
+        in_c, program._native = program.call(), None
+        in_python = program.call()
+        for tensors in [[blank(16) for _ in problem.operands] for _ in range(2)]:
+            with recorded() as ours:
+                in_c(tensors, None, 0.5, 2)
+            with recorded() as theirs:
+                in_python(tensors, None, 0.5, 2)
+            assert ours == theirs != []
+
+
+def test_a_gemm_gets_its_own_tensors():
+    layer = gemmery.accelerate(torch.nn.Sequential(torch.nn.Linear(256, 4096, dtype=torch.bfloat16)))[0]
+    kind = arguments_type(Case.parse("linear bf16 nt 8").problem)
+    for x in [blank(2, 2048, 256), blank(2, 2048, 256)]:
+        with torch.no_grad(), recorded() as found:
+            y = layer(x)
+        *operands, out, bias = kind.from_buffer_copy(found[0].parameters[0]).data
+        assert {*operands} == {x.data_ptr(), layer.weight.data_ptr()}
+        assert (y.shape, out, bias) == ((2, 2048, 4096), y.data_ptr(), layer.bias.data_ptr())
+    assert len(dispatch.calls) == 1
+
+
+def test_threads_without_a_context_share_a_call():
+    launch, tensors = replay.bind([step(map_of("x"), ("P", Address("x", 32)))], "x", H100, CPU), blank(8, 400)
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    with recorded() as found, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: [launch([x]) for _ in range(200)], tensors))
+    sys.setswitchinterval(interval_s)
+    assert sorted(numbers(x, "PP") for x in found) == [
+        [x.data_ptr() + 32] * 2 for x in tensors for _ in range(200)
+    ]
+
+
+@native_only
+@pytest.mark.parametrize("reason", ["capturing", "other context", "other device"])
+def test_what_c_leaves_to_python(reason, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch_private, "current_cuda_device", lambda: current)
+    monkeypatch.setattr(replay, "_in_python", lambda *_: lambda *_: "Python")
+    monkeypatch.setitem(stubbed.streams, None, 5)
+    call, current = replay.Program([step(("P", Address("x")))], (), "x", H100, CPU).call(), 0
+    capturing = ctypes.c_int.in_dll(stubbed.library, "capturing")
+    assert call([blank(1)], None) == ()
+    capturing.value, current = reason == "capturing", int(reason == "other device")
+    stubbed.library.cuCtxSetCurrent(ctypes.c_void_p(1 + (reason == "other context")))
+    found, capturing.value = call([blank(1)], None), 0
+    stubbed.library.cuCtxSetCurrent(ctypes.c_void_p(1))
+    assert found == "Python"
+
+
+def test_errors_reach_the_caller(monkeypatch):
+    steps = [step(map_of("x"), ("f", Scalar(0))), step(("P", Address("x")))]
+    launch, x = replay.bind(steps, "x", H100, CPU), blank(400)
+    with pytest.raises(RuntimeError, match="the CUDA driver reported"):
+        launch([x[1:]], 1)  # TMA needs alignment
+    for bad in (([], 1), ([x],), (["x"], 1), ([x], "1"), (None, 1)):
+        with pytest.raises((IndexError, AttributeError, TypeError, struct.error)):
+            launch(*bad)
+    monkeypatch.setattr(stubbed, "status", [1])
+    with recorded() as found, pytest.raises(RuntimeError, match="the CUDA driver reported"):
+        launch([x], 1)
+    assert [numbers(one, "Pf") for one in found] == [[x.data_ptr() + 32, 1]]
+
+
+def test_a_call_that_runs_out_of_memory_has_launched_nothing(monkeypatch):
+    def allocator(shape, dtype, device):
+        def allocate():
+            if dtype == torch.uint8:
+                raise torch.OutOfMemoryError
+            return torch.empty(shape, dtype=dtype)
+
+        return allocate
+
+    monkeypatch.setattr(devices, "allocator", allocator)
+    a, b = torch.ones(2, 1024, 1024)
+    with recorded() as found:
+        with pytest.raises(torch.OutOfMemoryError):
+            gemmery.matmul(a, b)
+        with gemmery.options(backend="auto"):
+            assert gemmery.explain(a, b).plan.family == "hopper" and gemmery.matmul(a, b).eq(1024).all()
+    assert not found
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guard_tells_apart_all_that_a_plan_depends_on():
+    (x, y), wide = blank(2, 8, 8, dtype=torch.float32), blank(8, 8, dtype=torch.complex64)
+    others = (
+        y,
+        x,
+        y.T,
+        y[:4],
+        y[None],
+        y.int(),
+        y.half(),
+        y.bfloat16(),
+        y.to("meta"),
+        y[:0],
+        y.new_empty([1] * 200),
+    )
+    others += (
+        y.to(torch.float8_e4m3fn),
+        y.to(torch.float8_e5m2),
+        y.byte(),
+        y.bool(),
+        y.new_empty(65)[1:].view(8, 8),
+    )
+    calls = [((x, other), None) for other in others]
+    calls += [
+        ((x, y, y), None),
+        ((x, y), y),
+        ((x, y, None, y), None),
+        ((wide, wide), None),
+        ((wide, wide.conj()), None),
+    ]
+    keys = [guards.layout(*call) for call in calls]
+    assert len(set(keys) - {None}) == len(calls) and guards.layout([x.clone(), y.clone()], None) == keys[0]
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with_tf32, torch.backends.cuda.matmul.fp32_precision = guards.layout(*calls[0]), "none"
+    assert with_tf32 != keys[0]
+    learning = torch.nn.Parameter(y)
+    subclass = y.as_subclass(type("Other", (torch.Tensor,), {}))
+    for other in (learning, torch._neg_view(y), y.to_sparse(), torch.nested.nested_tensor([y]), subclass, 3):
+        assert guards.layout((x, other), None) is None
+    with torch.no_grad():
+        assert guards.layout((x, learning), None) == guards.layout((x, y), None)
+
+
+@pytest.mark.parametrize("way", ["layer", "function", "enable"])
+def test_a_backward_pass_splits_the_gradient_once(way, monkeypatch):
+    monkeypatch.setattr(dispatch, "observer", type("Observer", (), {"chosen": lambda _, __, call: call})())
+    x, layer = torch.zeros(1024, 1024, requires_grad=True), torch.nn.Linear(1024, 1024)
+    forward = {"layer": gemmery.accelerate, "function": lambda m: lambda x: gemmery.linear(x, m.weight)}
+    with (
+        gemmery.options(precision="bf16x6"),
+        gemmery.enable() if way == "enable" else contextlib.nullcontext(),
+    ):
+        y = forward.get(way, lambda m: m)(layer)(x)
+        with recorded() as found:
+            torch.autograd.grad(y, (x, layer.weight), torch.zeros_like(y), retain_graph=True)
+            torch.autograd.grad(y, x, torch.zeros_like(y))
+    assert [one.sizes[1] for one in found if one.name == "pack"][:2] == [2, 1]  # its operands
+    assert not planes._thread.left
