@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, fused, observed, stands_aside, trained
+from gemmery.integration.modules import Projection, fused, observed, tracing_model, trained
 from gemmery.ops.pointwise import ACTIVATE
 
 _FUNCTIONS: dict[Any, str] = {
@@ -196,7 +196,7 @@ def _children(module: nn.Module) -> list[tuple[str, str]]:
 class Chain(classes.Shortcut):
     def shortcut(self, x: Any) -> Any:
         """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
-        if stands_aside():
+        if tracing_model():
             return None
         steps, found = self.__dict__.get(_CHAIN, ((), None))
         if found != _children(self):  # one has been added, removed or replaced

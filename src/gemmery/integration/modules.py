@@ -1,4 +1,4 @@
-"""Layers that call gemmery. Whenever it would not win, or someone is watching, they are the plain layers."""
+"""Layers that call gemmery. They run as the plain layers while traced, and where gemmery would not win."""
 
 import functools
 from typing import Any
@@ -37,11 +37,11 @@ def observed(module: nn.Module) -> bool:
     return torch_private.hooked(module) or "forward" in module.__dict__
 
 
-def stands_aside() -> bool:
-    """Compilers, tracers and modes see the plain model. Only `gemmery.record` sees gemmery's calls."""
+def tracing_model() -> bool:
+    """Whether a compiler, tracer or mode is to see the plain layers. Dynamo's graph is rewritten later."""
     if torch.compiler.is_dynamo_compiling():
         return inductor.take_this_graph(options.open_blocks)
-    return operator.watched() and not operator.recorded_alone()
+    return operator.is_tracing() and not operator.only_recording()
 
 
 def _minds_host() -> bool:
@@ -90,7 +90,12 @@ class Projection(Shortcut):
         learning = torch.is_grad_enabled()
         if learning and _trains_as_it_is(x, weight):
             return None
-        if self.by_columns or autocasting() or operator.watched() or (learning and _learn([x, weight, bias])):
+        if (
+            self.by_columns
+            or autocasting()
+            or operator.is_tracing()
+            or (learning and _learn([x, weight, bias]))
+        ):
             return project(self, x)
         inputs = (x, weight) if bias is None else (x, weight, None, None, None, None, bias)
         return dispatch.run(_PLAIN_OFFER, inputs, None, 1, 1)
@@ -140,7 +145,7 @@ def _multipliable(tensors: list[Any], gated: bool, by_columns: bool) -> bool:
 
 def _tensors(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
     """The input, the weight, and the bias or the second weight, unless the layers must run as they are."""
-    if stands_aside() or type(x) not in PLAIN_TYPES or not may_run_own(x.device, current_options()):
+    if tracing_model() or type(x) not in PLAIN_TYPES or not may_run_own(x.device, current_options()):
         return None
     # They may have been quantised, sharded or parametrized since the layer was made.
     parameters = layer._parameters
@@ -273,10 +278,10 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        aside = stands_aside()
-        if not aside and (y := trained(gate, x, self.activation, up, self.down_proj)) is not None:
+        tracing = tracing_model()
+        if not tracing and (y := trained(gate, x, self.activation, up, self.down_proj)) is not None:
             return y
-        if aside or (hidden := fused(gate, x, self.activation, up)) is None:
+        if tracing or (hidden := fused(gate, x, self.activation, up)) is None:
             hidden = ACTIVATE[self.activation](gate(x)) * up(x)
         return self.down_proj(hidden)
 

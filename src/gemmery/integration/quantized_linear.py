@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, stands_aside
+from gemmery.integration.modules import Projection, tracing_model
 from gemmery.ops.gated import gated_linear
 from gemmery.ops.gemm import linear
 from gemmery.ops.quantized import checkpoints
@@ -141,7 +141,7 @@ class QuantizedLinear(Holder, Projection, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
-            stands_aside()  # which has the graph rewritten
+            tracing_model()  # which has the graph rewritten
         return linear(input, self.weight, self.bias)
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:

@@ -75,7 +75,7 @@ def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, c
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In one pass, and rounded once."""
-    if operator.watched():
+    if operator.is_tracing():
         return (grad * factor).to(dtype)
     return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
 
@@ -180,7 +180,7 @@ _library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], r
 def _needs_operators(x: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling() or x.is_meta:
         return True
-    return operator.watched() and not operator.recorded_alone()
+    return operator.is_tracing() and not operator.only_recording()
 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:

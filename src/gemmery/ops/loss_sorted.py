@@ -32,7 +32,7 @@ _OWN = Options("own")
 
 def gpu_for(*tensors: Tensor) -> Gpu | None:
     """None unless its kernels can read these tensors, and nothing has asked to see or plan the products."""
-    if current_options()._replace(precision=None) != _OWN or operator.watched() or stored.locked():
+    if current_options()._replace(precision=None) != _OWN or operator.is_tracing() or stored.locked():
         return None
     gpu = dispatch.gpu_for(tensors[0].device, _OWN.backend)
     runs = gpu and gpu.arch == "sm_90" and not hopper.missing(gpu) and triton_kernel.installed()

@@ -39,13 +39,13 @@ _eager: dict[str, Callable[..., Any]] = {}  # each operator with its derivative,
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
-def watched() -> bool:
+def is_tracing() -> bool:
     """Whether a compiler, a transform, a tracer or a mode is looking at this thread's calls."""
     return _is_compiling() or transforming() or dispatch_mode_count() or jit_tracing() or in_forward_mode()
 
 
-def recorded_alone() -> bool:
-    """Whether `gemmery.record` is watching, which must see a call whole, and no other mode is."""
+def only_recording() -> bool:
+    """Whether the only active mode is `gemmery.record`, which must see a call before it is decomposed."""
     modes = torch_private.dispatch_modes()
     return bool(modes) and all(hasattr(mode, "workload") for mode in modes)
 
@@ -59,7 +59,7 @@ def run(
     *more: float,
 ) -> Any:
     """Where every call of the API starts. It takes all of the operation's SCALARS."""
-    eager = not watched()
+    eager = not is_tracing()
     if eager and not autocasting():
         result = dispatch.run(settings, inputs, out, alpha, beta, *more)
         if result is not None:
@@ -106,7 +106,7 @@ def _needs_own_derivative(device: torch.device) -> bool:
 def _better_left_to_pytorch(operation: Operation) -> bool:
     """Its own kernels would run anyway, or the operator has no rule for what surrounds the call."""
     plain = all(type(x) in dispatch.PLAIN_TYPES for x in operation.inputs.values())
-    if plain and not (_needs_own_derivative(operation.device) or recorded_alone()):
+    if plain and not (_needs_own_derivative(operation.device) or only_recording()):
         return True
     foreign = not (plain or torch.compiler.is_compiling() or dispatch_mode_count())  # such as DTensor
     return foreign or torch_private.transformed_beyond_vmap() or in_forward_mode() or jit_tracing()

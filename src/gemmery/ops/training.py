@@ -40,7 +40,7 @@ def keep(activation: str, x: Tensor, b: Tensor, third: Tensor | None, gated: boo
     """
     if x.dtype not in _HALVES or x.ndim < 2 or not x.is_contiguous() or not x.numel():
         return None
-    if operator.watched() or torch_private.saved_tensors_are_hooked():
+    if operator.is_tracing() or torch_private.saved_tensors_are_hooked():
         return None
     if not gated and (activation in _KNOWN_BY_OUTPUT or (third is not None and third.dtype != x.dtype)):
         return None
@@ -61,6 +61,6 @@ def activation_gradient(activation: str, gated: bool) -> Formula:
 def backpropagated(activation: str, grad: Tensor, b: Tensor, pres: Sequence[Tensor]) -> Sequence[Tensor]:
     """The gradients of a layer's pre-activations, if that of its output is grad @ b."""
     settings, inputs = settings_for(activation_gradient(activation, len(pres) == 2)), (grad, b, None, *pres)
-    if torch.is_grad_enabled() or operator.watched() or not dispatch.runs_own(settings, inputs):
+    if torch.is_grad_enabled() or operator.is_tracing() or not dispatch.runs_own(settings, inputs):
         return pre_gradients(activation, operator.run(_GEMM, (grad, b)), *pres)
     return operator.run(settings, inputs, None, *_NO_SCALARS)

@@ -31,7 +31,7 @@ def matmul_autotuned(
     The search runs in other processes, on operands of its own. Its result is stored, and `matmul` follows
     it too. Nothing is searched during graph capture, under `torch.compile` or with a lockfile.
     """
-    if not operator.watched():
+    if not operator.is_tracing():
         with torch.no_grad():
             key = dispatch.key_of(
                 ("searched", out_dtype, precision, torch.is_autocast_enabled()), (a, b), out

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from gemmery.integration import classes
 from gemmery.integration.huggingface.logits import lazy_logits, product_dtype
-from gemmery.integration.modules import Projection, observed, ordinary, stands_aside
+from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss_rows import Criterion
 from gemmery.runtime import inductor_private
@@ -198,7 +198,7 @@ class FusedLoss(classes.Shortcut):
 
     def keyword_shortcut(self: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         compiling = torch.compiler.is_dynamo_compiling()
-        if not self.training or kwargs.get("labels") is None or (stands_aside() and not compiling):
+        if not self.training or kwargs.get("labels") is None or (tracing_model() and not compiling):
             return None
         self._renew_recipe()
         recipe = self.__dict__[_RECIPE]

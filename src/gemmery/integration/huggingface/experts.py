@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gemmery.families.portable import grouped as portable_grouped
 from gemmery.integration.classes import Shortcut
-from gemmery.integration.modules import observed, ordinary, stands_aside
+from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import dispatch
 from gemmery.ops.moe import moe, step_by_step
 from gemmery.ops.operation import Operation, Settings
@@ -131,7 +131,7 @@ class Experts(Shortcut):
 
     def shortcut(self, x: Any, *routed: Any) -> Tensor | None:
         compiling = torch.compiler.is_dynamo_compiling()
-        if _exporting() or (not compiling and stands_aside()) or obstacle(self):
+        if _exporting() or (not compiling and tracing_model()) or obstacle(self):
             return None
         chosen, weights = routed
         down: Any = self.down_proj

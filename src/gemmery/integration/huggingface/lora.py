@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import observed, ordinary, stands_aside
+from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import options
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.gemm import gemm, linear
@@ -114,7 +114,7 @@ def _masked(x: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
 class Lora(classes.Shortcut):
     def shortcut(self: Any, x: Any) -> Tensor | None:
         compiling = torch.compiler.is_dynamo_compiling()
-        if (stands_aside() and not compiling) or not isinstance(x, Tensor):
+        if (tracing_model() and not compiling) or not isinstance(x, Tensor):
             return None
         names = [name for name in self.active_adapters if name in self.lora_A]
         if self.disable_adapters or self.merged or len(names) != 1 or names[0] in self.lora_variant:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gemmery.integration import classes
 from gemmery.integration.huggingface import experts
-from gemmery.integration.modules import stands_aside
+from gemmery.integration.modules import tracing_model
 from gemmery.integration.quantized_linear import Holder, Layers
 from gemmery.ops.gemm import linear
 from gemmery.ops.quantized.rounding import joined, stacked
@@ -120,7 +120,7 @@ class Float8Projection(classes.Shortcut):
         if float8_obstacle(layer):
             return None
         if torch.compiler.is_dynamo_compiling():
-            stands_aside()  # which has the graph rewritten
+            tracing_model()  # which has the graph rewritten
         scales = layer.weight_scale_inv.detach().float()
         parts: tuple[Any, Any] = (None, scales.flatten()) if layer.block_size is None else (scales, None)
         weight = Quantized(layer.in_features, x.dtype, layer.weight.detach(), *parts, None, "float8")
