@@ -7,13 +7,13 @@ from gemmery.integration.enable import disable, enable
 from gemmery.integration.fused_mm import fused_mm
 from gemmery.integration.pretrained import from_pretrained
 from gemmery.ops.axpy import axpy
+from gemmery.ops.experts.grouped import grouped_mm
+from gemmery.ops.experts.moe import moe
 from gemmery.ops.explain import explain
 from gemmery.ops.gated import gated_linear
 from gemmery.ops.gemm import gemm, gemv, linear, matmul
 from gemmery.ops.gesummv import gesummv
-from gemmery.ops.grouped import grouped_mm
 from gemmery.ops.loss import linear_cross_entropy
-from gemmery.ops.moe import moe
 from gemmery.ops.multi import multi_linear
 from gemmery.ops.options import options
 from gemmery.ops.quantized.rounding import quantize

@@ -1,10 +1,14 @@
-"""Opens the pickles of earlier releases, which name classes and functions by the modules that held them."""
+"""Opens what earlier releases stored: pickles name modules, and exported programs name operators."""
 
 import functools
 import pkgutil
 import sys
 import types
 from typing import Any
+
+import torch
+
+from gemmery.ops.experts import routing
 
 # For each module that is gone, the names that a pickle can hold and their places in `gemmery` today.
 MOVED = {
@@ -38,6 +42,9 @@ MOVED = {
         "Quantizer": "integration.huggingface.quantizer:Quantizer",
     },
 }
+# The operators of `gemmery_routing`. Each has the name and the arguments of the function that replaced it.
+_ROUTING = ("sort_pairs", "spread_rows", "gate_rows", "collect_rows", "gate_rows_backward")
+_library = torch.library.Library("gemmery_routing", "FRAGMENT")
 
 
 def _find(module: str, name: str) -> Any:
@@ -51,3 +58,6 @@ def register() -> None:
     for name in MOVED:
         module = sys.modules[f"gemmery.{name}"] = types.ModuleType(f"gemmery.{name}")
         vars(module)["__getattr__"] = functools.partial(_find, name)
+    for name in _ROUTING:
+        _library.define(name + torch.library.infer_schema(getattr(routing, name), mutates_args=()))
+        _library.impl(name, getattr(routing, name), "CompositeImplicitAutograd")

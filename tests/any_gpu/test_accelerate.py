@@ -103,7 +103,7 @@ def test_only_the_same_function_is_fused(make, fused):
 def test_transformers_activations_are_known_by_class_and_settings():
     hf = pytest.importorskip("transformers.activations")
     known = {name: hf.ACT2FN[name] for name in hf.ACT2CLS if name != "xielu"}
-    found = {name: kind for name, module in known.items() if (kind := fusion._identify(module))}
+    found = {name: kind for name, module in known.items() if (kind := fusion.identify(module))}
     gelus = {
         "gelu",
         "gelu_python",
@@ -118,7 +118,7 @@ def test_transformers_activations_are_known_by_class_and_settings():
     for name, kind in found.items():
         torch.testing.assert_close(known[name](x), fusion.ACTIVATE[kind](x), rtol=0, atol=1e-10)
     known["gelu"].act, known["gelu_accurate"].precomputed_constant = torch.tanh, 0.8
-    assert not fusion._identify(known["gelu"]) and not fusion._identify(known["gelu_accurate"])
+    assert not fusion.identify(known["gelu"]) and not fusion.identify(known["gelu_accurate"])
 
 
 @pytest.mark.parametrize("place", range(4))

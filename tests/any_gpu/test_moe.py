@@ -3,14 +3,9 @@ import torch
 from helpers import DEVICE, following, no_vendor_product, plans_for, random
 
 import gemmery
-from gemmery import planner
-from gemmery.bench.cases import Case
-from gemmery.ops import routing
-from gemmery.ops.dispatch import gpu_for
+from gemmery.ops.experts import routing
 from gemmery.ops.operation import Settings
 from gemmery.ops.pointwise import ACTIVATE
-from gemmery.tuning.harness import Harness
-from gemmery.values.problem import Problem
 
 EXPERTS, TOP = 3, 2
 TOKENS, WIDTH, FEATURES = (150, 136, 520) if DEVICE == "cuda" else (5, 8, 24)
@@ -80,7 +75,7 @@ def test_the_gates_gradients(backend, activation):
     leaves = random(2, 2 * WIDTH).requires_grad_(), random(1, 2).requires_grad_()
     order, upstream = torch.tensor([1, 0], dtype=torch.int32, device=DEVICE), random(2, WIDTH)
     with gemmery.options(backend=backend):
-        found = torch.autograd.grad(routing.OPERATORS.gate(*leaves, order, activation), leaves, upstream)
+        found = torch.autograd.grad(routing.gate_rows(*leaves, order, activation), leaves, upstream)
     gate, up = leaves[0].chunk(2, 1)
     expected = torch.autograd.grad(ACTIVATE[activation](gate) * up * leaves[1].T.flip(0), leaves, upstream)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
@@ -126,7 +121,7 @@ def test_the_operator_has_gradients_of_its_own():
     assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (result, exact(**arguments))))
 
 
-def test_a_token_does_not_depend_on_its_company_when_asked():
+def test_batch_invariance():
     arguments = layer(9)
     alone = {name: x if x.ndim == 3 else x[2:3] for name, x in arguments.items()}
     with gemmery.options(batch_invariant=True):
@@ -186,37 +181,14 @@ def test_mistakes_are_named(name, change, kind, message, learning):
         gemmery.moe(**arguments | {name: change(arguments[name])})
 
 
-def test_explain_shows_the_plans_of_both_products():
-    arguments = layer(40)
-    text = repr(
-        gemmery.explain(
-            arguments["x"], arguments["gate_up"], down=arguments["down"], experts=arguments["experts"]
-        )
-    )
-    assert "experts-sorting" in text and text.count("portable-grouped") == 2
-
-
-@pytest.mark.parametrize(
-    "line", ["moe bf16 nt 4x2x8x16", "grouped_mm fp16 nn 2x5x8x16", "grouped_mm fp32 tn 2x8x8x5"]
-)
-def test_a_search_can_check_its_plans(line):
-    problem, device = Case.parse(line).problem, torch.device(DEVICE)
-    gpu = gpu_for(device, "own")
-    harness = Harness(problem, device, gpu)
-    harness.check(harness.call(planner.own_plan(problem, gpu)))
-    rival = harness.call(planner.Plan(planner.VENDOR, ""))
-    with pytest.raises(ArithmeticError):
-        harness.check(lambda *inputs: harness.out.copy_(rival(*inputs) * 1.25))
-
-
-def test_the_tools_know_it():
-    case = Case.parse("moe bf16 nt 8x3x16x24")
-    assert Problem.from_json(case.problem.as_json()) == case.problem
-    assert case.problem.flops == case.product.flops == 6 * 3 * 2 * 16 * 24
-    assert [str(x.canonical()) for x in case.example.products(case.problem)] == [
-        "8x1x32x24 bfloat16 nt grouped",
-        "8x1x24x16 bfloat16 nt grouped",
-    ]
-    drawn = case.draw(DEVICE)
-    for run in (case.ours, case.vendor):
-        case.check(run(*drawn), case.exact(drawn), "it")
+def test_the_routing_operators_that_exported_programs_name():
+    arguments, old = layer(), torch.ops.gemmery_routing
+    x, scales = arguments["x"].requires_grad_(), arguments["weights"]
+    _, order, places = old.sort_pairs(experts=arguments["experts"], count=EXPERTS)
+    both = old.spread_rows(x=x, order=order, places=places)
+    rows = old.gate_rows(both=both, scales=scales, order=order, activation="silu")
+    result = old.collect_rows(rows=rows, order=order, places=places)
+    gate, up = x.chunk(2, 1)
+    expected = ACTIVATE["silu"](gate) * up * scales.where(places >= 0, 0).sum(1, keepdim=True)
+    assert_near(result, expected)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (result, expected)))

@@ -43,10 +43,10 @@ def routed(tokens=4):
     return torch.randn(tokens, 16, device=DEVICE), chosen, weights
 
 
-def products_seen(call):
+def recorded_ops(call):
     with gemmery.record() as workload:
         call()
-    return [row.product.op for row in workload.rows].count("grouped_mm")
+    return [row.product.op for row in workload.rows if row.flops]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,7 +56,7 @@ def test_accelerated_experts_give_the_same_results_and_gradients(kind):
     assert ("gemmery.moe" in changes[0].reason) == (kind != "gpt_oss")
     with torch.no_grad():
         torch.testing.assert_close(twin(*inputs), experts(*inputs), atol=1e-5, rtol=1e-5)
-        assert products_seen(lambda: twin(*inputs)) == 2
+        assert recorded_ops(lambda: twin(*inputs)) == (["grouped_mm"] * 2 if kind == "gpt_oss" else ["moe"])
     leaves = inputs[0].requires_grad_(), inputs[2].requires_grad_()
     gradients = (
         torch.autograd.grad(x(*inputs).square().sum(), [*leaves, *x.parameters()]) for x in (twin, experts)

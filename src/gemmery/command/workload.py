@@ -63,14 +63,14 @@ def workload(
             row.product.manner,
             f"{row.calls:,}",
             f"{row.flops / 1e9:,.3f}",
-            f"{row.flops / flops:.1%}",
+            f"{row.flops / (flops or 1):.1%}",
         )
         for row in rows[:top]
     ]
     total = ("Total", "", f"{sum(row.calls for row in rows):,}", f"{flops / 1e9:,.3f}", "100.0%")
     footer = [*found.omissions, *found.notes]
     if rest := rows[top:]:
-        share = sum(row.flops for row in rest) / flops
+        share = sum(row.flops for row in rest) / (flops or 1)
         footer.insert(
             0, f"The other {len(rest):,} GEMMs have {share:.1%} of the arithmetic; --top shows more."
         )

@@ -63,7 +63,7 @@ class Step(NamedTuple):
     up: str | None = None
 
 
-def _identify(module: Any) -> str | None:
+def identify(module: Any) -> str | None:
     """Which activation a module is at this moment: it may have been replaced, or its settings changed."""
     found = _MODULES.get((type(module).__module__, type(module).__qualname__))
     return found(module) if callable(found) else found
@@ -141,7 +141,7 @@ def _chain(module: nn.Module) -> tuple[Step, ...] | None:
 
     def activation_of(candidate: fx.Node, source: fx.Node) -> tuple[str | None, str | None]:
         if name := child_of(candidate, source):
-            return _identify(module._modules[name]), name
+            return identify(module._modules[name]), name
         plain = (
             candidate.op == "call_function"
             and candidate.args == (source,)
@@ -209,7 +209,7 @@ class Chain(classes.Shortcut):
             activator: Any = children[step.activator] if step.activator else ACTIVATE[step.activation]
             activation = step.activation
             if step.activator:
-                activation = None if observed(activator) else _identify(activator)
+                activation = None if observed(activator) else identify(activator)
             if activation:
                 down = children[waiting[0].child] if waiting and not waiting[0].activation else None
                 if (y := trained(child, x, activation, up, down)) is None:

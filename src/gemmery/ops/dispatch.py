@@ -198,7 +198,8 @@ def _own_call(operation: Operation, description: Description, plan: Plan, gpu: G
     if operation.out is not None:
         program = Program(plan.launches(problem, gpu), (), (out, *inputs), gpu, device)
         return _writing_call(operation.settings, program.call(), _clash_test(operation, operation.out))
-    allocators = [devices.allocator(shape, operation.dtype, device) for shape in operation.shapes]
+    results = zip(operation.shapes, operation.result_dtypes, strict=True)
+    allocators = [devices.allocator(shape, dtype, device) for shape, dtype in results]
 
     def allocating(steps: Steps, *given: Hashable) -> Call:
         return Program(steps, (out, *rest), (*given, *inputs), gpu, device).call(allocators, several)

@@ -177,6 +177,10 @@ class Operation(ABC):
             torch, dtypes.outputs(dtype_name(self.inputs["a"].dtype))[0]
         )
 
+    @property
+    def result_dtypes(self) -> tuple[torch.dtype, ...]:
+        return (self.dtype,) * len(self.shapes)
+
     def precision(self, options: Options) -> str | None:
         """What float32 operands are to be multiplied in, unless the planner may choose."""
         dtype = dtype_name(self.inputs["a"].dtype)

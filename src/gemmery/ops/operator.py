@@ -154,7 +154,8 @@ def _compute(*args: Any) -> Any:
 def _describe(*args: Any) -> Any:
     operation = Operation.of(*unpack(args)[:2])
     compiled.lower_directly(operation.OPERATOR)  # a compiler may be asking
-    results = [args[0].new_empty(shape, dtype=operation.dtype) for shape in operation.shapes]
+    layouts = zip(operation.shapes, operation.result_dtypes, strict=True)
+    results = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts]
     return results if operation.SEVERAL else results[0]
 
 

@@ -49,6 +49,7 @@ class Product(NamedTuple):
     strides: tuple[int, ...] | None = None  # batch, row and column of a, then of b, unless both are dense
     weights: str | None = None  # the scheme of a quantized b, such as int4. `dtype` is then that of a.
     scale_block: tuple[int, int] | None = None  # the n and k that share a scale, in those or in block_scales
+    details: str | None = None  # what only its operation reads, such as `top=8 scale=float32`
 
     @classmethod
     def of(cls, problem: Problem) -> "Product":
@@ -78,7 +79,8 @@ class Product(NamedTuple):
         problem = problem.transposed() if description.transposed and isinstance(problem, Gemm) else problem
         found = OPERATIONS[problem.op].products(problem) or [cls.of(problem)]
         # Scattered batches are copied first.
-        return [x._replace(strides=None, layout="nn") for x in found] if description.scattered else found
+        copied = description.scattered & {"a", *problem.B_ROLES}
+        return [x._replace(strides=None, layout="nn") for x in found] if copied else found
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Product":
@@ -109,6 +111,10 @@ class Product(NamedTuple):
         return next((word for word in self.epilogue if word in ACTIVATIONS), None)
 
     @property
+    def named_details(self) -> dict[str, str]:
+        return dict(re.findall(r"(\w+)=(\w+)", self.details or ""))
+
+    @property
     def sides(self) -> int:
         return len(self.operation.PROBLEM.B_ROLES)
 
@@ -137,6 +143,7 @@ class Product(NamedTuple):
             *self.epilogue,
             self.weights and f"{self.weights} weights",
             self.scale_block and "x".join(map(str, self.scale_block)),
+            self.details,
         )
         return " ".join(word for word in words if isinstance(word, str))
 
@@ -224,3 +231,13 @@ class Product(NamedTuple):
         ):
             if value not in choices:
                 raise Skip(f"the {name} {value!r} is not one of {', '.join(choices)}")
+        if self.details is not None or not self.flops:
+            self._check_details()
+
+    def _check_details(self) -> None:
+        try:
+            if not re.fullmatch(r"(\w+=\w{1,20} ?){1,8}", self.details or "", re.ASCII):
+                raise ValueError(self.details)
+            self.operation.example(self)
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
+            raise Skip("its details are not valid") from None

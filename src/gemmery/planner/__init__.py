@@ -1,9 +1,12 @@
 """From a problem to a plan, with no trial runs: the calibrated model ranks every configuration."""
 
 import itertools
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from gemmery.families import FAMILIES
 from gemmery.planner import calibration
@@ -29,11 +32,18 @@ class _Ranked(NamedTuple):
     precision: str | None
     space: Space
     times_us: Numbers
-    children: tuple[Plan, ...]
+    children: dict[str, list[Plan]]  # by the name of the choice that picks among each one's plans
 
     def plan(self, index: int, reason: str) -> Plan:
-        time_us = float(self.times_us[index])
-        return Plan(self.family, reason, self.space[index], self.precision, time_us, self.children)
+        time_us, config = float(self.times_us[index]), self.space[index]
+        children = tuple(plans[config.get(name, 0)] for name, plans in self.children.items())
+        return Plan(self.family, reason, config, self.precision, time_us, children)
+
+
+def _child_plans(child: Problem, gpu: Gpu, searched: bool) -> list[Plan]:
+    """The best one, and then any others that its parent may choose, in an order that no model changes."""
+    found = Ranking(child, gpu)
+    return [found.best, *(found.near_best(math.inf) if searched else ())] if found.best else []
 
 
 def _rank(problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool = False) -> list[_Ranked]:
@@ -50,11 +60,15 @@ def _rank(problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool 
             continue
         # A test for the protocol `Composite` would be a twentieth of the time that planning takes.
         problems = family.children(variant, gpu) if hasattr(family, "children") else ()
-        children = tuple(filter(None, (own_plan(child, gpu) for child in problems)))
-        if len(children) == len(problems) and len(space := family.space(variant, gpu)):
+        space, named = family.space(variant, gpu), {f"child_{i}": x for i, x in enumerate(problems, 1)}
+        children = {name: _child_plans(x, gpu, name in space.names) for name, x in named.items()}
+        for name in children.keys() & space.names:
+            space = space.where(space.columns[name] < len(children[name]))
+        if all(children.values()) and len(space):
             table = Table.of(family.work(variant, gpu, space.columns), len(space))
             times_us = calibration.of_family(family.NAME).model(variant, gpu).time_us(table)
-            times_us = times_us + sum(child.estimate_us or 0 for child in children)
+            for name, plans in children.items():
+                times_us = times_us + np.take([x.estimate_us or 0 for x in plans], space.columns.get(name, 0))
             found.append(_Ranked(family.NAME, variant.precision, space, times_us, children))
             # Under batch invariance, another family or precision would give other bits.
             if problem.batch_invariant or (family.unrivalled(variant) and not exhaustive):

@@ -42,6 +42,8 @@ def untuned(
         return Plan(VENDOR, "the operands are not on a GPU")
     if problem.empty:
         return Plan(VENDOR, "the result is empty")
+    if problem.AUXILIARY and not may_choose_own(gpu, backend, problem.batch_invariant):
+        return Plan(VENDOR, f"PyTorch runs every GEMM on {gpu.name}")
     # The vendor promises no invariance, so it is no rival there.
     contested = (
         problem.RIVALLED
@@ -83,6 +85,13 @@ def hides_host(flops: int, on_tensor_cores: bool) -> bool:
 def gains_little(sizes: Iterable[int], on_tensor_cores: bool) -> bool:
     """Whether a layer of these sizes, with nothing to fuse, gains too little for `auto` in eager training."""
     return on_tensor_cores and math.gcd(8, *sizes) == 8 and not stored.locked()
+
+
+def for_model_experts(plan: Plan, rival: bool, by_default: bool) -> Plan:
+    """Where only the portable kernel takes a model's grouped GEMMs, `auto` keeps the model's own loop."""
+    if plan.family == "portable-grouped" and not rival and by_default:
+        return Plan(VENDOR, "gemmery has not been measured against PyTorch's loop over such experts")
+    return plan
 
 
 def may_retreat(backend: str, batch_invariant: bool) -> bool:

@@ -46,6 +46,7 @@ class Composite(Protocol):
     """A family whose plans are made of plans, as FFTW's are.
 
     Its `work` counts only its own kernels, and its `build` also takes the launch list of each child.
+    A choice named `child_1`, `child_2`, ... lets a search pick that child's plan: 0 is the model's best.
     """
 
     def children(self, problem: Problem, gpu: Gpu) -> Sequence[Problem]:

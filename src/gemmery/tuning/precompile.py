@@ -1,4 +1,4 @@
-"""Fills the kernel cache for a lockfile or a model's configuration, for every M. This needs no GPU."""
+"""Fills the kernel cache for a lockfile, a model or a workload, for every M. This needs no GPU."""
 
 import functools
 import tempfile
@@ -70,7 +70,7 @@ def _of_lockfile(path: File, gpu: str | None) -> list[_Wanted | str]:
 
 def _of_model(model: File, target: str | None, dtype: str | None) -> list[_Wanted | str]:
     try:
-        workload = reading.read(model, _TOKENS, dtype)
+        workload = reading.read(model, dtype=dtype, default_tokens=_TOKENS)
     except ValueError as error:
         raise ValueError(f"found no lockfile or model configuration: {error}") from None
     gpu, found = parse_target(target, "--gpu"), list[_Wanted | str](workload.omissions)

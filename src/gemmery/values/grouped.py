@@ -4,19 +4,19 @@ import functools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from gemmery.values import formula
 from gemmery.values.activations import activated
 from gemmery.values.expression import Expr
 from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
-from gemmery.values.problem import Epilogue, Problem
+from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
 # For each axis that may be cut into groups, the operand that has a matrix for each group.
 STACKED = {"m": "b", "n": "a", "k": "out"}
 _GATE, _UP, _SCALE = map(Expr, ("gate", "up", "scale"))
+_INDICES = Operand("int32", 0, 0, 1)
 
 
 @functools.cache
@@ -131,6 +131,26 @@ class RoutedGemm(GroupedGemm):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RoutingStep(Problem):
+    """A step of `ops/experts/routing.py`, for `m` tokens of `top` rows of `n`. A sort has `batch` experts."""
+
+    op = "routing"
+    RIVALLED, AUXILIARY = False, True
+
+    step: str
+    top: int = 0
+    places: Operand | None = None
+    scale: Operand | None = None
+    grad: Operand | None = None
+    out2: Operand | None = None
+    out3: Operand | None = None
+
+    @property
+    def precisions(self) -> tuple[str | None, ...]:
+        return (None,)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertLayer(Problem):
     """`m` tokens of `k` features, each of which goes through `top` of `batch` experts of width `n`.
 
@@ -168,36 +188,23 @@ class ExpertLayer(Problem):
 
     @cached_property
     def products(self) -> tuple[RoutedGemm, GroupedGemm]:
-        """Its two products, on pairs that have been sorted by expert."""
-        indices, dtype = Operand("int32", 0, 0, 1), self.a.dtype
-        hidden, results = Operand(dtype, 0, self.n, 1), Operand(dtype, 0, self.k, 1)
-        shared: dict[str, Any] = {
-            "offs": indices,
-            "precision": self.precision,
-            "batch_invariant": self.batch_invariant,
-        }
-        sizes = self.batch, self.pairs
-        up = RoutedGemm(
-            *sizes,
-            self.n,
-            self.k,
-            self.a,
-            self.b,
-            hidden,
-            epilogue=self.epilogue,
-            top=self.top,
-            order=indices,
-            **shared,
+        """Its two GEMMs, on pairs that have been sorted by expert."""
+        hidden, results = (Operand(self.a.dtype, 0, width, 1) for width in (self.n, self.k))
+        shared = {"offs": _INDICES, "precision": self.precision, "batch_invariant": self.batch_invariant}
+        up = {"a": self.a, "b": self.b, "out": hidden, "order": _INDICES}
+        down = {"a": hidden, "b": self.b2, "out": results}
+        sizes, epilogue = (self.batch, self.pairs), self.epilogue._asdict()
+        return (
+            RoutedGemm.of(*sizes, self.n, self.k, up, top=self.top, **epilogue, **shared),
+            GroupedGemm.of(*sizes, self.k, self.n, down, jagged="m", bias=self.bias2, **shared),
         )
-        down = GroupedGemm(
-            *sizes,
-            self.k,
-            self.n,
-            hidden,
-            self.b2,
-            results,
-            epilogue=Epilogue(bias=self.bias2),
-            jagged="m",
-            **shared,
+
+    @property
+    def routing(self) -> tuple[RoutingStep, RoutingStep]:
+        """The steps before and after those."""
+        sort = {"a": self.experts} | dict.fromkeys(("b", "out", "out2", "out3"), _INDICES)
+        collect = {"a": self.products[1].out, "b": _INDICES, "out": self.out, "places": _INDICES}
+        return (
+            RoutingStep.of(self.batch, self.m, self.top, 1, sort, step="sort", top=self.top),
+            RoutingStep.of(1, self.m, self.k, 1, collect, step="collect", top=self.top, scale=self.scale),
         )
-        return up, down

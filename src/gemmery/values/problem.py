@@ -62,6 +62,7 @@ class Problem:
     LEAST_DEVICE_K: ClassVar[int] = 0  # if only the GPU knows how much of K counts, the least that it can be
     BENCHMARKED_AS: ClassVar[str | None] = None  # the kind of calibration data that speaks for it, if any
     RIVALLED: ClassVar[bool] = True  # unless PyTorch's way is many times slower on any GPU
+    AUXILIARY: ClassVar[bool] = False  # a step between GEMMs, which stays with PyTorch where all of those do
     TYPES: ClassVar[dict[str, type["Problem"]]] = {}
 
     batch: int

@@ -33,13 +33,14 @@ def read(
     dtype: str | None = None,
     merge: bool = False,
     convention: str | None = None,
+    default_tokens: int | None = None,
 ) -> Workload:
     """`source` is a file, a model's folder, or a model's name here or on the Hub.
 
     `tokens` and `merge` are for models, and `convention` is for tables.
     """
     workload = Workload(source, None if dtype is None else dtypes.parse(dtype))
-    passes = models.parse_tokens(tokens)
+    passes = models.parse_tokens(default_tokens if tokens is None else tokens)
     convention = convention and convention.lower()
     check_choice("convention", convention, tuple(table.CONVENTIONS))
     if config := sources.named(source):
@@ -57,7 +58,7 @@ def read(
             raise ValueError(f"found no GEMMs; expected {_KINDS}" if text.head.strip() else "it is empty")
         if not workload:
             raise ValueError(" ".join((f"this {workload.kind} holds no GEMMs.", *workload.omissions[:3])))
-        if not config and (passes or merge):
+        if not config and (tokens is not None or merge):
             raise ValueError(f"--tokens and --merge are for a model's configuration, not a {workload.kind}")
     if convention and workload.kind != "table":
         raise ValueError(f"{printable(source)}: --convention is for a table, not a {workload.kind}")

@@ -135,10 +135,10 @@ class Workload:
         return self.dtype or ASSUMED_DTYPE
 
     def timeable(self) -> "Workload":
-        """With a stand-in, and a note, for each GEMM whose weights or scales no operation takes."""
+        """Its GEMMs alone, with a stand-in and a note for each whose weights or scales no operation takes."""
         found = copy.copy(self)
         found.notes, found._calls, found._names = [*self.notes], Counter(), {}
-        for product, calls, name in self.rows:
+        for product, calls, name in (row for row in self.rows if row.flops):
             found.add(product.stand_in(), calls, name)
             if note := timing_note(product, product.stand_in()):
                 found.note(note)
@@ -190,7 +190,7 @@ class Workload:
                 | dict(zip(("time_share", "clock"), self._time_shares.get(reason, (None, None)), strict=True))
                 for reason, count in self.skipped.most_common()
             ],
-            "rows": [row.as_json() | {"share": row.flops / flops} for row in self.rows],
+            "rows": [row.as_json() | {"share": row.flops / (flops or 1)} for row in self.rows],
         }
 
     def check_outputs(self, *paths: File) -> None:

@@ -11,11 +11,11 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from gemmery.families.portable import grouped as portable_grouped
 from gemmery.integration.classes import Shortcut
+from gemmery.integration.fusion import identify
 from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import dispatch
-from gemmery.ops.moe import moe, step_by_step
+from gemmery.ops.experts.moe import moe, step_by_step
 from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import Options, current_options
 from gemmery.planner import VENDOR, Plan, policy, stored
@@ -25,22 +25,8 @@ from gemmery.runtime.torch_private import autocasting
 from gemmery.values.problem import Problem
 
 _INTERFACE, _NAME = "transformers.integrations.moe", "gemmery"
-_GENERAL = (
-    None,
-    "auto",
-    "eager",
-    "grouped_mm",
-    "batched_mm",
-)  # any other is a specialist that the user chose
-_ACTIVATIONS = {  # by the name of their class
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "ReLU": "relu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
-_ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")
+# Any other implementation is a specialised one that the user chose.
+_GENERAL = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _TYPICAL_ROWS = 16  # of each expert
 
 
@@ -59,16 +45,12 @@ def _fused_activation(module: Any) -> str | None:
         or "_apply_gate" in module.__dict__
     ):
         return None
-    kind = type(module.act_fn)
-    if kind.__module__ not in _ACTIVATION_HOMES or (
-        not torch.compiler.is_compiling() and observed(module.act_fn)
-    ):
-        return None
-    return _ACTIVATIONS.get(kind.__name__)
+    hooked = not torch.compiler.is_compiling() and observed(module.act_fn)
+    return None if hooked else identify(module.act_fn)
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """A gate that `moe` does not know runs as the module's own function, between the grouped products."""
+    """A gate that `moe` does not know runs as the module's own function, between the grouped GEMMs."""
     up, down, *biases = [getattr(module, name) for name in _names(module)]
     up_bias, down_bias = biases or (None, None)
     x = hidden_states.to(up.dtype)
@@ -89,16 +71,14 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 def _plan(
     shape: tuple[int, ...], transposed: bool, dtype: torch.dtype, device: torch.device, *_: Options | int
 ) -> Plan:
-    """For a grouped product with this weight. It stands for every number of tokens."""
+    """For a grouped GEMM with this weight. It stands for every number of tokens."""
     weight = torch.empty(shape, dtype=dtype, device="meta")
     weight = weight if transposed else weight.mT
     rows, offs = weight.new_empty(_TYPICAL_ROWS * shape[0], weight.shape[1]), weight.new_empty(shape[0]).int()
     call = Operation.of(Settings("grouped_mm"), (rows, weight, offs))
     call.device = device
     choice = dispatch.choose(call)
-    if choice.plan.family == portable_grouped.NAME and not choice.way.direct and current_options().by_default:
-        return Plan(VENDOR, "gemmery has not been measured against PyTorch's loop over such experts")
-    return choice.plan
+    return policy.for_model_experts(choice.plan, choice.way.direct, current_options().by_default)
 
 
 @at_trace_time
@@ -109,7 +89,7 @@ def _case_for_pytorch(shapes: tuple[tuple[int, ...], ...], *layout: Any) -> str 
 
 @at_trace_time
 def _exporting() -> bool:
-    """Traced by PyTorch 2.11's compiler, this question is always answered with yes."""
+    """Not traced, since PyTorch 2.11's compiler makes `is_exporting` always true."""
     return torch.compiler.is_exporting()
 
 

@@ -91,6 +91,7 @@ def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
     # A single token's stride is that of a contiguous matrix, which shares its kernels with more tokens.
     steps = p.operands | {"a": p.a._replace(row_stride=p.a.row_stride if p.m > 1 else p.k)}
     steps["out"] = p.out._replace(row_stride=p.k)
+    steps |= {role: steps[role]._replace(row_stride=0) for role in ("experts", "scale")}  # they are not read
     sizes = (
         Varying(p.m),
         p.n,

@@ -1,21 +1,32 @@
-"""Calls of the kernels in `row_kernels.py`, which move and gate the rows around a layer's products.
-
-Every tensor that has no operand among the arguments is contiguous and aligned.
-"""
+"""The routing steps around a layer's GEMMs, each one launch of a kernel in `row_kernels.py`."""
 
 from dataclasses import dataclass
 
+from gemmery.families.portable import missing as missing
 from gemmery.families.portable import printing
+from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
+from gemmery.search.bound import Floors
+from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
-from gemmery.values.grouped import weighted_gate, weighted_gate_gradients
-from gemmery.values.operand import Operand
-from gemmery.values.space import ceil_div
+from gemmery.values.grouped import RoutingStep, weighted_gate, weighted_gate_gradients
+from gemmery.values.launches import Steps
+from gemmery.values.problem import Problem
+from gemmery.values.space import Choices, Config, Space, ceil_div
+
+NAME = "experts-routing"
 
 PAIR_LIMIT = 2**24  # so that pairs, and the programs that cover their rows, are counted in 32 bits
 _MODULE = "gemmery.families.portable.experts.row_kernels"
-_INDICES = Operand("int32", 0, 0, 1)
-_COLUMNS = 1024  # of a row, for each program or step
+_COLUMNS = 1024  # of a row, for each program or loop iteration
+_LAUNCH_US = 2.5
+_TENSORS = {  # of each kernel, by role
+    "sort": ("a", "out", "out2", "out3"),
+    "spread": ("a", "places", "out"),
+    "collect": ("a", "places", "out", "scale"),
+    "gate": ("a", "scale", "b", "out"),
+    "gate_gradients": ("a", "scale", "b", "grad", "out", "out2"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,48 +39,44 @@ class Form:
     formula: printing.Printed | None = None
 
 
-def _call(name: str, tensors: tuple[Operand, ...], sizes: tuple[int, ...], form: Form, programs: int) -> Call:
-    return Call(_MODULE, name, tensors, sizes, form, (programs, 1, 1), 4 if form.block <= _COLUMNS else 16, 1)
-
-
-def _like(x: Operand) -> Operand:
-    return Operand(x.dtype, 0, 0, 1)
+def accepts(problem: Problem, gpu: Gpu) -> bool:
+    return type(problem) is RoutingStep and 0 < problem.m * problem.top < PAIR_LIMIT
 
 
 def sort_block(pairs: int) -> int:
     return 512 if pairs <= 1024 else 8192
 
 
-def sort(gpu: Gpu, experts: Operand, pairs: int, count: int) -> Call:
-    form = Form(sort_block(pairs), overlaps(gpu))
-    # Knowing what divides their number lets the pairs be loaded several at a time.
-    return _call("sort", (experts, *[_INDICES] * 3), (pairs, Varying(count)), form, count + 1)
-
-
-def spread(gpu: Gpu, x: Operand, tokens: int, top: int, width: int) -> Call:
-    form, programs = Form(_COLUMNS, overlaps(gpu), top), tokens * ceil_div(width, _COLUMNS)
-    return _call("spread", (x, _INDICES, _like(x)), (width, x.row_stride, x.col_stride), form, programs)
-
-
-def collect(
-    gpu: Gpu, rows: Operand, out: Operand, tokens: int, top: int, width: int, *scale: Operand
-) -> Call:
-    form, programs = Form(_COLUMNS, overlaps(gpu), top), tokens * ceil_div(width, _COLUMNS)
-    sizes = width, rows.row_stride, rows.col_stride
-    return _call("collect", (rows, _INDICES, out, *scale), sizes, form, programs)
-
-
-def gate(gpu: Gpu, both: Operand, scale: Operand, pairs: int, width: int, activation: str | None) -> Call:
-    form = Form(
-        _COLUMNS, overlaps(gpu), formula=printing.function(weighted_gate(activation), "gate", "up", "scale")
+def space(problem: Problem, gpu: Gpu) -> Space:
+    assert isinstance(problem, RoutingStep)
+    return Space.of(
+        ("block",), [(sort_block(problem.m * problem.top) if problem.step == "sort" else _COLUMNS,)]
     )
-    return _call("gate", (both, scale, _INDICES, _like(both)), (width,), form, pairs)
 
 
-def gate_gradients(
-    gpu: Gpu, both: Operand, scale: Operand, grad: Operand, pairs: int, width: int, activation: str | None
-) -> Call:
-    formula = printing.function(weighted_gate_gradients(activation), "gate", "up", "scale", "grad")
-    form = Form(_COLUMNS, overlaps(gpu), formula=formula)
-    tensors = both, scale, _INDICES, grad, _like(both), _like(scale)
-    return _call("gate_gradients", tensors, (width,), form, pairs)
+def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
+    return {SERIAL: {"estimate": _LAUNCH_US}}  # there is nothing to rank it against
+
+
+def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
+    return {}
+
+
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    assert isinstance(problem, RoutingStep)
+    p, block, top, formula = problem, config["block"], 0, None
+    sizes: tuple[int, ...]
+    if p.step == "sort":  # knowing what divides the number of pairs lets several be loaded at a time
+        sizes, programs = (p.m * p.top, Varying(p.batch)), p.batch + 1
+    elif p.step in ("spread", "collect"):
+        sizes, programs, top = (p.n, p.a.row_stride, p.a.col_stride), p.m * ceil_div(p.n, block), p.top
+    else:
+        sizes, programs, activation = (p.n,), p.m * p.top, p.epilogue.activation
+        if p.step == "gate":
+            formula = printing.function(weighted_gate(activation), "gate", "up", "scale")
+        else:
+            formula = printing.function(weighted_gate_gradients(activation), "gate", "up", "scale", "grad")
+    tensors = {role: p.operands[role] for role in _TENSORS[p.step] if role in p.operands}
+    form, warps = Form(block, overlaps(gpu), top, formula), 4 if block <= _COLUMNS else 16
+    call = Call(_MODULE, p.step, tuple(tensors.values()), sizes, form, (programs, 1, 1), warps, 1)
+    return [call.on(*tensors)]

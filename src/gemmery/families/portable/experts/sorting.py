@@ -1,5 +1,6 @@
-"""Experts as a plan of plans: sort the pairs, run two grouped products, and add up each token's rows."""
+"""Experts as a plan of plans: sort the pairs, run two grouped GEMMs, and add up each token's rows."""
 
+import itertools
 from collections.abc import Sequence
 
 from gemmery.families.portable import missing as missing
@@ -16,6 +17,7 @@ from gemmery.values.space import Choices, Config, Space
 
 NAME = "experts-sorting"
 _LAUNCHES_US = 5
+_MOST_GEMM_PLANS = 4  # that a family has for a grouped GEMM
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
@@ -28,7 +30,7 @@ def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool:
-    """It has been measured where both products run on Hopper's own kernels, which read only such operands."""
+    """It has been measured where both GEMMs run on Hopper's own kernels, which read only such operands."""
     assert isinstance(problem, ExpertLayer)
     matrices = problem.a, problem.b.transposed(), problem.b2.transposed()
     aligned = all(x.col_stride == 1 and x.rows_aligned_to(16) for x in matrices)
@@ -39,7 +41,9 @@ def wins(problem: Problem, gpu: Gpu) -> bool:
 
 def space(problem: Problem, gpu: Gpu) -> Space:
     assert isinstance(problem, ExpertLayer)
-    return Space.of(("sort_block",), [(rows.sort_block(problem.pairs),)])
+    children = itertools.product(range(_MOST_GEMM_PLANS + 1), repeat=2)  # see `Composite`
+    sort = Space.of(("sort_block",), [(rows.sort_block(problem.pairs),)])
+    return sort * Space.of(("child_1", "child_2"), children)
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
@@ -56,10 +60,10 @@ def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     p, (up, down) = problem, inner
     ends, order, places = (Workspace(4 * count) for count in (p.batch, p.pairs, p.pairs))
     hidden, results = (Workspace(p.pairs * width * p.a.element_bytes) for width in (p.n, p.k))
-    collect = rows.collect(gpu, p.products[1].out, p.out, p.m, p.top, p.k, p.scale)
+    sort, collect = (rows.build(x, gpu, rows.space(x, gpu)[0]) for x in p.routing)
     return [
-        rows.sort(gpu, p.experts, p.pairs, p.batch).on("experts", ends, order, places),
+        *rebound(sort, {"a": "experts", "out": ends, "out2": order, "out3": places}),
         *rebound(up, {"out": hidden, "offs": ends, "order": order}),
         *rebound(down, {"a": hidden, "b": "b2", "out": results, "offs": ends, "bias": "bias2"}),
-        collect.on(results, places, "out", "scale"),
+        *rebound(collect, {"a": results, "places": places}),
     ]

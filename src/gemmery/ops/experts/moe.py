@@ -1,5 +1,6 @@
 """A layer of gated experts. Inference is one plan, and training a chain of steps that autograd follows."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
@@ -8,22 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmery.ops import routing
-from gemmery.ops.grouped import GroupedOperation, grouped_mm, has_grouped_kernel, matrices_of
+from gemmery.ops.experts import routing
+from gemmery.ops.experts.grouped import grouped_mm, has_grouped_kernel, matrices_of
 from gemmery.ops.operation import Description, Inputs, Operation, Run, Settings, Shape, Signature, Way
 from gemmery.ops.operator import as_autocast, register, run
 from gemmery.ops.options import Options, Using
-from gemmery.ops.pointwise import ACTIVATE
+from gemmery.ops.pointwise import evaluate
 from gemmery.ops.product import Product
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.planner import VENDOR
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
-from gemmery.values.grouped import ExpertLayer
+from gemmery.values.grouped import ExpertLayer, weighted_gate
 from gemmery.values.problem import Problem
 
 Gate = Callable[[Tensor], Tensor]
+_ARGUMENTS = "x", "gate_up", "down", "experts", "weights", "down_bias", "gate_up_bias"
 
 
 def moe(
@@ -53,12 +55,12 @@ def moe(
     if isinstance(x, Tensor):
         settings, inputs = as_autocast(settings, inputs, None)
     if not torch.compiler.is_dynamo_compiling():
-        Operation.of(settings, inputs)  # says what is wrong
+        Operation.of(settings, inputs)  # raises for bad arguments
     return step_by_step(inputs, activation)
 
 
 def _check_quantized(settings: Settings, inputs: Inputs) -> None:
-    """Says what is wrong, as it would be with tensors of those shapes."""
+    """Raises for bad arguments, as plain tensors of those shapes would."""
     dtype = getattr(inputs[0], "dtype", None)
     blanks = [
         torch.empty((), dtype=dtype, device=x.device).expand(x.shape) if isinstance(x, Quantized) else x
@@ -71,66 +73,51 @@ def step_by_step(
     inputs: Inputs,
     gate: Gate | str | None,
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
-    steps: routing.Steps | None = None,
     multiply: Callable[..., Tensor] = grouped_mm,
 ) -> Tensor:
-    """`gate` is an activation, or any function of the first product's rows.
+    """`gate` is an activation, or any function of the first GEMM's rows.
 
-    `finish` takes the second product's rows and each one's expert, and gives what is to be weighted.
+    `finish` takes the second GEMM's rows and each one's expert, and gives what is to be weighted.
     """
     x, gate_up, down, experts, weights, down_bias, gate_up_bias = inputs
-    steps = steps or routing.steps_for(
-        x, experts, weights, *[w for w in (gate_up, down) if isinstance(w, Tensor)]
-    )
-    ends, order, places = steps.sort(experts, down.shape[0])
+    ends, order, places = routing.sort_pairs(experts, down.shape[0])
 
     def product(rows: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Quantized):
             return quantized.grouped_mm(rows, weight, offs=ends, bias=bias)
         return multiply(rows, weight.mT, offs=ends, bias=bias)
 
-    both = product(steps.spread(x, order, places), gate_up, gate_up_bias)
-    # Weighting the hidden rows spares the backward pass the experts' outputs, which are wider.
+    both = product(routing.spread_rows(x, order, places), gate_up, gate_up_bias)
+    # If the hidden rows are weighted, the backward pass does not need the experts' outputs, which are wider.
     learning = torch.is_grad_enabled()
     early = down_bias is None and finish is None and (learning or not callable(gate))
     if callable(gate):
         hidden = gate(both)
         hidden = (hidden * routing.sorted_scales(weights, order) if early else hidden).to(both.dtype)
     else:
-        hidden = steps.gate(both, weights if early else torch.ones_like(weights), order, gate)
+        hidden = routing.gate_rows(both, weights if early else torch.ones_like(weights), order, gate)
     rows = product(hidden, down, down_bias)
     if early:
-        return steps.collect(rows, order, places)
+        return routing.collect_rows(rows, order, places)
     if not learning and finish is None:
-        return steps.collect(rows, order, places, weights)
+        return routing.collect_rows(rows, order, places, weights)
     if finish is not None:
         rows = finish(rows, experts.flatten()[order].clamp(0, down.shape[0] - 1))
     known = (places.flatten()[order] >= 0)[:, None]
     weighted = (rows * routing.sorted_scales(weights, order)).where(known, 0)
-    return steps.collect(weighted.to(both.dtype), order, places)
+    return routing.collect_rows(weighted.to(both.dtype), order, places)
 
 
-def _usual_top(experts: int) -> int:
-    """As in Mixtral, and in most models with more experts."""
-    return min(max(experts // 4, 1), 8)
+def _top(product: Product) -> int:
+    """Unless it is given, as in Mixtral and in most models with more experts."""
+    return int(product.named_details.get("top", min(max(product.batch // 4, 1), 8)))
 
 
 @register
 class MoeOperation(Operation):
     PROBLEM = ExpertLayer
     INPUTS, OPERATOR = ("a", "b", "b2", "experts", "scale", "bias2", "bias"), "moe"
-    FUNCTIONS: ClassVar = {
-        "moe": Signature(
-            {
-                "a": "x",
-                "b": "gate_up",
-                "b2": "down",
-                "scale": "weights",
-                "bias": "gate_up_bias",
-                "bias2": "down_bias",
-            }
-        )
-    }
+    FUNCTIONS: ClassVar = {"moe": Signature(dict(zip(INPUTS, _ARGUMENTS, strict=True)))}
     EPILOGUE = ("bias", *ACTIVATIONS)
     BENCHMARKS: ClassVar = {"moe": lambda p: p._replace(kind=ExpertLayer.op, epilogue=("silu",))}
     INNER_ROUNDINGS = 2
@@ -188,11 +175,13 @@ class MoeOperation(Operation):
 
     def reference(self, alpha: float, beta: float) -> Tensor:
         x, total = self.inputs, self.inputs["a"].new_zeros(self.shapes[0], dtype=torch.float64)
+        formula = weighted_gate(self.settings.activation)
         for expert in range(len(x["b"])):
             own = {role: x[role][expert].double() for role in ("b", "b2", "bias", "bias2") if role in x}
             tokens, slots = (x["experts"] == expert).nonzero(as_tuple=True)
             gate, up = F.linear(x["a"][tokens].double(), own["b"], own.get("bias")).tensor_split(2, 1)
-            rows = F.linear(ACTIVATE[self.settings.activation](gate) * up, own["b2"], own.get("bias2"))
+            hidden = evaluate(formula, {"gate": gate, "up": up, "scale": 1})[0]
+            rows = F.linear(hidden, own["b2"], own.get("bias2"))
             total.index_add_(0, tokens, rows * x["scale"][tokens, slots, None])
         return total
 
@@ -200,13 +189,11 @@ class MoeOperation(Operation):
         activation, (count, features, width) = self.settings.activation, self.inputs["b2"].shape
         vendor = options._replace(backend=VENDOR, planner=None)
 
-        def compute(inputs: Inputs, *_: float) -> Tensor:
+        def compute(inputs: Inputs, *_: float, multiply: Callable[..., Tensor] = grouped_mm) -> Tensor:
             with Using(vendor):
-                return step_by_step(inputs, activation, steps=routing.PYTORCH)
+                return step_by_step(inputs, activation, multiply=multiply)
 
-        def unguarded(inputs: Inputs, *_: float) -> Tensor:
-            return step_by_step(inputs, activation, steps=routing.PYTORCH, multiply=F.grouped_mm)
-
+        unguarded = functools.partial(compute, multiply=F.grouped_mm)
         direct = has_grouped_kernel(self.device, self.dtype, count) and not (features % 8 or width % 8)
         plain = all(self.inputs[role].is_contiguous() for role in ("b", "b2")) and len(self.inputs) == 5
         return Way(compute, direct, unguarded=unguarded if direct and plain else None)
@@ -221,7 +208,7 @@ class MoeOperation(Operation):
         wanted: Collection[str],
         run: Run,
     ) -> dict[str, Tensor]:
-        """For a program that was traced without gradients, and has kept nothing for them."""
+        """By running the layer again, for a program that was exported without gradients."""
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             own = {role: x.view_as(x) for role, x in inputs.items()}  # in case one tensor has two roles
@@ -234,21 +221,17 @@ class MoeOperation(Operation):
     @classmethod
     def example(cls, product: Product) -> Self:
         """`batch` experts of width `n`, for `m` tokens of `k` features."""
-        p = product
+        p, details = product, product.named_details
         x = p._replace(batch=1, strides=None).blank_operands()[0]
-
-        def weight(rows: int, cols: int) -> Tensor:
-            return (
-                x.new_empty(p.batch, rows, cols)
-                if p.layout[1] == "t"
-                else x.new_empty(p.batch, cols, rows).mT
-            )
-
-        inputs = {"a": x, "b": weight(2 * p.n, p.k), "b2": weight(p.k, p.n)}
-        inputs["experts"] = x.new_empty((p.m, _usual_top(p.batch)), dtype=torch.int64)
-        inputs["scale"] = x.new_empty(inputs["experts"].shape)
-        if "bias" in p.epilogue:
-            inputs |= {"bias2": x.new_empty(p.batch, p.k), "bias": x.new_empty(p.batch, 2 * p.n)}
+        inputs = {"a": x}
+        for role, rows, cols in (("b", 2 * p.n, p.k), ("b2", p.k, p.n)):
+            transposed = x.new_empty(p.batch, cols, rows).mT
+            inputs[role] = transposed.contiguous() if p.layout[1] == "t" else transposed
+        for role, usual in (("experts", "int64"), ("scale", p.dtype)):
+            inputs[role] = x.new_empty(p.m, _top(p), dtype=getattr(torch, details.get(role, usual)))
+        for role, width in (("bias2", p.k), ("bias", 2 * p.n)):
+            if role in details or ("bias" in p.epilogue and not details):
+                inputs[role] = x.new_empty(p.batch, width)
         return cls(Settings("moe", None, p.precision, p.activation), inputs)
 
     @classmethod
@@ -261,15 +244,15 @@ class MoeOperation(Operation):
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
-        """A workload holds a layer as its two grouped products."""
         assert isinstance(problem, ExpertLayer)
-        up, down = (x for product in problem.products for x in GroupedOperation.products(product))
-        bias = ("bias",) if problem.epilogue.bias else ()
-        return [up._replace(kind=down.kind, n=2 * up.n, epilogue=bias), down]
+        roles = [role for role in cls.INPUTS[3:] if role in problem.operands]
+        details = " ".join((f"top={problem.top}", *(f"{x}={problem.operands[x].dtype}" for x in roles)))
+        layout = "nt" if problem.b.row_stride == 1 else "nn"
+        return [Product.of(problem)._replace(layout=layout, strides=None, details=details)]
 
     @classmethod
     def flops(cls, product: Product) -> int:
-        return 6 * product.m * _usual_top(product.batch) * product.n * product.k
+        return 6 * product.m * _top(product) * product.n * product.k
 
     @classmethod
     def randomize(cls, problem: Problem, role: str, x: Tensor) -> None:
