@@ -13,7 +13,7 @@ from gemmery.values.problem import GatedGemm, Problem
 from gemmery.values.space import Space
 
 NAME = "toy"
-missing, unrivalled, work, floors = sequence.missing, sequence.unrivalled, sequence.work, sequence.floors
+missing, work = sequence.missing, sequence.work
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import portable
 from gemmery.families.portable import kernels
-from gemmery.families.portable.calls import calls
 from gemmery.families.portable.kernels import tile_coordinate
 from gemmery.families.portable.tiling import Tiling
 from gemmery.ops.dispatch import gpu_for
@@ -29,8 +28,8 @@ def portable_plans(call):
 @pytest.mark.parametrize("k", DEEP)
 def test_every_partial_of_a_deep_product_is_added(k):
     problem, gpu = Case.parse(f"matmul bf16 nt 1x1x{k}").problem, gpu_for(torch.device(DEVICE), "own")
-    tiling = Tiling(problem, gpu, {**portable.space(problem, H100)[0], "splits": 64})
-    product, adder = calls(problem, gpu, tiling)
+    config = {**portable.space(problem, H100)[0], "splits": 64}
+    product, adder = (step.call for step in portable.build(problem, gpu, config))
     assert all(
         size < 2**30
         for size, (name, _) in zip(product.sizes, size_types(product), strict=True)
@@ -63,7 +62,7 @@ def test_a_raster_group_of_very_many_tiles(n):
     problem = Case.parse(f"matmul bf16 nt 1x{n}x8").problem
     config = next(x for x in portable.space(problem, H100) if x["tile_n"] == 1)
     out = torch.zeros(2, dtype=torch.int32, device=DEVICE)
-    coordinate[(1,)](out, n - 1, 1, n, calls(problem, H100, Tiling(problem, H100, config))[0].form)
+    coordinate[(1,)](out, n - 1, 1, n, portable.build(problem, H100, config)[0].call.form)
     assert out.tolist() == [0, n - 1]
 
 

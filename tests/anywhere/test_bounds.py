@@ -32,7 +32,8 @@ sizes = st.integers(0, 13).flatmap(lambda bits: st.integers(1 << bits, 2 << bits
 
 def bound_us(problem, gpu, plan):
     """Of one plan, from its family alone."""
-    floors = FAMILIES[plan.family].floors(plan.applied_to(problem), gpu, plan.config)
+    family = FAMILIES[plan.family]
+    floors = family.floors(plan.applied_to(problem), gpu, plan.config) if hasattr(family, "floors") else {}
     return float(max([0, *floors.values(), *cold_dram_floor(problem, gpu).values()]))
 
 

@@ -6,7 +6,6 @@ from helpers import H100, gemm_source
 from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families.hopper import quantized
-from gemmery.families.hopper.quantized import source
 from gemmery.ops.product import Product
 from gemmery.runtime import nvrtc
 
@@ -29,7 +28,7 @@ def problem(scheme, m, dtype="bfloat16", **settings):
 def test_the_hopper_kernel_neither_spills_nor_serialises(given):
     plan = planner.own_plan(given, H100)
     assert plan.family == quantized.NAME
-    files = source.files(gemm_source(plan.launches(given, H100)).config)
+    files = gemm_source(plan.launches(given, H100)).files
     _, log = nvrtc.run("quantized.cu", files, (*nvrtc.flags("sm_90a"), "--ptxas-options=-v"))
     assert " 0 bytes spill stores" in log
     assert "serialized" not in log

@@ -16,7 +16,6 @@ from gemmery import planner
 from gemmery.bench.cases import LAYOUTS, Case
 from gemmery.bench.inspection import parse_target
 from gemmery.families import portable
-from gemmery.families.portable.calls import calls
 from gemmery.families.portable.tiling import Tiling
 from gemmery.planner import policy
 from gemmery.runtime import device as devices
@@ -193,9 +192,14 @@ def test_only_a_chips_own_float8_goes_to_its_matrix_cores_as_it_is(target, own, 
     half_us = lower_bound(Case.parse("matmul fp16 nt 4096").problem, gpu).time_us
     for name in (*own, *others):
         problem = Case.parse(f"matmul {name} nt 4096").problem
-        (call,) = calls(problem, gpu, Tiling(problem, gpu, planner.own_plan(problem, gpu).config))
-        assert call.form.widens == (name in others)
+        (step,) = planner.own_plan(problem, gpu).launches(problem, gpu)
+        assert step.call.form.widens == (name in others)
         assert lower_bound(problem, gpu).time_us == pytest.approx(half_us / (2 if name in own else 1))
+
+
+def test_a_radeon_has_a_batch_invariant_plan_for_float64():
+    problem = replace(Case.parse("matmul fp64 nt 256").problem, batch_invariant=True)
+    assert planner.own_plan(problem, parse_target("gfx1100")).family == "portable"
 
 
 def test_what_a_gpu_cannot_do_is_left_to_pytorch():
@@ -209,9 +213,7 @@ def test_buffer_instructions_are_only_for_tensors_under_2_gib():
     gpu = parse_target("gfx942")
     for shape, near in [("32767x32768x64", True), ("32768x32768x64", False), ("64x32768x32768", False)]:
         problem = Case.parse(f"matmul fp16 nt {shape}").problem
-        assert (
-            calls(problem, gpu, Tiling(problem, gpu, planner.own_plan(problem, gpu).config))[0].near == near
-        )
+        assert planner.own_plan(problem, gpu).launches(problem, gpu)[0].call.near == near
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,9 @@ def _rank(problem: Problem, gpu: Gpu, only: str | None = None, exhaustive: bool 
             for name, plans in children.items():
                 times_us = times_us + np.take([x.estimate_us or 0 for x in plans], space.columns.get(name, 0))
             found.append(_Ranked(family.NAME, variant.precision, space, times_us, children))
+            settled = not exhaustive and hasattr(family, "unrivalled") and family.unrivalled(variant)
             # Under batch invariance, another family or precision would give other bits.
-            if problem.batch_invariant or (family.unrivalled(variant) and not exhaustive):
+            if problem.batch_invariant or settled:
                 break
     return found
 

@@ -8,6 +8,7 @@ from gemmery.families import FAMILIES
 from gemmery.planner import Plan, ranking
 from gemmery.search.bound import Bound, cold_dram_floor
 from gemmery.search.candidates import Candidates
+from gemmery.search.family import Bounded
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
@@ -24,7 +25,8 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], Candidates]:
         rows = list(group)
         first = plans[rows[0]]
         choices = {name: np.array([plans[i].config[name] for i in rows]) for name in first.config}
-        own = FAMILIES[first.family].floors(first.applied_to(problem), gpu, choices)
+        family = FAMILIES[first.family]
+        own = family.floors(first.applied_to(problem), gpu, choices) if isinstance(family, Bounded) else {}
         for name, times_us in {**own, **cold_dram_floor(problem, gpu)}.items():
             floors.setdefault(name, np.zeros(len(plans)))[rows] = times_us
 

@@ -73,6 +73,11 @@ def installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def missing(gpu: Gpu) -> str | None:
+    """`Family.missing`, for the families that are written in Triton."""
+    return None if installed() else "Triton"
+
+
 def overlaps(gpu: Gpu) -> bool:
     """Whether a kernel may start during the previous one, which it then has to wait for."""
     return gpu.generation >= 90 and not interpreter.active()

@@ -1,4 +1,7 @@
-"""The protocol that a family of kernels follows. A family is a module."""
+"""The protocol that a family of kernels follows. A family is a module.
+
+One that has `unrivalled(problem)` can spare the planner the ranking of the families after it.
+"""
 
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -22,9 +25,6 @@ class Family(Protocol):
     def missing(self, gpu: Gpu) -> str | None:
         """The software that it needs and this machine lacks, if any."""
 
-    def unrivalled(self, problem: Problem) -> bool:
-        """Whether the families after it need not be ranked."""
-
     def space(self, problem: Problem, gpu: Gpu) -> Space:
         """The configurations worth considering. Each of them is correct.
 
@@ -34,11 +34,16 @@ class Family(Protocol):
     def work(self, problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         """What the GPU has to do under each configuration."""
 
-    def floors(self, problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-        """Times that each configuration cannot beat, even as the mean of many calls in a row."""
-
     def build(self, problem: Problem, gpu: Gpu, config: Config) -> Steps:
         """Its launch list, on the roles of the problem's operands. This needs no GPU and compiles nothing."""
+
+
+@runtime_checkable
+class Bounded(Protocol):
+    """A family whose configurations have limits of their own, beside the DRAM traffic that all share."""
+
+    def floors(self, problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
+        """Times that each configuration cannot beat, even as the mean of many calls in a row."""
 
 
 @runtime_checkable

@@ -1,4 +1,4 @@
-"""Products with quantized weights, and the one layout in which each scheme's weights are stored.
+"""GEMMs with quantized weights, and the one layout in which each scheme's weights are stored.
 
 8-bit codes are a plain (N, K) matrix. 4-bit codes are (⌈K/128⌉, N, 64) bytes, so that any run of rows in one
 block of K is contiguous, and their scales are (⌈K/128⌉, N, groups in a block). Within its 64 bytes, the code
@@ -66,19 +66,8 @@ class QuantizedGemm(Problem):
     SUFFIXES: ClassVar = ("", "2", "3")  # of each weight's roles
     ROLES: ClassVar = (
         *("a", "b", "out", "scales", "scales_n", "bias", "residual"),
-        *(
-            "b2",
-            "scales2",
-            "scales_n2",
-            "bias2",
-            "b3",
-            "scales3",
-            "scales_n3",
-            "bias3",
-            "offs",
-            "out2",
-            "out3",
-        ),
+        *("b2", "scales2", "scales_n2", "bias2", "b3", "scales3", "scales_n3", "bias3"),
+        *("offs", "out2", "out3"),
     )
 
     scheme: str
@@ -141,6 +130,11 @@ class QuantizedGemm(Problem):
         return {suffix: n for suffix, n in pairs if f"b{suffix}" in self.operands}
 
     @property
+    def results(self) -> dict[str, int]:
+        """The columns of each result, likewise."""
+        return {"": self.n} if self.gated else self.widths
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * sum(self.widths.values()) * self.k
 
@@ -150,29 +144,27 @@ class QuantizedGemm(Problem):
 
     @property
     def read_bytes(self) -> int:
-        """If the rows are spread over the experts."""
+        """The traffic if the rows are spread over all experts."""
         return self.total_bytes + (min(self.m, self.batch) - 1) * self.size_bytes("b")
 
     def row_slots(self, tile_m: Numbers) -> Numbers:
-        """The most row tiles that any ends make: one for each row, or each expert and `tile_m` rows."""
-        return (
-            np.minimum(self.m, self.batch + 1 + self.m // tile_m) if self.offs else ceil_div(self.m, tile_m)
-        )
+        """The most row tiles that any offsets can need: one per row, or one per expert and `tile_m` rows."""
+        if not self.offs:
+            return ceil_div(self.m, tile_m)
+        return np.minimum(self.m, self.batch + 1 + self.m // tile_m)
 
     def busy_row_tiles(self, tile_m: Numbers) -> Numbers:
         """About how many have work. Each expert's last one is half empty."""
-        return ceil_div(self.m, tile_m) + (min(self.m, self.batch) - 1) * (
-            1 if self.m < 4 * self.batch else 0.5
-        )
+        extra_tiles = 1 if self.m < 4 * self.batch else 0.5
+        return ceil_div(self.m, tile_m) + (min(self.m, self.batch) - 1) * extra_tiles
 
     def shape(self, role: str) -> tuple[int, int, int]:
         name = role.rstrip("23")
         n = self.widths[role[len(name) :]]
-        if name in ("b", "scales") and self.bits == 4:
-            rows, size = (
-                (n, BLOCK_BYTES) if name == "b" else (round_up(n, ROW_STEP), BLOCK // self.group_size)
-            )
-            return self.batch * self.blocks, rows, size
+        if self.bits == 4 and name == "b":
+            return self.batch * self.blocks, n, BLOCK_BYTES
+        if self.bits == 4 and name == "scales":
+            return self.batch * self.blocks, round_up(n, ROW_STEP), BLOCK // self.group_size
         shapes = {
             "a": (1, self.m, self.k),
             "b": (self.batch, n, self.k),
@@ -184,11 +176,6 @@ class QuantizedGemm(Problem):
         return shapes.get(name, (1, self.m, n))
 
     def __str__(self) -> str:
-        extras = (
-            "gated" * self.gated,
-            self.activations and f"{self.activations}-activations",
-            *self.epilogue.operands,
-            self.epilogue.activation,
-        )
-        words = self.op, self.a.dtype, self.scheme, shape_text(self.batch, self.m, self.n, self.k), *extras
-        return " ".join(filter(None, words))
+        words = [self.op, self.a.dtype, self.scheme, shape_text(self.batch, self.m, self.n, self.k)]
+        words += "gated" * self.gated, self.activations and f"{self.activations}-activations"
+        return " ".join(filter(None, (*words, *self.epilogue.operands, self.epilogue.activation)))

@@ -3,18 +3,12 @@
 from collections.abc import Sequence
 
 from gemmery.families.complex.embedding import embedding
-from gemmery.runtime import triton_kernel
-from gemmery.search.bound import Floors
+from gemmery.runtime.triton_kernel import missing as missing
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Step,
-    Steps,
-    Workspace,
-    rebound,
-)
+from gemmery.values.launches import Step, Steps, Workspace, rebound
 from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -28,14 +22,6 @@ _LEAST_OZAKI_REUSE = 650
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
     return type(problem) is EmbeddedGemm or (type(problem) is Gemm and problem.a.dtype in dtypes.PARTS)
-
-
-def missing(gpu: Gpu) -> str | None:
-    return None if triton_kernel.installed() else "Triton"
-
-
-def unrivalled(problem: Problem) -> bool:
-    return False
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool:
@@ -60,10 +46,6 @@ def space(problem: Problem, gpu: Gpu) -> Space:
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     time_us = 2 * choices["copies"] + embedding(problem).traffic_bytes / gpu.dram_bytes_per_us
     return {SERIAL: {"estimate": time_us}}
-
-
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
 
 
 def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:

@@ -53,9 +53,8 @@ class Copy(NamedTuple):
         reads_rows, writes_rows = (x.col_stride == 2 or cols == 1 for x in (source, target))
         transposes = source.row_stride == 2 and not reads_rows
         tile = (32, 32) if transposes else (8, 128)
-        form = Form(
-            *tile, self.signs, len(self.signs) // 2, transposes, reads_rows, writes_rows, overlaps(gpu)
-        )
+        height = len(self.signs) // 2
+        form = Form(*tile, self.signs, height, transposes, reads_rows, writes_rows, overlaps(gpu))
         sizes = Varying(rows), 2 * rows if transposes else 0, 2 * cols, *source.strides, *target.strides
         grid = batches * ceil_div(rows, form.rows) * ceil_div(cols, form.cols), 1, 1
         return Call(_MODULE, "copy", (source, target), sizes, form, grid, warps=4, stages=1)
@@ -97,7 +96,7 @@ def _embed(problem: Problem, transposed: bool) -> Embedding:
     operands, copies = {}, {}
     for role, x in problem.operands.items():
         pairs, shape = _as_pairs(x), problem.shape(role)
-        sign = -1 if x.conjugate and role not in ("a", "b") else 1  # the blocks' signs see to those two
+        sign = -1 if x.conjugate and role not in ("a", "b") else 1  # those two conjugate by the blocks' signs
         if role == "b":
             pairs = pairs._replace(row_stride=x.row_stride, col_stride=x.col_stride)
         elif sign < 0 or (x.col_stride != 1 and shape[2] > 1):

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-from gemmery.runtime import triton_kernel
-from gemmery.search.bound import Floors
+from gemmery.runtime.triton_kernel import Call, overlaps
+from gemmery.runtime.triton_kernel import missing as missing
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-)
+from gemmery.values.launches import Steps
 from gemmery.values.problem import Axpy, Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -29,14 +27,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     return type(problem) is Axpy
 
 
-def unrivalled(problem: Problem) -> bool:
-    return False
-
-
-def missing(gpu: Gpu) -> str | None:
-    return None if triton_kernel.installed() else "Triton"
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     return _SPACE
 
@@ -50,16 +40,10 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     }
 
 
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}  # DRAM is the only limit, and it is the same for every family
-
-
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     count, tensors = problem.batch * problem.m * problem.n, tuple(problem.operands.values())
-    form = Form(
-        config["block_bytes"] // problem.a.element_bytes, count == problem.n, triton_kernel.overlaps(gpu)
-    )
+    form = Form(config["block_bytes"] // problem.a.element_bytes, count == problem.n, overlaps(gpu))
     sizes = (count, problem.m, problem.n, *(stride for x in tensors for stride in x.strides))
     grid = ceil_div(count, form.block), 1, 1
-    call = triton_kernel.Call(f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], 1)
+    call = Call(f"{__name__}.kernels", "axpy", tensors, sizes, form, grid, config["warps"], 1)
     return [call.on(*problem.operands)]

@@ -7,18 +7,13 @@ each of 14 coprime numbers, and the Chinese remainder theorem puts it together a
 from collections.abc import Sequence
 
 from gemmery.families.ozaki.blocks import Block, cut
-from gemmery.families.ozaki.calls import calls, residue_product, workspace
-from gemmery.runtime import triton_kernel
-from gemmery.search.bound import Floors
+from gemmery.families.ozaki.calls import combine, residue_product, split, workspace_sizes
+from gemmery.runtime.triton_kernel import missing as missing
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.children import ResidueGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-    Workspace,
-    rebound,
-)
+from gemmery.values.launches import Steps, Workspace, rebound
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -31,10 +26,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     return type(problem) is Gemm and (problem.a.dtype, problem.precision) == ("float64", "ozaki")
 
 
-def missing(gpu: Gpu) -> str | None:
-    return None if triton_kernel.installed() else "Triton"
-
-
 def unrivalled(problem: Problem) -> bool:
     return True
 
@@ -44,11 +35,11 @@ def wins(problem: Problem, gpu: Gpu) -> bool:
 
 
 def workspace_bytes(problem: Problem, gpu: Gpu) -> int:
-    return sum(count * dtypes.BYTES[dtype] for count, dtype in workspace(problem, gpu))
+    return sum(workspace_sizes(problem, gpu))
 
 
 def _blocks(problem: Problem, gpu: Gpu) -> list[Block]:
-    """Empty if it can be done whole. Only K decides how K is cut, which keeps a row's bits its own."""
+    """Empty if it can be done whole. Only K decides how K is cut, which keeps it batch-invariant."""
     if problem.k > ResidueGemm.MOST_K:
         return cut(problem, "k", ceil_div(problem.k, ResidueGemm.MOST_K))
     count = ceil_div(workspace_bytes(problem, gpu), MOST_WORKSPACE_BYTES)
@@ -73,22 +64,15 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     return {SERIAL: {"estimate": time_us}}
 
 
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
-
-
 def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     if blocks := _blocks(problem, gpu):
         # A block that accumulates has the output as its c, and a beta of 1.
         each = (rebound(own, x.places, [1] * x.accumulates) for x, own in zip(blocks, inner, strict=True))
         return [step for steps in each for step in steps]
-    split_a, split_b, combine = calls(problem, gpu)
-    a, b, products, a_exponents, b_exponents = (
-        Workspace(count * dtypes.BYTES[dtype]) for count, dtype in workspace(problem, gpu)
-    )
+    a, b, products, a_exponents, b_exponents = map(Workspace, workspace_sizes(problem, gpu))
     return [
-        split_a.on("a", a, a_exponents),
-        split_b.on("b", b, b_exponents),
+        split(problem, gpu, "a").on("a", a, a_exponents),
+        split(problem, gpu, "b").on("b", b, b_exponents),
         *rebound(inner[0], {"a": a, "b": b, "out": products}),
-        combine.on(*problem.operands, products, a_exponents, b_exponents),
+        combine(problem, gpu).on(*problem.operands, products, a_exponents, b_exponents),
     ]

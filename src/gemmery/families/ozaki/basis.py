@@ -13,7 +13,6 @@ _GRID = 2**68
 class Basis:
     """A number is the sum of its residues times the weights, modulo the moduli's product."""
 
-    count: int
     moduli: tuple[int, ...]
     high_weights: tuple[float, ...]
     low_weights: tuple[float, ...]
@@ -36,7 +35,7 @@ def _basis(moduli: tuple[int, ...]) -> Basis:
     bits = (product // 2).bit_length()
     # The margin covers the rounding of the norms and of the elements, and keeps sums clear of wrapping.
     headroom = 2**bits / (product // 2) * (1 + 2**-20)
-    return Basis(len(moduli), moduli, high, low, *_parts(product), bits, headroom)
+    return Basis(moduli, high, low, *_parts(product), bits, headroom)
 
 
 BASIS = _basis(OZAKI_MODULI)

@@ -4,9 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gemmery.values.launches import (
-    Address,
-)
+from gemmery.values.launches import Address
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Epilogue, Problem
 from gemmery.values.space import ceil_div, round_up
@@ -29,20 +27,16 @@ def cut(problem: Problem, axis: str, count: int) -> list[Block]:
     """Into about `count` blocks along "batch", "m", "n" or "k"."""
     extent = getattr(problem, axis)
     size = ceil_div(extent, count) if axis == "batch" else round_up(ceil_div(extent, count), _STEP)
+    steps_bytes = {role: _stride(role, x, axis) * x.element_bytes for role, x in problem.operands.items()}
+    operands = {
+        role: x._replace(alignment_bytes=math.gcd(x.alignment_bytes, size * steps_bytes[role]))
+        for role, x in problem.operands.items()
+    }
 
     def block(first: int) -> Block:
-        operands = {
-            role: x._replace(
-                alignment_bytes=math.gcd(x.alignment_bytes, size * _stride(role, x, axis) * x.element_bytes)
-            )
-            for role, x in problem.operands.items()
-        }
         sizes: dict[str, Any] = {axis: min(size, extent - first)}
         part = replace(problem.with_operands(operands), **sizes)
-        places = {
-            role: Address(role, first * _stride(role, x, axis) * x.element_bytes)
-            for role, x in operands.items()
-        }
+        places = {role: Address(role, first * step_bytes) for role, step_bytes in steps_bytes.items()}
         if accumulates := axis == "k" and first > 0:
             part = replace(part, epilogue=Epilogue(problem.epilogue.has_alpha, c=part.out))
             places["c"] = places["out"]

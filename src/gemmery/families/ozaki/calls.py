@@ -43,17 +43,13 @@ def residue_product(problem: Problem, gpu: Gpu) -> Problem:
     kind, dtype = (ResidueGemm, "int8") if gpu.arch == "sm_90" else (Gemm, "int32")
     m, n, k = problem.m, problem.n, round_up(max(problem.k, 1), 128)
     pitch = round_up(n, 128)
-    a, b, out = (
-        Operand("int8", m * k, k, 1),
-        Operand("int8", n * k, 1, k),
-        Operand(dtype, m * pitch, pitch, 1),
-    )
-    return kind(problem.batch * BASIS.count, m, n, k, a, b, out)
+    a, b = Operand("int8", m * k, k, 1), Operand("int8", n * k, 1, k)
+    return kind(problem.batch * len(BASIS.moduli), m, n, k, a, b, Operand(dtype, m * pitch, pitch, 1))
 
 
 def _split_tile(k: int, k_major: bool, gpu: Gpu) -> tuple[int, int, int, int]:
     """Its lines and its depth, the loads that it takes, and the warps."""
-    if gpu.arch == "interpreter":  # which pays for each program
+    if gpu.arch == "interpreter":  # whose time goes by the number of programs
         return 256, 128, 2, 1
     if not k_major:
         return 16, 256, 8, 8
@@ -91,12 +87,11 @@ def combine(problem: Problem, gpu: Gpu) -> Call:
     return Call(_MODULE, "combine", tensors, sizes, form, grid, warps=1, stages=1)
 
 
-def calls(problem: Problem, gpu: Gpu) -> tuple[Call, Call, Call]:
-    return split(problem, gpu, "a"), split(problem, gpu, "b"), combine(problem, gpu)
-
-
-def workspace(problem: Problem, gpu: Gpu) -> list[tuple[int, str]]:
-    """The length and dtype of A's and B's residues, of their products, and of A's and B's exponents."""
+def workspace_sizes(problem: Problem, gpu: Gpu) -> list[int]:
+    """In bytes: of A's and B's residues, of their products, and of A's and B's exponents."""
     product = residue_product(problem, gpu)
-    residues = [(product.batch * x.batch_stride, x.dtype) for x in product.operands.values()]
-    return [*residues, *((problem.batch * lines, _EXPONENTS.dtype) for lines in (problem.m, problem.n))]
+    residues = [product.batch * x.batch_stride * x.element_bytes for x in product.operands.values()]
+    return [
+        *residues,
+        *(problem.batch * lines * _EXPONENTS.element_bytes for lines in (problem.m, problem.n)),
+    ]

@@ -1,5 +1,6 @@
 """Turns a configuration into calls of the kernels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from gemmery.families.portable import printing
@@ -7,30 +8,35 @@ from gemmery.families.portable.tiling import Tiling, persistent_programs, widens
 from gemmery.runtime.triton_kernel import Call, Descriptor, Varying, overlaps
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import Steps, Workspace
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
-from gemmery.values.space import ceil_div
+from gemmery.values.space import Config, ceil_div
 
 _MODULE, _PERSISTENT = "gemmery.families.portable.kernels", "gemmery.families.portable.persistent"
 
 
 @dataclass(frozen=True)
 class Form:
-    """What is constant in a compiled kernel."""
+    """What is constant in a compiled kernel. `add_parts` needs no more than this."""
 
     tile_m: int
     tile_n: int
-    tile_k: int
-    precision: str
     epilogue: printing.Printed
-    widens: bool  # float8 is multiplied as float16, or TF32 as float32
-    has_planes: bool
-    splits_k: bool
+    b2: int  # its place among the tensors, or b's if there is none
     overlaps: bool
+    splits_k: bool = False
+    widens: bool = False  # float8 is multiplied as float16, or TF32 as float32
+    precision: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseForm(Form):
+    tile_k: int
+    has_planes: bool
     # Whether an operand has a descriptor that sees its transpose.
     a_transposed: bool
     b_transposed: bool
-    b2: int  # its place among the tensors, or b's if there is none
 
 
 def _sizes(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
@@ -71,47 +77,39 @@ def _persistent(call: Call, problem: Problem, gpu: Gpu, t: Tiling) -> Call:
     )
 
 
-def calls(problem: Problem, gpu: Gpu, tiling: Tiling) -> list[Call]:
-    places = {role: i for i, role in enumerate(problem.operands)}
-    form = Form(
-        tiling.m,
-        tiling.n,
-        tiling.k,
-        problem.precision or "",
-        printing.epilogue(problem.formula, tuple(places)),
-        widens=widens(problem, gpu),
-        has_planes=problem.mma.planes > 1,
-        splits_k=tiling.splits > 1,
-        overlaps=overlaps(gpu),
-        a_transposed=tiling.persistent and problem.a.col_stride != 1,
-        b_transposed=tiling.persistent and problem.b.col_stride != 1,
-        b2=places.get("b2", 1),
-    )
-    tensors, sizes = tuple(problem.operands.values()), _sizes(problem, tiling)
-    if form.splits_k:
-        tensors += (Operand(dtypes.accumulator(problem.a.dtype), 0, 0, 1),)
-    product = Call(
-        _MODULE,
-        "product",
-        tensors,
-        sizes,
-        form,
-        (tiling.tiles, tiling.splits, 1),
-        tiling.warps,
-        tiling.stages,
-        near=gpu.lanes == 64 and all(problem.span_bytes(role) < 2**31 for role in places),
-        scalars=problem.scalars,
-    )
-    if tiling.instruction:
-        hints = ("matrix_instr_nonkdim", tiling.instruction), ("waves_per_eu", tiling.waves_per_eu)
-        product = replace(product, hints=hints)
-    if tiling.persistent:
-        return [_persistent(product, problem, gpu, tiling)]
+def with_reduction(call: Call, roles: Iterable[str], rows: int, n: int) -> Steps:
+    """The call on these operands. If it splits K, it leaves partials, which a second call adds up."""
+    form, dtype = call.form, dtypes.accumulator(call.tensors[0].dtype)
     if not form.splits_k:
-        return [product]
-    adder = replace(form, tile_m=1, tile_n=128, tile_k=0)
-    programs = problem.batch * problem.m * ceil_div(problem.n, adder.tile_n)
-    return [
-        product,
-        Call(_MODULE, "add_parts", tensors, sizes, adder, (programs, 1, 1), 1, 1, scalars=problem.scalars),
-    ]
+        return [call.on(*roles)]
+    tensors = *call.tensors, Operand(dtype, 0, 0, 1)
+    partials = Workspace(call.grid[1] * (1 + (form.b2 != 1)) * rows * n * dtypes.BYTES[dtype])
+    by_rows = Form(1, 128, form.epilogue, form.b2, form.overlaps)
+    grid = rows * ceil_div(n, by_rows.tile_n), 1, 1
+    adder = Call(_MODULE, "add_parts", tensors, call.sizes, by_rows, grid, 1, 1, scalars=call.scalars)
+    return [x.on(*roles, partials) for x in (replace(call, tensors=tensors), adder)]
+
+
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    t, roles = Tiling(problem, gpu, config), tuple(problem.operands)
+    form = DenseForm(
+        t.m,
+        t.n,
+        printing.epilogue(problem.formula, roles),
+        b2=roles.index("b2" if "b2" in roles else "b"),
+        overlaps=overlaps(gpu),
+        splits_k=t.splits > 1,
+        widens=widens(problem, gpu),
+        precision=problem.precision or "",
+        tile_k=t.k,
+        has_planes=problem.mma.planes > 1,
+        a_transposed=t.persistent and problem.a.col_stride != 1,
+        b_transposed=t.persistent and problem.b.col_stride != 1,
+    )
+    tensors, grid = tuple(problem.operands.values()), (t.tiles, t.splits, 1)
+    call = Call(_MODULE, "product", tensors, _sizes(problem, t), form, grid, t.warps, t.stages)
+    near = gpu.lanes == 64 and all(problem.span_bytes(role) < 2**31 for role in roles)
+    hints = ("matrix_instr_nonkdim", t.instruction), ("waves_per_eu", t.waves_per_eu)
+    call = replace(call, hints=hints if t.instruction else (), near=near, scalars=problem.scalars)
+    call = _persistent(call, problem, gpu, t) if t.persistent else call
+    return with_reduction(call, roles, problem.batch * problem.m, problem.n)

@@ -4,19 +4,15 @@ instruction    M and N of the MFMA instruction, or 0 for none
 waves_per_eu   how many waves the compiler must fit into a SIMD's registers, or 0 to leave that to it
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from gemmery.families.portable.tiling import Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import Numbers, Space
 from gemmery.values.target import SIMDS, TARGETS, matrix_instructions
 
-if TYPE_CHECKING:
-    from gemmery.families.portable.tiling import Tiling
-
-# As the menus of tiling.py. The next size, 256 x 256, spills under one Triton or another.
+# As in menus.py. The next size, 256 x 256, spills under one Triton or another.
 TILES = (
     (16, 16, 256, 1, 2),
     (16, 64, 256, 4, 3),
@@ -43,14 +39,7 @@ def options(problem: Problem, gpu: Gpu) -> Space:
     )
 
 
-def pipeline_bytes(gpu: Gpu, stages: Numbers, stage_bytes: Numbers) -> Numbers:
-    """The newest stage waits in registers. gfx950 may load it straight into LDS, and then pads each."""
-    if gpu.arch == "gfx950":
-        return stages * (stage_bytes + stage_bytes // 16)
-    return np.maximum(stages - 1, 1) * stage_bytes
-
-
-def _registers(problem: Problem, gpu: Gpu, t: "Tiling") -> Numbers:
+def _registers(problem: Problem, gpu: Gpu, t: Tiling) -> Numbers:
     """Roughly, of a thread. A chip with two files of them keeps the accumulators in one by themselves."""
     register_bytes = 4 * gpu.lanes * t.warps
     accumulators = t.accumulators_bytes * (1 + (problem.mma.planes > 1)) // register_bytes
@@ -58,12 +47,12 @@ def _registers(problem: Problem, gpu: Gpu, t: "Tiling") -> Numbers:
     return np.maximum(accumulators, others) if gpu.arch == "gfx908" else accumulators + others
 
 
-def _blocks(gpu: Gpu, t: "Tiling", registers: Numbers) -> Numbers:
+def _blocks(gpu: Gpu, t: Tiling, registers: Numbers) -> Numbers:
     limits = TARGETS[gpu.arch].resident_blocks(t.warps, registers, t.shared_bytes)
     return np.minimum.reduce(np.broadcast_arrays(*limits.values()))
 
 
-def sound(problem: Problem, gpu: Gpu, t: "Tiling") -> Numbers:
+def fits(problem: Problem, gpu: Gpu, t: Tiling) -> Numbers:
     """Whether a program fits, has an instruction for each wave, and leaves room for the waves it asks for."""
     registers = _registers(problem, gpu, t)
     plain = (t.m == 1) | (not matrix_instructions(problem, gpu))
@@ -73,13 +62,13 @@ def sound(problem: Problem, gpu: Gpu, t: "Tiling") -> Numbers:
     return (_blocks(gpu, t, registers) > 0) & (plain == (t.instruction == 0)) & fills & shares
 
 
-def resident(problem: Problem, gpu: Gpu, t: "Tiling") -> Numbers:
-    """The programs that a compute unit runs at once. Asking for more earns no credit, since it may spill."""
+def resident(problem: Problem, gpu: Gpu, t: Tiling) -> Numbers:
+    """The programs that a compute unit runs at once. A higher `waves_per_eu` adds none, as it may spill."""
     blocks = _blocks(gpu, t, _registers(problem, gpu, t))
     return np.where(t.waves_per_eu, np.minimum(blocks, SIMDS * t.waves_per_eu // t.warps), blocks)
 
 
-def doubt(t: "Tiling") -> Numbers:
+def penalty(t: Tiling) -> Numbers:
     """A factor on the work, in place of measurements. AMD's tuning guide for the MI300X advises the 16 x 16
     instruction and two stages, and `waves_per_eu` only for a kernel that is known to need it."""
     return 1.02 ** (1 * (t.instruction == 32) + (t.waves_per_eu > 0) + (t.stages > 2))

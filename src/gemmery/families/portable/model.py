@@ -33,7 +33,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     programs, row, split = np.ceil(load), t.m == 1, t.splits > 1
     if is_cdna(gpu):
         resident, stages = cdna.resident(problem, gpu, t), np.minimum(t.stages, 2)
-        k_steps = k_steps * cdna.doubt(t)
+        k_steps = k_steps * cdna.penalty(t)
     else:
         by_registers = REGISTER_BYTES // (2 * t.accumulators_bytes + 5120 * t.warps)
         resident = np.maximum(1, np.minimum(gpu.shared_bytes // (t.shared_bytes + 8192), by_registers))
@@ -42,10 +42,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     turns = rounds * k_steps
 
     step_us = t.k * (problem.a.element_bytes * l2_us)
-    a_us, b_us = (
-        np.minimum(t.m, problem.m) * step_us,
-        np.minimum(t.n, problem.n) * step_us * len(problem.B_ROLES),
-    )
+    a_us = np.minimum(t.m, problem.m) * step_us
+    b_us = np.minimum(t.n, problem.n) * step_us * len(problem.B_ROLES)
     narrow_a, narrow_b = _narrowness(problem.a), _narrowness(problem.b)
     across_a, across_b = problem.a.col_stride != 1, problem.b.row_stride != 1
     flop_us = len(problem.B_ROLES) * problem.mma.passes * 2 * gpu.sms / units(problem, gpu).flops_per_us

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-    rebound,
-)
+from gemmery.values.launches import Steps, rebound
 from gemmery.values.problem import MultiGemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -23,10 +19,6 @@ def missing(gpu: Gpu) -> str | None:
     return None
 
 
-def unrivalled(problem: Problem) -> bool:
-    return False
-
-
 def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
     return list(problem.by_output.values())
 
@@ -37,10 +29,6 @@ def space(problem: Problem, gpu: Gpu) -> Space:
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     return {SERIAL: {"estimate": 1e-3}}
-
-
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
 
 
 def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:

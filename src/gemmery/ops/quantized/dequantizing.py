@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import block_scaled
-from gemmery.ops.operation import (
-    Inputs,
-    Operation,
-    Run,
-    Settings,
-)
+from gemmery.ops.operation import Inputs, Operation, Run, Settings
 from gemmery.ops.options import Options
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values.quantized import BLOCK

@@ -5,10 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmery.ops.operation import (
-    Inputs,
-    Settings,
-)
+from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.operator import run
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR, GATED, GROUPED, LINEAR, MULTI

@@ -3,21 +3,17 @@
 import functools
 import itertools
 
-from gemmery.families.hopper import missing
+from gemmery.families.hopper import missing as missing
 from gemmery.families.hopper.quantized.model import estimate_us
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
 from gemmery.search.bound import Floors, arithmetic_floor
-from gemmery.search.cost import SERIAL, TRAITS, Work
+from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-)
+from gemmery.values.launches import Steps
 from gemmery.values.problem import Problem
 from gemmery.values.quantized import BLOCK_BYTES, ROW_STEP, QuantizedGemm
 from gemmery.values.space import Choices, Config, Space, round_up
-
-__all__ = ["missing"]
 
 NAME = "hopper-quantized"
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -70,37 +66,27 @@ def unrivalled(problem: Problem) -> bool:
 def _every_choice() -> Space:
     warpgroups = [(slabs, lanes) for slabs in (1, 2, 3, 4) for lanes in (1, 2) if slabs * lanes <= 4]
     rest = itertools.product(_WIDTHS, (1, 2, 3, 4, 6, 8), (1, 2), (0, 1))
-    return Space.of(("slabs", "lanes"), warpgroups) * Space.of(
-        ("width", "splits", "resident", "paired"), rest
-    )
+    others = Space.of(("width", "splits", "resident", "paired"), rest)
+    return Space.of(("slabs", "lanes"), warpgroups) * others
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    t = _tiling(problem, gpu, _every_choice().columns)
+    t = Tiling(problem, gpu, _every_choice().columns)
     rows = min(problem.m, 2 * problem.m / problem.batch)  # groups are uneven
     widest = next((width for width in _WIDTHS if width >= rows), _WIDTHS[-1])
-    sensible = (t.width <= widest) & (t.width >= min(widest, 256) // 4) & (t.paired <= (t.width >= 64))
+    sensible = (t.width <= widest) & (t.width >= widest // 4) & (t.paired <= (t.width >= 64))
     return _every_choice().where(t.fits & sensible & ~(t.split_k & problem.batch_invariant))
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
-    return {
-        SERIAL: {"estimate": estimate_us(_tiling(problem, gpu, choices))},
-        "none": {"none": 0.0},
-        TRAITS: {},
-    }
+    return {SERIAL: {"estimate": estimate_us(Tiling(problem, gpu, choices))}}
 
 
 def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return arithmetic_floor(problem, gpu, problem.flops / gpu.sms)
 
 
-def _tiling(problem: Problem, gpu: Gpu, choices: Choices) -> Tiling:
-    assert isinstance(problem, QuantizedGemm)
-    return Tiling(problem, gpu, choices)
-
-
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     from gemmery.families.hopper.quantized import launch  # imports the driver, which only a CUDA machine has
 
-    return launch.build(_tiling(problem, gpu, config))
+    return launch.build(Tiling(problem, gpu, config))

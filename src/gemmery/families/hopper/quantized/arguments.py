@@ -5,10 +5,9 @@ import itertools
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.quantized.tiling import Tiling
 from gemmery.families.hopper.structs import I32, I64, POINTER, TENSOR_MAP, Struct, struct
-from gemmery.values.launches import (
-    Address,
-)
+from gemmery.values.launches import Address, TensorMap
 from gemmery.values.operand import Operand
+from gemmery.values.quantized import BLOCK
 from gemmery.values.space import ceil_div, round_up
 
 _ABSENT = Operand("uint8", 0, 0, 0)
@@ -53,8 +52,26 @@ Arguments = struct(
 )
 
 
+def _input_map(t: Tiling) -> TensorMap:
+    """x is seen as matrices of 64 columns, so that one copy can bring two."""
+    p = t.problem
+    shape, box = (64, p.m, p.k // 64), (64, t.width, 1 if t.paired else 2)
+    return TensorMap(Address("a"), "UINT16", shape, (2 * (p.a.row_stride or p.k), 128), box)
+
+
+def _codes_map(t: Tiling, suffix: str) -> TensorMap:
+    p, role, n = t.problem, f"b{suffix}", t.problem.widths[suffix]
+    pitch_bytes = p.operands[role].row_stride or p.k
+    strides_bytes = pitch_bytes, p.operands[role].batch_stride or n * pitch_bytes
+    return TensorMap(Address(role), "UINT8", (p.k, n, p.batch), strides_bytes, (BLOCK, t.columns, 1))
+
+
 def _address(t: Tiling, role: str) -> Address | None:
     return Address(role) if role in t.problem.operands else None
+
+
+def _operands(t: Tiling, suffix: str, *names: str) -> list[Operand]:
+    return [t.problem.operands.get(name + suffix, _ABSENT) for name in names]
 
 
 def _weight(t: Tiling, suffix: str) -> Struct:
@@ -63,13 +80,11 @@ def _weight(t: Tiling, suffix: str) -> Struct:
 
 
 def _layout(t: Tiling, suffix: str, first_tile: int) -> Struct:
-    codes, scales, scales_n = (
-        t.problem.operands.get(name + suffix, _ABSENT) for name in ("b", "scales", "scales_n")
-    )
+    codes, scales, scales_n = _operands(t, suffix, "b", "scales", "scales_n")
+    block_stride = scales.batch_stride if t.problem.bits == 4 else scales.col_stride
     return Layout(
         code_block_bytes=codes.batch_stride,
-        scale_block_bytes=(scales.batch_stride if t.problem.bits == 4 else scales.col_stride)
-        * scales.element_bytes,
+        scale_block_bytes=block_stride * scales.element_bytes,
         scale_row_bytes=scales.row_stride * scales.element_bytes,
         scales_n_stride=scales_n.col_stride,
         n=t.problem.widths[suffix],
@@ -78,9 +93,7 @@ def _layout(t: Tiling, suffix: str, first_tile: int) -> Struct:
 
 
 def _grouping(t: Tiling) -> Struct:
-    scales, scales_n, bias = (
-        t.problem.operands.get(role, _ABSENT) for role in ("scales", "scales_n", "bias")
-    )
+    scales, scales_n, bias = _operands(t, "", "scales", "scales_n", "bias")
     return Grouping(
         scale_expert_bytes=scales.batch_stride * scales.element_bytes,
         scales_n_stride=scales_n.row_stride,
@@ -99,11 +112,12 @@ def _prefetch_bytes(t: Tiling) -> int:
 
 
 def arguments(t: Tiling) -> Struct:
-    """All but the tensor maps."""
-    problem, (blocks, splits), residual = t.problem, t.grid, t.problem.epilogue.residual or _ABSENT
+    problem, residual = t.problem, t.problem.epilogue.residual or _ABSENT
     first_tiles = itertools.accumulate(t.tiles_of_results, initial=0)
-    wave_bytes = min(blocks * splits, t.gpu.sms * t.resident) * t.weight_bytes
+    wave_bytes = min(t.blocks * t.splits, t.gpu.sms * t.resident) * t.weight_bytes
     return Arguments(
+        x=_input_map(t),
+        codes=[_codes_map(t, suffix) for suffix in problem.widths if problem.bits == 8],
         weights=[_weight(t, suffix) for suffix in ("", "2", "3")],
         residual=_address(t, "residual"),
         ends=_address(t, "offs"),

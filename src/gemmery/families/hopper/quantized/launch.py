@@ -1,53 +1,32 @@
 """Turns a configuration into a launch."""
 
-from typing import NamedTuple
-
 from gemmery.families.hopper.head_start import HeadStart
-from gemmery.families.hopper.quantized import source
 from gemmery.families.hopper.quantized.arguments import Arguments, arguments
-from gemmery.families.hopper.quantized.tiling import Tiling
-from gemmery.values.launches import (
-    Address,
-    CudaStep,
-    Steps,
-    TensorMap,
-)
-from gemmery.values.quantized import BLOCK
+from gemmery.families.hopper.quantized.source import source
+from gemmery.families.hopper.quantized.tiling import BARRIER_BYTES, Tiling
+from gemmery.values.launches import Address, CudaStep, Steps
+
+_LEAST_STREAMED_BYTES = 4_000_000
 
 
-class _Source(NamedTuple):
-    config: str
-
-    def cubin(self) -> bytes:
-        return source.cubin(self.config)
-
-
-def _input_map(t: Tiling) -> TensorMap:
-    """x is seen as matrices of 64 columns, so that one copy can bring two."""
-    p = t.problem
-    shape, box = (64, p.m, p.k // 64), (64, t.width, 1 if t.paired else 2)
-    return TensorMap(Address("a"), "UINT16", shape, (2 * (p.a.row_stride or p.k), 128), box)
-
-
-def _codes_map(t: Tiling, suffix: str) -> TensorMap:
-    p, role, n = t.problem, f"b{suffix}", t.problem.widths[suffix]
-    pitch_bytes = p.operands[role].row_stride or p.k
-    strides_bytes = pitch_bytes, p.operands[role].batch_stride or n * pitch_bytes
-    return TensorMap(Address(role), "UINT8", (p.k, n, p.batch), strides_bytes, (BLOCK, t.columns, 1))
+def _streamed(t: Tiling) -> list[str]:
+    """The operands that are read once and whole, which are worth prefetching beside earlier kernels."""
+    p, roles = t.problem, [f"b{suffix}" for suffix in t.problem.widths]
+    dense = all(p.size_bytes(role) == p.span_bytes(role) for role in roles)
+    large = sum(map(p.size_bytes, roles)) >= _LEAST_STREAMED_BYTES
+    return roles if dense and large and t.row_tiles == 1 and not p.offs else []
 
 
 def build(t: Tiling) -> Steps:
-    p, args, (blocks, splits) = t.problem, arguments(t), map(int, t.grid)
-    args.fill(x=_input_map(t), codes=[_codes_map(t, suffix) for suffix in p.widths if p.bits == 8])
     step = CudaStep(
-        _Source(source.config(t)),
+        source(t),
         "quantized",
-        (blocks, splits, 1),
-        int(t.threads),
-        (args.parameter(),),
-        int(t.shared_bytes),
-        (1 + t.paired, splits, 1),
-        head_start=HeadStart(t.gpu, Arguments, blocks <= t.gpu.clusters[splits - 1]),
-        streamed=tuple((Address(role), p.size_bytes(role)) for role in t.streamed),
+        (t.blocks, t.splits, 1),
+        t.threads,
+        (arguments(t).parameter(),),
+        int(BARRIER_BYTES + t.stages * t.stage_bytes),
+        (1 + t.paired, t.splits, 1),
+        head_start=HeadStart(t.gpu, Arguments, t.blocks <= t.gpu.clusters[t.splits - 1]),
+        streamed=tuple((Address(role), t.problem.size_bytes(role)) for role in _streamed(t)),
     )
     return [step]

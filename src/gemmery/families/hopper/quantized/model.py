@@ -29,11 +29,8 @@ def estimate_us(t: Tiling) -> Numbers:
     waves = ceil_div(problem.busy_row_tiles(t.width) * t.col_tiles, np.array(gpu.clusters)[t.splits - 1])
     # A short pipeline has too little in flight.
     dram_us = problem.read_bytes / (_DRAM_SHARE * gpu.dram_bytes_per_us) * (1 + 0.7 / t.stages**2)
-    # The next kernel has no room, or none until one of two blocks has left. 4 bits are slower to catch up.
+    # The next kernel starts late if it must wait for a block's room. 4-bit kernels make up less of that.
     late = np.where((t.resident == 1) | (waves > 2), 1, (waves - 1) * (0.75 if problem.bits == 4 else 0.4))
     start_us = _START_US + late * _LATE_START_US + (t.splits > 1) * _CLUSTER_US * waves
-    return (
-        start_us
-        + (t.splits > 2) * (t.resident == 2) * _CROWDING_US
-        + (_sm_us(t, waves) ** 4 + dram_us**4) ** 0.25
-    )
+    crowding_us = (t.splits > 2) * (t.resident == 2) * _CROWDING_US
+    return start_us + crowding_us + (_sm_us(t, waves) ** 4 + dram_us**4) ** 0.25

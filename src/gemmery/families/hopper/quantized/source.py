@@ -1,25 +1,25 @@
 """Writes `config.cuh`, the part of the kernel's source that depends on the problem."""
 
-import functools
 from pathlib import Path
 
 from gemmery.families.hopper import printing
 from gemmery.families.hopper.prefetching import PIECE_BYTES
 from gemmery.families.hopper.quantized.arguments import Arguments
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
+from gemmery.families.hopper.source import Source
 from gemmery.families.hopper.structs import layout_checks
-from gemmery.runtime import nvrtc
 from gemmery.values.quantized import BLOCK
 
-_HERE = Path(__file__).parent
-_SHARED = ("ptx.cuh", "dtypes.cuh", "math.cuh", "prefetch.cuh")
+_FROM_TILING = "width", "slabs", "lanes", "split_k", "paired", "steps", "producers", "threads", "stage_bytes"
+_LAYOUTS = "\n".join(dict.fromkeys(layout_checks(Arguments)))
 
 
-@functools.cache
-def _files() -> dict[str, str]:
-    paths = [*(_HERE.parent / "cuda" / name for name in _SHARED), *(_HERE / "cuda").glob("*.cu*")]
-    layouts = "\n".join(dict.fromkeys(layout_checks(Arguments)))
-    return {path.name: path.read_text(encoding="utf-8") for path in paths} | {"host_layouts.cuh": layouts}
+class _Source(Source):
+    @property
+    def files(self) -> dict[str, str]:
+        """Its own, and the dense kernel's headers."""
+        own = Path(__file__).with_name("cuda").glob("*.cu*")
+        return super().files | {path.name: path.read_text(encoding="utf-8") for path in own}
 
 
 def _wgmma(width: int, dtype: str) -> str:
@@ -35,7 +35,7 @@ def _wgmma(width: int, dtype: str) -> str:
     )
 
 
-def config(tiling: Tiling) -> str:
+def source(tiling: Tiling) -> Source:
     problem, (producer_registers, consumer_registers) = tiling.problem, tiling.register_shares
     residual = problem.epilogue.residual
     constants = {
@@ -55,19 +55,8 @@ def config(tiling: Tiling) -> str:
         "PRODUCER_REGISTERS": producer_registers,
         "CONSUMER_REGISTERS": consumer_registers,
     }
-    for name in (
-        "width",
-        "slabs",
-        "lanes",
-        "split_k",
-        "paired",
-        "steps",
-        "producers",
-        "threads",
-        "stage_bytes",
-    ):
-        constants[name.upper()] = getattr(tiling, name)
-    return (
+    constants |= {name.upper(): getattr(tiling, name) for name in _FROM_TILING}
+    config = (
         f"using In = {problem.a.dtype};\nusing Out = {problem.out.dtype};\n"
         f"using Residual = {(residual or problem.out).dtype};\n"
         f"constexpr Scheme SCHEME = Scheme::{problem.scheme};\n"
@@ -75,12 +64,4 @@ def config(tiling: Tiling) -> str:
         + "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
         + _wgmma(tiling.width, problem.a.dtype)
     )
-
-
-def files(config: str) -> dict[str, str]:
-    return _files() | {"config.cuh": config}
-
-
-@functools.cache
-def cubin(config: str) -> bytes:
-    return nvrtc.cubin("quantized.cu", files(config), "sm_90a")
+    return _Source("quantized.cu", config, _LAYOUTS)

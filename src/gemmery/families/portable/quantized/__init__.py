@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gemmery.families.portable import missing, tiling
+from gemmery.families.portable import menus, missing
 from gemmery.families.portable.quantized.calls import build
 from gemmery.search.bound import Floors, arithmetic_floor
-from gemmery.search.cost import SERIAL, TRAITS, Work
+from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Gemm, Problem
@@ -36,11 +36,7 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     if type(problem) is not Gemm or not problem.block_scaled or problem.batch > 1:
         return False
     plain = Gemm(1, 1, 1, 1, problem.a._replace(scales=None), problem.b._replace(scales=None), problem.out)
-    return problem.scaled_in_blocks_of(BLOCK) and tiling.accepts(plain, gpu)
-
-
-def unrivalled(problem: Problem) -> bool:
-    return False
+    return problem.scaled_in_blocks_of(BLOCK) and menus.accepts(plain, gpu)
 
 
 def wins(problem: Problem, gpu: Gpu) -> bool:
@@ -48,18 +44,14 @@ def wins(problem: Problem, gpu: Gpu) -> bool:
     return False
 
 
-def _sides(problem: Problem) -> int:
-    return problem.sides if isinstance(problem, QuantizedGemm) else 1
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     if problem.batch_invariant:
         return _INVARIANT
     found = _TILES * (_UNSPLIT if "offs" in problem.operands else _SPLITS)
-    x, weight_rows = found.columns, found.columns["tile_n"] * _sides(problem)
+    x, weight_rows = found.columns, found.columns["tile_n"] * problem.b_tiles
     # The stages, and a tile of widened weights.
     shared_bytes = BLOCK * (x["stages"] * (2 * x["tile_m"] + weight_rows) + 2 * weight_rows)
-    partials = x["splits"] * _sides(problem) * problem.m * problem.n
+    partials = x["splits"] * problem.b_tiles * problem.m * problem.n
     splits_well = (x["splits"] == 1) | ((2 * BLOCK * x["splits"] <= problem.k) & (partials <= _MOST_PARTIALS))
     fits = (x["tile_m"] == 16) | (
         (shared_bytes <= gpu.shared_bytes) & (x["tile_m"] * weight_rows <= 128 * 128)
@@ -72,19 +64,16 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     quantized = problem if isinstance(problem, QuantizedGemm) else None
     row_tiles = quantized.busy_row_tiles(tile_m) if quantized else ceil_div(problem.m, tile_m)
     programs = row_tiles * ceil_div(problem.n, tile_n) * splits
-    flops = 2 * _sides(problem) * (tile_m + _WIDENING_ROWS) * tile_n * ceil_div(problem.k, splits)
+    flops = 2 * problem.b_tiles * (tile_m + _WIDENING_ROWS) * tile_n * ceil_div(problem.k, splits)
     # With fewer than 16 warps an SM cannot hide its loads' latency.
     per_sm = ceil_div(programs, gpu.sms)
     busy = np.minimum(1, per_sm * choices["warps"] / 16) ** 0.5
+    reduction_us = 2 + 8 * splits * problem.m * problem.n / gpu.dram_bytes_per_us
+    read_bytes = quantized.read_bytes if quantized else problem.total_bytes
     return {
-        SERIAL: {
-            "launches": 3.0 + (splits > 1) * (2 + 8 * splits * problem.m * problem.n / gpu.dram_bytes_per_us)
-        },
+        SERIAL: {"launches": 3.0 + (splits > 1) * reduction_us},
         "SM": {"arithmetic": 2 * per_sm * flops * gpu.sms / (busy * gpu.flops_per_us("float16"))},
-        "DRAM": {
-            "dram": (quantized.read_bytes if quantized else problem.total_bytes) / gpu.dram_bytes_per_us
-        },
-        TRAITS: {},
+        "DRAM": {"dram": read_bytes / gpu.dram_bytes_per_us},
     }
 
 

@@ -3,27 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmery.families.portable import missing
+from gemmery.families.portable import missing as missing
 from gemmery.families.portable.quantized.calls import MODULE, as_read
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
-from gemmery.search.bound import Floors
-from gemmery.search.cost import SERIAL, TRAITS, Work
+from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-    Workspace,
-    rebound,
-)
+from gemmery.values.launches import Steps, Workspace, rebound
 from gemmery.values.operand import Operand, Scales
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.quantized import BLOCK, LEAST_SCALE, QuantizedGemm
 from gemmery.values.space import Choices, Config, Space, ceil_div, round_up
 
-__all__ = ["missing"]
-
 NAME = "float8-activations"
-_SPACE = Space.of(("rows",), ((32,),))
 
 
 @dataclass(frozen=True)
@@ -39,11 +31,8 @@ class Form:
 def accepts(problem: Problem, gpu: Gpu) -> bool:
     if type(problem) is not QuantizedGemm or not problem.activations or problem.a.dtype not in dtypes.HALVES:
         return False
-    return (
-        0 < problem.k < 2**30
-        and problem.m * problem.blocks < 2**30
-        and not (problem.scales and problem.scales_n)
-    )
+    sizes_fit = 0 < problem.k < 2**30 and problem.m * problem.blocks < 2**30
+    return sizes_fit and not (problem.scales and problem.scales_n)
 
 
 def unrivalled(problem: Problem) -> bool:
@@ -69,19 +58,15 @@ def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    return _SPACE
+    return Space.of(("rows",), [(32,)])
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     traffic_us = 3 * problem.m * problem.k / gpu.dram_bytes_per_us
-    return {SERIAL: {"launch": 2.0}, "DRAM": {"dram": traffic_us}, TRAITS: {}}
+    return {SERIAL: {"launch": 2.0}, "DRAM": {"dram": traffic_us}}
 
 
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
-
-
-def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
+def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     a = _quantized_input(problem)
     assert a.scales
     tensors = problem.a, as_read(a), a.scales.values
@@ -89,16 +74,9 @@ def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
     sizes = Varying(problem.m), 0, problem.k, 0, *strides, Varying(scales_stride)
     form = Form(config["rows"], gpu.generation >= 89, overlaps(gpu))
     grid = ceil_div(problem.m, form.rows) * ceil_div(problem.k, BLOCK), 1, 1
-    return Call(MODULE, "quantize_rows", tensors, sizes, form, grid, warps=4, stages=1)
-
-
-def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
-    call = _call(problem, gpu, config)
-    codes = Workspace(problem.m * call.tensors[1].row_stride)
-    scales = Workspace(4 * ceil_div(problem.k, BLOCK) * call.tensors[2].col_stride)
-    places = {
-        "a": codes,
-        "scale_a": scales,
-        "scale_b": "scales" if "scales" in problem.operands else "scales_n",
-    }
-    return [call.on("a", codes, scales), *rebound(inner[0], places)]
+    call = Call(MODULE, "quantize_rows", tensors, sizes, form, grid, warps=4, stages=1)
+    codes = Workspace(problem.m * a.row_stride)
+    scales = Workspace(4 * ceil_div(problem.k, BLOCK) * scales_stride)
+    scale_b = "scales" if "scales" in problem.operands else "scales_n"
+    product = rebound(inner[0], {"a": codes, "scale_a": scales, "scale_b": scale_b})
+    return [call.on("a", codes, scales), *product]
