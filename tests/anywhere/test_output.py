@@ -5,15 +5,16 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
+from gemmery.bench.display import Table
 from gemmery.bench.provenance import provenance
-from gemmery.command.output import print_table
+from gemmery.command.output import show
 from gemmery.runtime import files
 
 NAMES = ["a|b", "**x** _y_ `z`", "<b>&amp;</b>", "[red](x)", "back\\|slash", "q_proj", "~~no~~ :smile:"]
 
 
 def test_markdown_shows_names_as_they_are(capsys):
-    print_table("# title", ("Name", "Count"), [[(name, "1") for name in NAMES]], ["*end*"], True, 1)
+    show(Table("# title", ("Name", "Count"), [[(name, "1") for name in NAMES]], ["*end*"], 1), markdown=True)
     out = capsys.readouterr().out
     spans = [token.children for token in MarkdownIt("js-default").parse(out) if token.type == "inline"]
     assert all(len(span) == 1 and span[0].type == "text" for span in spans)
@@ -24,13 +25,13 @@ def test_markdown_shows_names_as_they_are(capsys):
 @pytest.mark.parametrize("markdown", [False, True])
 def test_control_characters_are_spelled_out(markdown, capsys):
     text = "a\x1b[2J\n\u202e\udcffb"
-    print_table(text, (text,), [[(text,)]], [text], markdown)
+    show(Table(text, (text,), [[(text,)]], [text]), markdown)
     out = capsys.readouterr().out
     assert out.count("x1b") == 4 and not set(out) & set("\x1b\u202e\udcff")
 
 
 def test_a_table_takes_no_markup(capsys):
-    print_table("", ("Name",), [[(name,) for name in NAMES]])
+    show(Table("", ("Name",), [[(name,) for name in NAMES]]))
     out = capsys.readouterr().out
     assert all(name in out for name in NAMES)
 

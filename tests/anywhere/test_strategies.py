@@ -11,7 +11,8 @@ import pytest
 from gemmery.search import loop
 from gemmery.search.candidates import Candidates
 from gemmery.search.result import Trial
-from gemmery.search.rules import ALGORITHMS, Rules, read_settings
+from gemmery.search.rules import ALGORITHMS, Rules
+from gemmery.tuning.experiment import read_settings
 
 PRUNING = [name for name in ALGORITHMS if name != "exhaustive"]
 

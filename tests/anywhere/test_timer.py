@@ -39,9 +39,9 @@ def test_verdicts(samples_us, verdict):
 
 def test_drift_cancels_within_a_race_and_not_across_races():
     drifting_us = [100 + turn for turn in range(20)]
-    one, other = (Measurement(tuple(x * us for us in drifting_us), "", race=b"same") for x in (1.03, 1))
+    one, other = (Measurement(tuple(x * us for us in drifting_us), "", run_id=b"same") for x in (1.03, 1))
     assert one.against(other) == "slower" and one.over(other).value == pytest.approx(1.03)
-    assert replace(one, race=b"another").against(other) == "too noisy"
+    assert replace(one, run_id=b"another").against(other) == "too noisy"
 
 
 def test_the_interval_allows_for_samples_that_err_together():

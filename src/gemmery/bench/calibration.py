@@ -72,7 +72,7 @@ def _failure(case: Case, plan: Plan, operands: list[torch.Tensor]) -> str | None
     exact = case.exact(operands)
     try:
         case.check(case.pinned(plan)(*operands), exact, f"the {plan.family} kernel")
-    except Exception as error:  # on a GPU that gemmery has never met, anything may go wrong
+    except Exception as error:  # on an untested GPU, anything may go wrong
         if out_of_memory(error):
             raise
         return cause(error)

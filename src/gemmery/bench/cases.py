@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -110,9 +110,8 @@ class Case:
     def draw(self, device: torch.device | str) -> list[Tensor]:
         operands = []
         for role, blank in self.example.inputs.items():
-            x = torch.zeros(span(blank), dtype=blank.dtype, device=device).as_strided(
-                blank.shape, blank.stride()
-            )
+            memory = torch.zeros(span(blank), dtype=blank.dtype, device=device)
+            x = memory.as_strided(blank.shape, blank.stride())
             distinct = x[tuple(slice(None if stride else 1) for stride in x.stride())]
             self.example.randomize(self.problem, role, distinct)
             operands.append(x)
@@ -125,9 +124,8 @@ class Case:
         return p.size_bytes * (2 + 8 // dtypes.BYTES[p.dtype]) + 32 * p.batch * p.m * p.n
 
     def _call(self, operands: Sequence[Tensor]) -> Operation:
-        return type(self.example)(
-            self.example.settings, dict(zip(self.example.inputs, operands, strict=True))
-        )
+        inputs = dict(zip(self.example.inputs, operands, strict=True))
+        return type(self.example)(self.example.settings, inputs)
 
     def _inputs(self, operands: Sequence[Tensor]) -> Sequence[Tensor | None]:
         return self.example.in_order(dict(zip(self.example.inputs, operands, strict=True)))
@@ -150,13 +148,13 @@ class Case:
     @functools.cached_property
     def vendor(self) -> Callable[..., Tensor]:
         """What a PyTorch user would write, with none of gemmery's host time."""
-        ways: dict[torch.device, Any] = {}
+        rivals: dict[torch.device, Any] = {}
 
         def call(*operands: Tensor) -> Tensor:
             with self._tf32_as_asked(first := operands[0]):
-                if first.device not in ways:
-                    ways[first.device] = self._call(operands).pytorch(Options(VENDOR)).rival
-                return ways[first.device](self._inputs(operands), ALPHA, BETA)
+                if first.device not in rivals:
+                    rivals[first.device] = self._call(operands).pytorch(Options(VENDOR)).rival
+                return rivals[first.device](self._inputs(operands), ALPHA, BETA)
 
         return call
 
@@ -182,10 +180,25 @@ class Case:
 
     def check(self, result: Tensor, exact: Tensor, who: str) -> None:
         """Raises unless the result is as near as its dtype and precision allow, whoever computed it."""
-        if wrong := tolerance.count_wrong(
-            as_one(result), *tolerance.limits(self.problem, exact, rounded_once=False)
-        ):
+        limits = tolerance.limits(self.problem, exact, rounded_once=False)
+        if wrong := tolerance.count_wrong(as_one(result), *limits):
             raise ArithmeticError(
                 f"{who} is wrong for {self}: {wrong} of {exact.numel()} elements are, "
                 f"and it is off by {self.error(result, exact):.1e}"
             )
+
+
+class CaseFlags(NamedTuple):
+    """What the command's flags say of a GEMM, apart from its sizes."""
+
+    op: str
+    dtype: str | None
+    layout: str
+    precision: str | None
+    default_dtype: str = "bfloat16"
+
+    def case(self, batch: int, m: int, n: int, k: int) -> Case:
+        precision = self.precision and self.precision.lower()
+        implied = dtypes.implied(precision, self.default_dtype)
+        dtype = implied if self.dtype is None else dtypes.parse(self.dtype)
+        return Case(self.op.lower(), dtype, self.layout.lower(), batch, m, n, k, precision)

@@ -34,7 +34,8 @@ def find(dims: Container[int], timed: Mapping[int, Timed]) -> list[Cliff]:
     Failing that, it is one if throughput has dropped since the size before, as when a wave of tiles
     is just begun.
     """
-    cliffs, before = [], None
+    cliffs = []
+    before: int | None = None
     for dim in sorted(timed):
         here, to = timed[dim], None
         larger = {size: other.time for size, other in timed.items() if size > dim}
@@ -43,9 +44,8 @@ def find(dims: Container[int], timed: Mapping[int, Timed]) -> list[Cliff]:
             enough_us = best.mean_us * (here.time.mean_us / best.mean_us) ** _LEFT
             to = min(size for size, time in larger.items() if time.mean_us <= enough_us)
         else:
-            if before and _clearly_over(
-                here.time, timed[before].time, _DROP * here.flops / timed[before].flops
-            ):
+            last = timed[before] if before else None
+            if last and _clearly_over(here.time, last.time, _DROP * here.flops / last.flops):
                 to = before
             before = dim
         if to and dim in dims:

@@ -5,18 +5,15 @@ import math
 import re
 import statistics
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemmery.bench.results import VERSION
+from gemmery.bench.results import VERSION, Row
 from gemmery.runtime import files
 from gemmery.runtime.messages import file_name
 from gemmery.values import dtypes
-from gemmery.values.measurement import TOLERANCE, Measurement, Ratio, Verdict
+from gemmery.values.measurement import TOLERANCE, Measurement, Ratio
 from gemmery.values.problem import shape_text
-
-__all__ = ["TOLERANCE", "Comparison", "compare"]
 
 _MOST_CHARACTERS, _MOST_VALUES = 64 << 20, 3_000_000
 _LEAST_CONTROLS = 5
@@ -38,16 +35,14 @@ class Key(NamedTuple):
     contender: str
     repeat: int  # how many rows before it are alike
 
-    @property
-    def product(self) -> str:
-        shape = shape_text(self.batch, self.m, self.n, self.k)
-        return (
-            f"{self.name} {self.op} {dtypes.label(self.dtype, self.precision)} {self.layout} {shape}".strip()
-        )
+
+def label(row: Row) -> str:
+    shape = shape_text(row["batch"], row["m"], row["n"], row["k"])
+    dtype = dtypes.label(row["dtype"], row["precision"])
+    return f"{row['name']} {row['op']} {dtype} {row['layout']} {shape}".strip()
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     times: dict[Key, Measurement]
     machine: dict[str, Any]
     versions: dict[str, Any]
@@ -60,12 +55,9 @@ def _number(text: str) -> float:
 
 
 def _parse(path: Path) -> Any:
-    with files.reading_json(path) as file:
-        text = file.read(_MOST_CHARACTERS)
-    if len(text) == _MOST_CHARACTERS or sum(map(text.count, ",:[{")) > _MOST_VALUES:
-        raise ValueError(
-            f"{path} is over {_MOST_CHARACTERS >> 20} MiB or {_MOST_VALUES:,} values, more than any result"
-        )
+    text = files.read_text(path, _MOST_CHARACTERS)
+    if sum(map(text.count, ",:[{")) > _MOST_VALUES:
+        raise ValueError(f"{path} has over {_MOST_VALUES:,} values, more than any result")
     # A shell may have put warnings in the file too, before the result or after it.
     if not (start := re.search(r'^[ \t]*(\{)\s*"', text, re.MULTILINE)):
         raise ValueError(f"{path} holds no result; save one with `gemmery bench --json` or `sweep --json`")
@@ -107,35 +99,6 @@ def load(path: Path) -> Saved:
     return Saved(times, machine, _field(result, "versions", dict, where, {}), warnings)
 
 
-class Row(NamedTuple):
-    key: Key
-    a: Measurement
-    b: Measurement
-    ratio: Ratio  # B's time over A's
-    verdict: Verdict
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            **self.key._asdict(),
-            "a_ms": self.a.mean_us / 1e3,
-            "b_ms": self.b.mean_us / 1e3,
-            "ratio": self.ratio.value,
-            "ratio_interval": self.ratio.interval,
-            "verdict": self.verdict,
-        }
-
-
-@dataclass(frozen=True)
-class Comparison:
-    rows: list[Row]
-    notes: list[str]
-    warnings: list[str]
-
-    def as_json(self) -> dict[str, Any]:
-        rows = [row.as_json() for row in self.rows]
-        return {"version": VERSION, "notes": self.notes, "warnings": self.warnings, "rows": rows}
-
-
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> str:
     return "; ".join(f"{key} is {a[key]} in A and {b[key]} in B" for key in a if b.get(key, a[key]) != a[key])
 
@@ -154,14 +117,18 @@ def _drift(a: Saved, b: Saved) -> Ratio:
     return Ratio(median, 2.9 * statistics.median(abs(log - median) for log in logs))
 
 
-def compare(path_a: Path, path_b: Path, tolerance: float, contender: str | None = None) -> Comparison:
+def compare(path_a: Path, path_b: Path, tolerance: float, contender: str | None = None) -> dict[str, Any]:
     a, b = load(path_a), load(path_b)
     keys_a, keys_b = ([key for key in x.times if contender in (None, key.contender)] for x in (a, b))
-    rows, drift = [], _drift(a, b)
+    rows, methods, drift = [], set(), _drift(a, b)
     for key in filter(b.times.__contains__, keys_a):
-        log, half = b.times[key].over(a.times[key])
+        before, after = a.times[key], b.times[key]
+        log, half = after.over(before)
         ratio = Ratio(log, max(half, drift.half))
-        rows.append(Row(key, a.times[key], b.times[key], ratio, ratio.verdict(tolerance)))
+        times = {"a_ms": before.mean_us / 1e3, "b_ms": after.mean_us / 1e3, "ratio": ratio.value}
+        judgement = {"ratio_interval": ratio.interval, "verdict": ratio.verdict(tolerance)}
+        rows.append({**key._asdict(), **times, **judgement})
+        methods.add((before.method, after.method))
     if not rows:
         whose = f" for contender {contender!r}" if contender else ""
         raise ValueError(f"{path_a} and {path_b} have no GEMM in common{whose}")
@@ -174,12 +141,14 @@ def compare(path_a: Path, path_b: Path, tolerance: float, contender: str | None 
             f"PyTorch's own times moved by {drift.value - 1:+.0%} with the same software, "
             "so the machine was probably busier or hotter in one of the runs."
         )
-    if methods := sorted({(row.a.method, row.b.method) for row in rows if row.a.method != row.b.method}):
-        warnings.append(f"The methods differ: A used {methods[0][0]}, and B {methods[0][1]}.")
+    if unlike := min((pair for pair in methods if pair[0] != pair[1]), default=None):
+        warnings.append(f"The methods differ: A used {unlike[0]}, and B {unlike[1]}.")
     for keys, other, letter in (keys_a, b, "B"), (keys_b, a, "A"):
-        if lacking := [key for key in keys if key not in other.times]:
+        if lacking := [key._asdict() for key in keys if key not in other.times]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
-            warnings.append(f"{letter} has no time for {lacking[0].product} ({lacking[0].contender}){more}.")
+            warnings.append(
+                f"{letter} has no time for {label(lacking[0])} ({lacking[0]['contender']}){more}."
+            )
     if differences := _differences(a.versions, b.versions):
         notes.append(f"The software differs: {differences}.")
-    return Comparison(rows, notes, warnings)
+    return {"version": VERSION, "notes": notes, "warnings": warnings, "rows": rows}

@@ -1,4 +1,4 @@
-"""What is installed, what will run, and how to mend the rest."""
+"""What is installed, what will run, and how to fix the rest."""
 
 import contextlib
 import functools
@@ -137,11 +137,9 @@ def _device_findings(device: torch.device) -> Iterator[Finding]:
                 "To use a GPU, install its build of PyTorch: https://pytorch.org/get-started/locally/",
             )
         else:
-            fix = f"Check {hiders[0]}, which is {os.environ[hiders[0]]!r}." if hiders else ""
-            yield Finding(
-                "PyTorch sees no GPU.",
-                fix or "Check that the driver is new enough, and that a container is given the GPU.",
-            )
+            hidden = hiders and f"Check {hiders[0]}, which is {os.environ[hiders[0]]!r}."
+            usual = "Check that the driver is new enough, and that a container is given the GPU."
+            yield Finding("PyTorch sees no GPU.", hidden or usual)
     if device.type == "cuda" and not torch.version.hip and not sensors_of(device):
         yield Finding(
             "NVML does not answer, so timings will lack clocks, power and throttling.",
@@ -161,9 +159,8 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
     needs = {need for name, case in cases.items() if case and (need := FAMILIES[name].missing(gpu))}
     for need in sorted(needs):
         packages = f'"cuda-bindings=={cuda}.*" "{nvrtc_package}"' if "NVRTC" in need else need.lower()
-        yield Finding(
-            f"Some kernels need {need}.", f"Reinstall PyTorch's GPU build, or pip install {packages}"
-        )
+        fix = f"Reinstall PyTorch's GPU build, or pip install {packages}"
+        yield Finding(f"Some kernels need {need}.", fix)
     if not guards.extension:
         yield Finding(
             "The native launcher is not built, so each eager call costs the host about twice the time.",
@@ -175,10 +172,8 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
                 f"The {family.name} check failed. {family.detail}",
                 "GEMMERY_BACKEND=vendor avoids gemmery's kernels. Please report `gemmery doctor --json`.",
             )
-    if current_options().backend not in BACKENDS:
-        yield Finding(
-            f"GEMMERY_BACKEND is {current_options().backend!r}.", f"Use one of {', '.join(BACKENDS)}."
-        )
+    if (backend := current_options().backend) not in BACKENDS:
+        yield Finding(f"GEMMERY_BACKEND is {backend!r}.", f"Use one of {', '.join(BACKENDS)}.")
     for place, (_, variable) in _PLACES.items():
         if not (path := _where(place)) or _blocked(path):
             why = f"{without_home(str(path))} cannot be written" if path else "there is no home folder"
@@ -196,39 +191,28 @@ def _calibration_findings(gpu: Gpu) -> Iterator[Finding]:
 
 
 def examine(device: torch.device) -> dict[str, Any]:
-    gpu = devices.gpu_of(device) or devices.INTERPRETER
-    by_default = (
-        device.type != "cpu"
-        and current_options().backend in BACKENDS
-        and may_run_own(device, current_options())
-    )
+    gpu, options = devices.gpu_of(device) or devices.INTERPRETER, current_options()
+    by_default = device.type != "cpu" and options.backend in BACKENDS and may_run_own(device, options)
     if devices.default().type == "cpu":  # now, since describing some operations makes PyTorch import Triton
         interpreter.switch_on()
     cases = _cases(gpu)
     if ahead.compiles_in_background(gpu):
-        background.submit(
-            [functools.partial(_compile, name, x.problem, gpu) for name, x in cases.items() if x]
-        )
+        jobs = [functools.partial(_compile, name, case.problem, gpu) for name, case in cases.items() if case]
+        background.submit(jobs)
     families = [_family(name, case, device, gpu, by_default) for name, case in cases.items()]
     vendor = _check(_PLAIN, planner.Plan(planner.VENDOR, ""), device)
     families.append(Checkup(planner.VENDOR, True, "PyTorch's own kernels", *vendor))
 
     report = {"version": VERSION, **provenance(device)}
     report["versions"] |= {"nvrtc": ".".join(map(str, nvrtc.version() or ())) or None}
-    report["versions"] |= {
-        name: installed(name) for name in ("cuda-bindings", "nvidia-ml-py", "matplotlib", "ray")
-    }
+    packages = ("cuda-bindings", "nvidia-ml-py", "matplotlib", "ray")
+    report["versions"] |= {name: installed(name) for name in packages}
+    findings = [*_device_findings(device), *_software_findings(gpu, cases, families)]
+    findings += _calibration_findings(gpu)
     return report | {
-        "backend": current_options().backend,
+        "backend": options.backend,
         "launcher": "native" if guards.extension else "Python",
         **{place: without_home(str(_where(place) or "")) for place in _PLACES},
         "families": [family._asdict() for family in families],
-        "findings": [
-            x._asdict()
-            for x in (
-                *_device_findings(device),
-                *_software_findings(gpu, cases, families),
-                *_calibration_findings(gpu),
-            )
-        ],
+        "findings": [finding._asdict() for finding in findings],
     }

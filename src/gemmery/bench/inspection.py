@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from gemmery import planner
-from gemmery.bench.cases import Case, parse_shape
+from gemmery.bench.cases import Case, CaseFlags, parse_shape
 from gemmery.bench.provenance import versions
+from gemmery.bench.results import VERSION
 from gemmery.families import FAMILIES
 from gemmery.ops.options import check_choice
 from gemmery.planner import policy
@@ -18,8 +19,6 @@ from gemmery.values.gpu import Gpu, known_gpus
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 from gemmery.values.target import SIMDS, TARGETS, example_gpu, is_cdna, matrix_instructions
-
-VERSION = 1  # of the JSON
 
 
 def _short_name(name: str) -> str:
@@ -48,9 +47,8 @@ def parse_target(text: str | None, flag: str = "--target") -> Gpu:
     raise ValueError(f"unknown target {text!r}; {choices}")
 
 
-def parse_case(op: str, dtype: str | None, layout: str, shape: str, precision: str | None) -> Case:
-    name = dtypes.parse(dtype) if dtype is not None else dtypes.implied(precision, "bfloat16")
-    case = Case(op.lower(), name, layout, *parse_shape(shape), precision and precision.lower())
+def parse_case(flags: CaseFlags, shape: str) -> Case:
+    case = flags.case(*parse_shape(shape))
     try:
         case.check_dtypes()
     except RuntimeError:  # PyTorch counts a tensor's bytes in 64 bits

@@ -1,8 +1,9 @@
 """What the results of `bench` and `sweep` share: their device, their remarks and their saved form."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.measurement import Measurement
 from gemmery.values.problem import Problem
 
+Row = dict[str, Any]  # as in the JSON
 VERSION = 1  # of the JSON
 PICTURES = (".png", ".svg")
 
@@ -61,6 +63,29 @@ def time_json(time: Measurement) -> dict[str, Any]:
     }
 
 
+def versus_json(time: Measurement, baseline: Measurement | None) -> dict[str, Any]:
+    """`baseline` is PyTorch's time in the same run, where it has such a GEMM."""
+    return {
+        "speedup": baseline and baseline.mean_us / time.mean_us,
+        "verdict": time.against(baseline) if baseline and baseline is not time else None,
+    }
+
+
+def tflops(case: Case, time: Measurement) -> float:
+    return case.problem.flops / time.mean_us / 1e6
+
+
+@contextlib.contextmanager
+def if_out_of_memory(message: str) -> Iterator[None]:
+    """Running out of memory leaves this block as a ValueError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
+        raise ValueError(message) from None
+
+
 @dataclass
 class Results:
     device: torch.device
@@ -84,17 +109,20 @@ class Results:
     def kernel(self, plan: Plan) -> str:
         return self.vendor if plan.family == VENDOR else " ".join(filter(None, (plan.family, plan.precision)))
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, *texts: str) -> None:
+        self.notes = list(dict.fromkeys((*self.notes, *texts)))
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
+    def warn(self, *texts: str) -> None:
+        self.warnings = list(dict.fromkeys((*self.warnings, *texts)))
 
-    def interrupt(self) -> None:
-        self.interrupted = True
-        self.warn("The run was interrupted, so these are only the rows that had finished.")
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Ctrl-C ends only this block."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupted = True
+            self.warn("The run was interrupted, so these are only the rows that had finished.")
 
     def vendor_call(self, case: Case, operands: Sequence[torch.Tensor]) -> Callable[..., Any] | None:
         """PyTorch's function for the case, or None with a note if it has no kernel for it."""
@@ -109,8 +137,7 @@ class Results:
 
     def audit(self, case: Case, plan: Plan, time: Measurement) -> None:
         """Takes over the timer's warnings, and adds one if the hardware cannot be that fast."""
-        for warning in time.warnings:
-            self.warn(warning)
+        self.warn(*time.warnings)
         if case.product.weights:
             self.note(
                 f"{self.vendor}'s time for a quantized weight includes dequantizing it, so that speed-up is "
@@ -118,11 +145,8 @@ class Results:
             )
         if time.throttles:
             self.note(f"Some of these times are with the clock held down by {' and '.join(time.throttles)}.")
-        if (
-            self.gpu
-            and self.gpu.known
-            and time.mean_us < (bound := lower_bound(solved(case, plan), self.gpu))[0]
-        ):
+        bound = lower_bound(solved(case, plan), self.gpu) if self.gpu and self.gpu.known else None
+        if bound and time.mean_us < bound.time_us:
             self.warn(
                 f"{self.kernel(plan)} exceeds the hardware's peak on {case.shape}: it was timed at "
                 f"{time.mean_us:.3g} µs, and its {bound.bottleneck} would need {bound.time_us:.3g}."
@@ -168,9 +192,5 @@ def _as_csv(result: dict[str, Any]) -> str:
     rows = [row | shared for row in result["rows"]]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = ([row.get(key) for key in columns] for row in rows)
-    return files.as_csv(
-        [
-            columns,
-            *([json.dumps(x) if isinstance(x, list | tuple | dict) else x for x in row] for row in cells),
-        ]
-    )
+    flat = ([json.dumps(x) if isinstance(x, list | tuple | dict) else x for x in row] for row in cells)
+    return files.as_csv([columns, *flat])

@@ -68,10 +68,8 @@ def cases(mix: Mix, seed: str) -> list[Case]:
         while drawn < count:
             case = _draw(rng, *sort)
             arithmetic = case.precision or ("default" if case.dtype == "float32" else case.dtype)
-            if (
-                case.product.flops <= _MOST_FLOPS.get(arithmetic, 5e11)
-                and case.product.size_bytes <= _MOST_BYTES
-            ):
+            most_flops = _MOST_FLOPS.get(arithmetic, 5e11)
+            if case.product.flops <= most_flops and case.product.size_bytes <= _MOST_BYTES:
                 found.append((drawn / count, case))
                 drawn += 1
     return [case for _, case in sorted(found, key=lambda pair: pair[0])]

@@ -45,11 +45,8 @@ def held_sizes(vary: str | None, given: dict[str, int | None]) -> dict[str, int]
     held = {name: size for name, size in given.items() if size}
     varied = set(vary.lower()) - set(", ") if vary is not None else given.keys() - held.keys()
     if not varied or not varied <= given.keys():
-        raise ValueError(
-            "-m, -n and -k leave nothing to vary"
-            if vary is None
-            else f"bad --vary {vary!r}; use m, n, k or several"
-        )
+        advice = f"bad --vary {vary!r}; use m, n, k or several"
+        raise ValueError("-m, -n and -k leave nothing to vary" if vary is None else advice)
     if both := sorted(varied & held.keys()):
         raise ValueError(f"-{both[0]} holds a dimension that --vary varies")
     return {name: held.get(name, HELD_SIZE) for name in given if name not in varied}
@@ -158,14 +155,14 @@ class Sweep(Results):
         if self._may_fit(case):
             try:
                 with overridden(backend=self.backend):
-                    found = list(self._race(dim, case))
+                    found = list(self._rows(dim, case))
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
             self.adapter.release()
         (self.probes if probe else self.rows).extend(found or [Row(dim, case, name) for name in LAYERS])
 
-    def _race(self, dim: int, case: Case) -> Iterator[Row]:
+    def _rows(self, dim: int, case: Case) -> Iterator[Row]:
         flat = _flat(case)
         x, b = flat.draw(self.device)
         operands = x.view(case.batch, case.m, case.k), b.mT
@@ -212,12 +209,11 @@ class Sweep(Results):
         return ", ".join((f"nn.Linear in {self.dtype}", f"{varied} = dim", *fixed, *batch))
 
     def as_json(self) -> dict[str, Any]:
+        settings = ("warmups", "samples", "flush_bytes", "optimize_xpu")
         return super().as_json() | {
             "command": "sweep",
             "subject": self.subject,
-            "settings": {
-                key: getattr(self, key) for key in ("warmups", "samples", "flush_bytes", "optimize_xpu")
-            },
+            "settings": {key: getattr(self, key) for key in settings},
             "cliffs": [{"contender": name, **x._asdict()} for name in LAYERS for x in self.cliffs(name)],
             "rows": [row.as_json() for row in self.rows],
             "probes": [row.as_json() for row in self.probes],

@@ -12,7 +12,7 @@ import torch
 from gemmery import planner
 from gemmery.bench.cases import Case, parse_shape
 from gemmery.bench.jobs import check_room
-from gemmery.bench.results import Results, case_json, time_json
+from gemmery.bench.results import Results, Row, case_json, tflops, time_json, versus_json
 from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.options import current_options
 from gemmery.planner import policy, stored
@@ -24,7 +24,6 @@ from gemmery.values.gpu import Gpu
 
 DTYPES = ("int8", "float16", "float32")
 LAYOUTS = ("nn", "nt")  # B plain and transposed
-Row = dict[str, Any]
 
 
 def _gpu(device: torch.device) -> Gpu:
@@ -120,9 +119,5 @@ class Report(Results):
         times = Stopwatch(operands, self.device).measure(calls, **effort(None))
         ours, theirs = times["gemmery"], times.get("vendor")
         self.audit(case, plan, ours)
-        row |= time_json(ours) | {
-            "tflops": case.problem.flops / ours.mean_us / 1e6,
-            "speedup": theirs and theirs.mean_us / ours.mean_us,
-            "verdict": theirs and ours.against(theirs),
-            "vendor": theirs and time_json(theirs),
-        }
+        row |= time_json(ours) | versus_json(ours, theirs)
+        row |= {"tflops": tflops(case, ours), "vendor": theirs and time_json(theirs)}

@@ -1,44 +1,23 @@
 """The `gemmery` command: parsing and printing."""
 
 import contextlib
+import importlib
 import sys
 from typing import NoReturn
 
 import typer
 
-from gemmery.command import (
-    bench,
-    calibrate,
-    compare,
-    doctor,
-    inspect,
-    precompile,
-    run,
-    search,
-    sweep,
-    tune,
-    verify,
-    workload,
-)
 from gemmery.command.output import guarded_stdout
 from gemmery.runtime.messages import printable
 
+# Each is a module here, with a function of its own name.
+_SUBCOMMANDS = "bench sweep compare search workload tune precompile calibrate inspect verify doctor run"
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _function in (
-    bench.bench,
-    sweep.sweep,
-    compare.compare,
-    search.search,
-    workload.workload,
-    tune.tune,
-    precompile.precompile,
-    calibrate.calibrate,
-    inspect.inspect,
-    verify.verify,
-    doctor.doctor,
-):
-    app.command()(_function)
-app.command(context_settings=run.SETTINGS)(run.run)
+for _name in _SUBCOMMANDS.split():
+    _function = getattr(importlib.import_module(f"{__name__}.{_name}"), _name)
+    # For `run`, whatever follows the script's name is the script's.
+    app.command(context_settings={"allow_interspersed_args": _name != "run"})(_function)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,18 +1,20 @@
 """`gemmery calibrate`."""
 
-import json
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
-from gemmery.command.flags import Device
-from gemmery.command.output import INTERRUPTED, print_table, progress, warn
+from gemmery.bench.calibration import Calibrator, default_cases
+from gemmery.bench.display import Table
+from gemmery.bench.results import parse_device
+from gemmery.command.flags import Device, Json
+from gemmery.command.output import finish, progress, show
 
 
 def calibrate(
     seconds: Annotated[float, Option(min=1, help="Stop after this long, compiling included.")] = 150,
     device: Device = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Benchmark gemmery's kernels against PyTorch's on this GPU, so that they are used wherever they win.
 
@@ -20,37 +22,23 @@ def calibrate(
 
     Example: gemmery calibrate
     """
-    from gemmery.bench.calibration import Calibrator, default_cases
-    from gemmery.bench.results import parse_device
-
     calibrator = Calibrator.on(parse_device(device))
     file, cases = calibrator.destination(), default_cases()
     try:
         for _ in zip(progress(cases, "Calibrating"), calibrator.run(cases, seconds), strict=False):
             pass
     except KeyboardInterrupt:
-        warn(["interrupted; nothing was stored"])
-        raise Exit(INTERRUPTED) from None
+        finish(["interrupted; nothing was stored"], interrupted=True)
     calibrator.write(file)
     summary = calibrator.summary()
-    warn(summary["warnings"])
-    if as_json:
-        print(json.dumps(summary | {"file": str(file)}))
-    else:
-        rows = [
-            (
-                x["kind"],
-                str(x["races"]),
-                str(x["won"]),
-                f"{x['median_speedup']:.2f}×",
-                f"{x['best_speedup']:.2f}×",
-            )
-            for x in summary["kinds"]
-        ]
-        footer = [f"PyTorch keeps '{kind}', because of {why}" for kind, why in calibrator.failures.items()]
-        footer.append(f"gemmery's kernels now run near the shapes that they won. The results are in {file}.")
-        print_table(
-            summary["gpu"], ("Kind", "Shapes", "Won", "Median", "Best"), [rows], footer, text_columns=1
-        )
-    if calibrator.failures:
-        raise Exit(1)
+    header, rows = ("Kind", "Shapes", "Won", "Median", "Best"), list(map(_cells, summary["kinds"]))
+    footer = [f"PyTorch keeps '{kind}', because of {why}" for kind, why in calibrator.failures.items()]
+    footer.append(f"gemmery's kernels now run near the shapes that they won. The results are in {file}.")
+    table = Table(summary["gpu"], header, [rows], footer, text_columns=1)
+    show(summary | {"file": str(file)} if as_json else table)
+    finish(calibrator.warnings, failed=bool(calibrator.failures))
+
+
+def _cells(kind: dict[str, Any]) -> tuple[str, ...]:
+    speedups = (f"{kind[key]:.2f}×" for key in ("median_speedup", "best_speedup"))
+    return kind["kind"], str(kind["races"]), str(kind["won"]), *speedups

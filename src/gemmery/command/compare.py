@@ -1,15 +1,16 @@
 """`gemmery compare`."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from gemmery.bench import compare as comparing
-from gemmery.command.flags import Markdown
-from gemmery.command.output import check_one_form, figure, print_table, warn
+from gemmery.bench.display import Table
+from gemmery.bench.results import Row
+from gemmery.command.flags import Json, Markdown
+from gemmery.command.output import check_one_form, figure, finish, show
 from gemmery.runtime.messages import file_name
 
 
@@ -26,7 +27,7 @@ def compare(
         str | None, Option(help="Only the rows of pytorch, gemmery, portable or tuned.")
     ] = None,
     markdown: Markdown = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Say for each row whether B is faster than A, slower, a tie or too noisy to tell.
 
@@ -34,24 +35,16 @@ def compare(
     """
     check_one_form(markdown, as_json)
     found = comparing.compare(a, b, tolerance / 100, contender and contender.strip().lower())
-    verdicts = Counter(row.verdict for row in found.rows)
-    if as_json:
-        print(json.dumps(found.as_json()))
-    else:
-        header = ("GEMM", "Contender", "Verdict", "A (µs)", "B (µs)", "Time", "95% interval")
-        footer = [
-            *found.notes,
-            ", ".join(f"{count} {name}" for name, count in sorted(verdicts.items())) + ".",
-        ]
-        title = f"B ({file_name(b)}) against A ({file_name(a)})"
-        print_table(title, header, [list(map(_cells, found.rows))], footer, markdown, 3)
-    warn(found.warnings)
-    if fail_on_slower and verdicts["slower"]:
-        raise Exit(1)
+    verdicts = Counter(row["verdict"] for row in found["rows"])
+    title = f"B ({file_name(b)}) against A ({file_name(a)})"
+    header = ("GEMM", "Contender", "Verdict", "A (µs)", "B (µs)", "Time", "95% interval")
+    tally = ", ".join(f"{count} {name}" for name, count in sorted(verdicts.items()))
+    table = Table(title, header, [list(map(_cells, found["rows"]))], [*found["notes"], f"{tally}."], 3)
+    show(found if as_json else table, markdown)
+    finish(found["warnings"], failed=fail_on_slower and "slower" in verdicts)
 
 
-def _cells(row: comparing.Row) -> tuple[str, ...]:
-    ratio = row.ratio
-    interval = " to ".join(f"{end - 1:+.1%}" for end in ratio.interval or ())
-    times = figure(row.a.mean_us), figure(row.b.mean_us)
-    return row.key.product, row.key.contender, row.verdict, *times, f"{ratio.value - 1:+.1%}", interval
+def _cells(row: Row) -> tuple[str, ...]:
+    interval = " to ".join(f"{end - 1:+.1%}" for end in row["ratio_interval"] or ())
+    times = figure(1e3 * row["a_ms"]), figure(1e3 * row["b_ms"]), f"{row['ratio'] - 1:+.1%}"
+    return comparing.label(row), row["contender"], row["verdict"], *times, interval

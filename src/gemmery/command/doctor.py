@@ -1,20 +1,17 @@
 """`gemmery doctor`."""
 
-import json
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Exit, Option
-
+from gemmery.bench.display import Table
 from gemmery.bench.doctor import examine
 from gemmery.bench.results import parse_device
-from gemmery.command.flags import Device
-from gemmery.command.output import print_table
-from gemmery.runtime.messages import printable
+from gemmery.command.flags import Device, Json
+from gemmery.command.output import finish, print_facts, show
 
 
 def doctor(
     device: Device = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show what is installed and will run, check each family of kernels, and say what to fix.
 
@@ -23,12 +20,11 @@ def doctor(
     Example: gemmery doctor
     """
     report = examine(parse_device(device))
-    print(json.dumps(report)) if as_json else _show(report)
-    if any(family["check"] == "failed" for family in report["families"]):
-        raise Exit(1)
+    show(report) if as_json else _print(report)
+    finish([], failed=any(family["check"] == "failed" for family in report["families"]))
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print(report: dict[str, Any]) -> None:
     machine, versions = report["machine"], report["versions"]
     driver = f", driver {machine['driver']}" if machine["driver"] else ""
     facts = {
@@ -40,16 +36,12 @@ def _show(report: dict[str, Any]) -> None:
         "Kernel cache": report["cache"],
         "Plan store": report["store"],
     }
-    for name, fact in facts.items():
-        print(f"{name:14}{printable(fact)}")
-    rows = [
-        (
-            x["name"],
-            f"{'yes' if x['runs'] else 'no'}: {x['why']}",
-            x["check"],
-            x["detail"] * (x["check"] == "passed"),
-        )
-        for x in report["families"]
-    ]
+    print_facts(facts)
+    rows = list(map(_cells, report["families"]))
     advice = [line for x in report["findings"] for line in (x["problem"], f"  Fix: {x['fix']}")]
-    print_table("", ("Family", "Runs", "Check", ""), [rows], advice or ["Nothing to fix."], text_columns=4)
+    show(Table("", ("Family", "Runs", "Check", ""), [rows], advice or ["Nothing to fix."], text_columns=4))
+
+
+def _cells(family: dict[str, Any]) -> tuple[str, ...]:
+    runs = f"{'yes' if family['runs'] else 'no'}: {family['why']}"
+    return family["name"], runs, family["check"], family["detail"] if family["check"] == "passed" else ""

@@ -1,15 +1,18 @@
 """`gemmery inspect`."""
 
 import itertools
-import json
 import operator
 from typing import Annotated, Any
 
 from typer import Option
 
-from gemmery.bench.cases import LAYOUTS, benchmarks
-from gemmery.command.flags import Precision
-from gemmery.runtime.messages import printable
+from gemmery.bench import inspection
+from gemmery.bench.cases import LAYOUTS, CaseFlags
+from gemmery.command.flags import DTYPES, Json, Op, Precision, Shape
+from gemmery.command.output import (
+    print_facts,
+    show,
+)
 
 
 def inspect(
@@ -17,22 +20,17 @@ def inspect(
         str | None,
         Option(help="An architecture such as gfx942 or sm_80, or a GPU such as MI250X (default: this one)."),
     ] = None,
-    dtype: Annotated[
-        str | None,
-        Option(
-            help="fp16, bf16, fp32, fp64, c64, c128, int8, e4m3, e5m2, e4m3fnuz or e5m2fnuz (default: bf16)."
-        ),
-    ] = None,
-    shape: Annotated[str, Option(help="N for a cube, MxNxK or BxMxNxK.")] = "1024x1024x1024",
+    dtype: Annotated[str | None, Option(help=f"{DTYPES} (default: bf16).")] = None,
+    shape: Shape = "1024x1024x1024",
     layout: Annotated[
         str,
         Option(help="The operands': nn, nt, tn or tt. Or an MFMA instruction's name, to draw its registers."),
     ] = "nt",
-    op: Annotated[str, Option(help=f"One of {', '.join(benchmarks())}.")] = "matmul",
+    op: Op = "matmul",
     precision: Precision = None,
     family: Annotated[str | None, Option(help="hopper or portable (default: the planner's pick).")] = None,
     asm: Annotated[bool, Option("--asm", help="Print the machine code too.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Compile the kernel that gemmery would run on a target, and show what it uses. No GPU is needed.
 
@@ -40,70 +38,53 @@ def inspect(
 
     Example: gemmery inspect --layout v_mfma_f32_16x16x16f16
     """
-    from gemmery.bench import inspection
-
     if layout.lower() in LAYOUTS:
-        case = inspection.parse_case(op, dtype, layout.lower(), shape, precision)
-        report, show = inspection.kernels(case, inspection.parse_target(target), family, asm), _show_kernels
+        case = inspection.parse_case(CaseFlags(op, dtype, layout, precision), shape)
+        report, draw = inspection.kernels(case, inspection.parse_target(target), family, asm), _print_kernels
     else:
-        report, show = inspection.instruction(layout), _draw
+        report, draw = inspection.instruction(layout), _print_instruction
         if target or dtype or precision or family or asm:
             raise ValueError("an instruction's layout is drawn by itself; leave out the other flags")
-    print(json.dumps(report)) if as_json else show(report)
+    show(report) if as_json else draw(report)
 
 
-def _print_facts(facts: dict[str, str]) -> None:
-    for name, fact in facts.items():
-        first, *rest = fact.split("\n")
-        print(f"{name:15}{printable(first)}", *(" " * 15 + line for line in rest), sep="\n")
-    print()
-
-
-def _show_kernels(report: dict[str, Any]) -> None:
+def _print_kernels(report: dict[str, Any]) -> None:
     plan, bound, kernels = report["plan"], report["bound"], (report, *report["other_kernels"])
     warps, sm = ("waves", "compute unit") if report["target"].startswith("gfx") else ("warps", "SM")
     choices = ", ".join(f"{name}={value}" for name, value in plan["config"].items())
-    _print_facts(
-        {
-            "Problem": report["problem"],
-            "Target": f"{report['target']}, {report['gpu']}",
-            "Plan": f"{plan['family']} ({choices})",
-            "Because": plan["reason"],
-            "Lower bound": f"{bound['time_us']:.4g} µs, set by {bound['bottleneck']}" if bound else "unknown",
-        }
-    )
+    facts = {
+        "Problem": report["problem"],
+        "Target": f"{report['target']}, {report['gpu']}",
+        "Plan": f"{plan['family']} ({choices})",
+        "Because": plan["reason"],
+        "Lower bound": f"{bound['time_us']:.4g} µs, set by {bound['bottleneck']}" if bound else "unknown",
+    }
+    print_facts(facts)
     for kernel in kernels:
         occupancy = kernel["occupancy"]
-        _print_facts(
-            {
-                "Kernel": f"{kernel['name']}, {kernel['threads']} threads in a block",
-                "Instructions": "\n".join(
-                    f"{count} × {name}" for name, count in kernel["instructions"].items()
-                )
-                or "no matrix instructions",
-                "Registers": f"{kernel['registers']} in each thread",
-                "Spills": str(kernel["spills"]),
-                "Shared memory": f"{kernel['shared_bytes']:,} of {report['shared_limit_bytes']:,} bytes",
-                "Occupancy": f"{occupancy['warps']} of {occupancy['most_warps']} {warps} on each {sm}, "
-                f"limited by {' and '.join(occupancy['limited_by'])}",
-            }
-        )
+        instructions = "\n".join(f"{count} × {name}" for name, count in kernel["instructions"].items())
+        facts = {
+            "Kernel": f"{kernel['name']}, {kernel['threads']} threads in a block",
+            "Instructions": instructions or "no matrix instructions",
+            "Registers": f"{kernel['registers']} in each thread",
+            "Spills": str(kernel["spills"]),
+            "Shared memory": f"{kernel['shared_bytes']:,} of {report['shared_limit_bytes']:,} bytes",
+            "Occupancy": f"{occupancy['warps']} of {occupancy['most_warps']} {warps} on each {sm}, "
+            f"limited by {' and '.join(occupancy['limited_by'])}",
+        }
+        print_facts(facts)
     for text in (*report["notes"], *(kernel["assembly"] for kernel in kernels if "assembly" in kernel)):
         print(text)
 
 
-def _draw(report: dict[str, Any]) -> None:
+def _print_instruction(report: dict[str, Any]) -> None:
     rates = (
         f"{arch}: {rate['cycles']} cycles, {rate['flops_per_cycle']} operations a cycle on each compute unit"
         for arch, rate in report["rates"].items()
     )
-    _print_facts(
-        {
-            "Instruction": f"{report['instruction']}, D[i,j] = Σ A[i,k] B[k,j] + C[i,j]",
-            "Shape": "x".join(map(str, report["shape"])),
-            "Rate": "\n".join(rates),
-        }
-    )
+    summary = f"{report['instruction']}, D[i,j] = Σ A[i,k] B[k,j] + C[i,j]"
+    shape = "x".join(map(str, report["shape"]))
+    print_facts({"Instruction": summary, "Shape": shape, "Rate": "\n".join(rates)})
     print("A cell is the lane that holds an element, and its line names the register. D lies as C does.")
     for letter, operand in report["operands"].items():
         _draw_operand(letter, operand, report["shape"][0])
@@ -112,11 +93,8 @@ def _draw(report: dict[str, Any]) -> None:
 def _draw_operand(letter: str, operand: dict[str, Any], size: int) -> None:
     """The elements of one k, or of one row of C, are all in the same register. So A lies on its side."""
     down, across = {"A": ("k", "i"), "B": ("k", "j"), "C": ("i", "j")}[letter]
-    shape, dtypes, bits = (
-        " × ".join(map(str, operand["shape"])),
-        " or ".join(operand["formats"]),
-        operand["bits"],
-    )
+    shape = " × ".join(map(str, operand["shape"]))
+    dtypes, bits = " or ".join(operand["formats"]), operand["bits"]
     print(f"\n{letter}: {shape} {dtypes}, in {operand['registers']} of a lane's registers")
     print(f"{down:>3}  {across + ' =':>10}", *(f"{index:2}" for index in range(size)))
     side = operator.itemgetter("col" if letter == "A" else "row")

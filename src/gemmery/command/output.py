@@ -1,27 +1,23 @@
-"""Tables on stdout, and progress and warnings on stderr."""
+"""Results on stdout, progress and warnings on stderr, and the exit status."""
 
 import contextlib
-import itertools
+import json
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TextIO, TypeVar, cast
 
-from rich import box
 from rich.console import Console
-from rich.progress import track
-from rich.table import Column, Table
+from typer import Exit
 
+from gemmery.bench import results
+from gemmery.bench.display import Table, progress_bar
 from gemmery.runtime.messages import printable
 
 Item = TypeVar("Item")
-Cells = Sequence[str]
-INTERRUPTED = 130  # the exit status, as shells report Ctrl-C
-
-# An underscore inside a word is not emphasis.
-_MARKUP = re.compile(r"[\\`*|<\[\]~&$]|(?<![^\W_])_|_(?![^\W_])|^[#>]")
+_INTERRUPTED = 130  # the exit status, as shells report Ctrl-C
 
 
 class _Guarded:
@@ -56,10 +52,6 @@ def guarded_stdout() -> Iterator[None]:
         print(end="", flush=True)
 
 
-def _as_markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text))
-
-
 def figure(value: float) -> str:
     """Three significant digits, or all of a larger number's."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0}f}"
@@ -75,22 +67,9 @@ def check_one_form(markdown: bool, as_json: bool) -> None:
         raise ValueError("give --markdown or --json, not both")
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        print("gemmery: warning:", printable(warning), file=sys.stderr)
-
-
-def progress(items: Sequence[Item], description: str) -> Iterable[Item]:
-    console = Console(stderr=True)
-    # A thread that redraws the bar would disturb the timings.
-    return track(
-        items,
-        description,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    )
+def progress(items: Sequence[Item], description: str) -> Iterator[Item]:
+    with progress_bar() as bar:
+        yield from bar.track(items, description=description)
 
 
 def status(description: str) -> contextlib.AbstractContextManager[object]:
@@ -99,32 +78,36 @@ def status(description: str) -> contextlib.AbstractContextManager[object]:
     return console.status(description) if console.is_terminal else contextlib.nullcontext()
 
 
-def print_table(
-    title: str,
-    header: Cells,
-    groups: Sequence[Sequence[Cells]],
-    footer: Sequence[str] = (),
-    markdown: bool = False,
-    text_columns: int = 2,
-) -> None:
-    """Every string is shown as plain text. The columns after the first `text_columns` hold numbers."""
-    if markdown:
-        names, *rows = (map(_as_markdown, row) for row in (header, *itertools.chain(*groups)))
-        rule = ["---" if i < text_columns else "---:" for i in range(len(header))]
-        lines = [f"| {' | '.join(cells)} |" for cells in (names, rule, *rows)]
-        print(_as_markdown(title), "\n".join(lines), *map(_as_markdown, footer), sep="\n\n")
-        return
-    columns = [
-        Column(printable(name), justify="left" if i < text_columns else "right", overflow="fold")
-        for i, name in enumerate(header)
-    ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for group in groups:
-        for cells in group:
-            table.add_row(*map(printable, cells))
-        table.add_section()
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000  # a file has no edge to wrap at
-    for part in (printable(title), table, *map(printable, footer)):
-        console.print(part)
+def print_facts(facts: dict[str, str]) -> None:
+    for name, fact in facts.items():
+        print(f"{name:15}" + f"\n{'':15}".join(map(printable, fact.split("\n"))))
+    print()
+
+
+def show(result: Table | dict[str, Any], markdown: bool = False) -> None:
+    if not isinstance(result, Table):
+        print(json.dumps(result))
+    elif markdown:
+        print(result.markdown())
+    else:
+        result.print()
+
+
+def finish(warnings: Iterable[str], interrupted: bool = False, failed: bool = False) -> None:
+    for warning in warnings:
+        print("gemmery: warning:", printable(warning), file=sys.stderr)
+    if interrupted or failed:
+        raise Exit(_INTERRUPTED if interrupted else 1)
+
+
+def deliver(result: dict[str, Any], paths: Sequence[Path], table: Table | None, markdown: bool) -> None:
+    """Saves a result of `bench` or `sweep`, and prints its table, or else its JSON."""
+    if result["rows"]:  # an empty result must not replace a full one
+        try:
+            for path in paths:
+                results.save(result, path)
+        finally:  # print even if saving failed, so that the result is not lost
+            show(table or result, markdown)
+        for path in paths:
+            print("Wrote", printable(str(path)), file=sys.stderr)
+    finish(result["warnings"], result["interrupted"])

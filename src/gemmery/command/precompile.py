@@ -1,13 +1,13 @@
 """`gemmery precompile`."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmery.command.output import status
+from gemmery.command.flags import Json
+from gemmery.command.output import show, status
 from gemmery.runtime.messages import printable
 
 
@@ -26,7 +26,7 @@ def precompile(
         ),
     ] = None,
     dtype: Annotated[str | None, Option(help="For a model: its dtype, in place of the file's.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Compile the kernels that a lockfile's or a model's layers can need, for any number of tokens.
 
@@ -36,12 +36,11 @@ def precompile(
     """
     from gemmery.tuning.precompile import precompile
 
+    source = file or Path(os.environ.get("GEMMERY_LOCK") or "gemmery.lock").expanduser()
     with status("Compiling"):
-        done = precompile(
-            file or Path(os.environ.get("GEMMERY_LOCK") or "gemmery.lock").expanduser(), gpu, dtype
-        )
+        done = precompile(source, gpu, dtype)
     if as_json:
-        print(json.dumps(done.as_json()))
+        show(done.as_json())
         return
     lines = [
         f"Plans ready: {done.plans}. Kernels for any number of tokens, in {done.cache}: {done.kernels}.",

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,14 +9,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from gemmery.bench.display import Table
+from gemmery.bench.results import VERSION
 from gemmery.command.flags import Precision
-from gemmery.command.output import print_table
+from gemmery.command.output import show
 from gemmery.integration import script
 from gemmery.integration.ledger import Entry
-
-VERSION = 1
-# Whatever follows the script's name is the script's.
-SETTINGS = {"allow_interspersed_args": False}
 
 
 @contextlib.contextmanager
@@ -36,20 +33,17 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _print(entries: Sequence[Entry], top: int) -> None:
     total = sum(x.flops for x in entries)
     if not total:
-        print("gemmery saw no matrix product in this process.")
+        print("gemmery saw no matrix product in this process.", file=sys.stderr)
         return
     taken = sum(x.flops for x in entries if x.runner == "gemmery")
     rows = [
         (x.shape, x.manner, x.runner, x.reason, f"{x.calls:,}", f"{x.flops / total:.1%}")
         for x in entries[:top]
     ]
-    print_table(
-        f"gemmery ran {taken / total:.0%} of the arithmetic in this program's matrix products.",
-        ("MxNxK", "Kind", "Run by", "Because", "Calls", "Share"),
-        [rows],
-        [f"{len(entries) - top:,} lighter ones are not shown."] if len(entries) > top else [],
-        text_columns=4,
-    )
+    title = f"gemmery ran {taken / total:.0%} of the arithmetic in this program's matrix products."
+    footer = [f"{len(entries) - top:,} lighter ones are not shown."] if len(entries) > top else []
+    header = ("MxNxK", "Kind", "Run by", "Because", "Calls", "Share")
+    Table(title, header, [rows], footer, text_columns=4).print(sys.stderr)
 
 
 def run(
@@ -71,8 +65,7 @@ def run(
         status, entries = script.run(program[0], program[1:], module, precision and precision.lower())
     if as_json:
         rows = [dataclasses.asdict(x) | {"flops": x.flops} for x in entries]
-        print(json.dumps({"version": VERSION, "command": "run", "status": status, "rows": rows}))
+        show({"version": VERSION, "command": "run", "status": status, "rows": rows})
     else:
-        with contextlib.redirect_stdout(sys.stderr):
-            _print(entries, top)
+        _print(entries, top)
     raise Exit(status)

@@ -1,18 +1,24 @@
 """`gemmery search`."""
 
-import json
+import itertools
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
-from gemmery.bench.results import VERSION, parse_device
-from gemmery.command.flags import Device, Precision
-from gemmery.command.output import INTERRUPTED, print_table, progress, warn
+from gemmery.bench.display import Table
+from gemmery.bench.results import VERSION, Row, parse_device
+from gemmery.command.flags import DTYPES, Device, Json, Precision
+from gemmery.command.output import (
+    finish,
+    progress,
+    show,
+)
 from gemmery.tuning import experiment as experiments
-from gemmery.tuning.experiment import ALGORITHMS, KERNELS, Experiment, Round, in_ns
+from gemmery.tuning.experiment import ALGORITHMS, KERNELS, Experiment, in_ns
+from gemmery.tuning.replay import Recording
 
 
 def search(
@@ -24,9 +30,7 @@ def search(
         str | None,
         Option(help="N, MxNxK or BxMxNxK; MxK for matvec and gesummv (default: each kernel's own)."),
     ] = None,
-    dtype: Annotated[
-        str | None, Option(help="fp16, bf16, fp32 (default), fp64, c64, c128, int8, e4m3 or e5m2.")
-    ] = None,
+    dtype: Annotated[str | None, Option(help=f"{DTYPES} (default: fp32).")] = None,
     layout: Annotated[str | None, Option(help="nn, nt (default), tn or tt, as for bench.")] = None,
     precision: Precision = None,
     repeat: Annotated[
@@ -50,7 +54,7 @@ def search(
     output_dir: Annotated[Path | None, Option(help="Receives NAME/ITERATION/benchmark.txt.")] = None,
     plot: Annotated[bool, Option("--plot", help="Draw best time and bound against trials.")] = False,
     device: Device = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every run.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Search for a kernel's fastest plan, store it, and time it against PyTorch (cuBLAS).
 
@@ -78,69 +82,53 @@ def search(
     cases = experiment.cases(kernel or [], shape, dtype, layout or "nt", precision)
     runs = [(name, i) for name in cases for i in range(repeat or 10)]
     experiments.check_outputs(rules, [config], picture, output_dir, runs)
-    try:
+    with experiment.interruptible():
         for name, iteration in progress(runs, "Searching"):
             experiment.run(name, cases[name], iteration)
-    except KeyboardInterrupt:
-        experiment.interrupt()
-    groups = {name: rounds for name in cases if (rounds := [x for x in experiment.rounds if x.name == name])}
     title = f"{experiment.device_name}: {rules.algorithm} search"
     if picture:
-        results = {name: [x.outcome.result for x in rounds if x.outcome] for name, rounds in groups.items()}
-        experiment.note(experiments.draw(picture, title, results))
-    if as_json:
-        print(json.dumps(experiment.as_json()))
-    else:
-        header = ("Kernel", "Winner", "Time (ns)", f"{experiment.vendor} (ns)", "Speed-up", *_SEARCH_COLUMNS)
-        cells = [[_cells(experiment, x) for x in rounds] for rounds in groups.values()]
-        footer = [_verdict(rounds) for rounds in groups.values() if rounds[0].outcome]
-        print_table(
-            f"{title} (means of 40 runs, with 95% intervals)", header, cells, footer + experiment.notes
-        )
-    warn(experiment.warnings)
-    if experiment.interrupted or experiment.failed:
-        raise Exit(INTERRUPTED if experiment.interrupted else 1)
+        experiment.note(experiments.draw(picture, title, experiment.searches))
+    show(experiment.as_json() if as_json else _table(title, experiment))
+    finish(experiment.warnings, experiment.interrupted, experiment.failed)
 
 
-_SEARCH_COLUMNS = ("Timed", "Pruned", "Gap", "Seconds")
+def _table(title: str, experiment: Experiment) -> Table:
+    groups = [list(rows) for _, rows in itertools.groupby(experiment.rows, lambda row: row["name"])]
+    times = "Time (ns)", f"{experiment.vendor} (ns)", "Speed-up"
+    header = ("Kernel", "Winner", *times, "Timed", "Pruned", "Gap", "Seconds")
+    cells = [list(map(_cells, rows)) for rows in groups]
+    footer = [_verdict(rows) for rows in groups if rows[0]["search"]] + experiment.notes
+    return Table(f"{title} (means of 40 runs, with 95% intervals)", header, cells, footer)
 
 
 def _choices(choices: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in choices.items())
 
 
-def _cells(experiment: Experiment, one: Round) -> list[str]:
-    cells = [one.name if one.iteration == 0 else "", experiment.kernel(one.winner), in_ns(one.time)]
-    cells += [in_ns(one.reference), f"{one.speedup:.2f}×" if one.reference else ""]
-    if one.outcome is None:
-        return cells + [""] * len(_SEARCH_COLUMNS)
-    facts = one.outcome.result.summary()
-    return [
-        *cells,
-        f"{facts['evaluations']}/{facts['size']}",
-        str(facts["pruned"]),
-        "unknown" if facts["gap"] is None else f"{facts['gap']:.0%}",
-        f"{one.outcome.elapsed_s:.1f}",
-    ]
+def _cells(row: Row) -> list[str]:
+    cells = [row["name"] if row["iteration"] == 0 else "", row["kernel"], in_ns(row), in_ns(row["reference"])]
+    cells.append(f"{row['speedup']:.2f}×" if row["speedup"] else "")
+    if not (found := row["search"]):
+        return [*cells, "", "", "", ""]
+    timed = f"{found['evaluations']}/{found['size']}"
+    gap = "unknown" if found["gap"] is None else f"{found['gap']:.0%}"
+    return [*cells, timed, str(found["pruned"]), gap, f"{found['elapsed_s']:.1f}"]
 
 
-def _verdict(rounds: list[Round]) -> str:
-    best = min(rounds, key=lambda one: one.time.mean_us)
-    text = f"{best.name}: the best is {best.winner.family} ({_choices(best.winner.config)})."
-    if len(rounds) > 1:
-        near = sum(one.time.mean_us <= 1.02 * best.time.mean_us for one in rounds)
-        text += f" {near} of {len(rounds)} searches came within 2% of it."
-    if best.outcome and (bound := best.outcome.result.bound).time_us:
-        text += f" No plan can beat {bound.time_us * 1e3:.0f} ns, set by {bound.bottleneck}."
-    replaced = any(one.outcome and one.outcome.replaced for one in rounds)
-    return text + (
-        " A faster plan is now stored." if replaced else " No plan was clearly faster than the current one."
-    )
+def _verdict(rows: list[Row]) -> str:
+    best = min(rows, key=lambda row: row["mean_ns"])
+    text = f"{best['name']}: the best is {best['plan']['family']} ({_choices(best['plan']['config'])})."
+    if len(rows) > 1:
+        near = sum(row["mean_ns"] <= 1.02 * best["mean_ns"] for row in rows)
+        text += f" {near} of {len(rows)} searches came within 2% of it."
+    if bound_us := best["search"]["bound_us"]:
+        text += f" No plan can beat {bound_us * 1e3:.0f} ns, set by {best['search']['bottleneck']}."
+    if any(row["search"]["replaced"] for row in rows):
+        return f"{text} A faster plan is now stored."
+    return f"{text} No plan was clearly faster than the current one."
 
 
 def _replay(path: Path, rules: experiments.Rules, seeds: range, picture: Path | None, as_json: bool) -> None:
-    from gemmery.tuning.replay import Recording
-
     recording = Recording.read(path)
     results = [recording.search(rules, seed) for seed in progress(seeds, "Replaying")]
     rows = [{"seed": seed, **recording.summary(result)} for seed, result in zip(seeds, results, strict=True)]
@@ -148,11 +136,7 @@ def _replay(path: Path, rules: experiments.Rules, seeds: range, picture: Path | 
     title = f"{rules.algorithm} search of {len(recording.times_ms)} recorded configurations"
     notes = [experiments.draw(picture, title, {path.name: results})] if picture else []
     if as_json:
-        print(
-            json.dumps(
-                {"version": VERSION, "algorithm": rules.algorithm, **best, "notes": notes, "rows": rows}
-            )
-        )
+        show({"version": VERSION, "algorithm": rules.algorithm, **best, "notes": notes, "rows": rows})
         return
     cells = [
         (
@@ -166,4 +150,4 @@ def _replay(path: Path, rules: experiments.Rules, seeds: range, picture: Path | 
     ]
     footer = [f"On average they reached {statistics.fmean(share):.1%} of the best speed."] * (len(rows) > 1)
     header = ("Seed", "Best choices", "Time (ms)", "Of best speed", "Evaluations")
-    print_table(f"{path.name}: {title}", header, [cells], footer + notes)
+    show(Table(f"{path.name}: {title}", header, [cells], footer + notes))

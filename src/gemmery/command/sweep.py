@@ -8,9 +8,15 @@ from typer import Option
 
 from gemmery.bench import results
 from gemmery.bench import sweep as sweeping
-from gemmery.command.flags import Device, Markdown
-from gemmery.command.output import check_one_form, print_table, progress, status, with_spread
-from gemmery.command.results import deliver
+from gemmery.bench.display import Table
+from gemmery.command.flags import Device, Json, Markdown
+from gemmery.command.output import (
+    check_one_form,
+    deliver,
+    progress,
+    status,
+    with_spread,
+)
 
 _HELD = f"at this size (with --vary, {sweeping.HELD_SIZE} unless given)."
 
@@ -41,7 +47,7 @@ def sweep(
     plot: Annotated[bool, Option("--plot", help="Draw flops_vs_dim_<device>.png.")] = False,
     file: Annotated[list[Path] | None, Option(help="Save as PNG, SVG, CSV or JSON. May be repeated.")] = None,
     markdown: Markdown = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every sample.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Time nn.Linear over a range of sizes, for PyTorch and for gemmery, and name the cliffs.
 
@@ -64,36 +70,29 @@ def sweep(
     if plot and not any(path.suffix.lower() in results.PICTURES for path in paths):
         paths.append(Path(f"flops_vs_dim_{run.device.type}.png"))
     results.check_files(paths)
-    try:
+    with run.interruptible():
         sizes = run.schedule(dims)
         with status("Compiling"):
             run.compile(sizes)
         for dim in progress(sizes, "Sweeping"):
             run.measure(dim, probe=dim not in dims)
-    except KeyboardInterrupt:
-        run.interrupt()
     result = run.as_json()
-    deliver(result, paths, None if as_json else lambda: _show(result, markdown))
+    deliver(result, paths, None if as_json else _table(result), markdown)
 
 
-def _show(result: dict[str, Any], markdown: bool) -> None:
+def _table(result: dict[str, Any]) -> Table:
     names = {"pytorch": result["vendor"], "gemmery": "gemmery"}
     header = ("Dim", "Divisible by", *(f"{name} TFLOP/s" for name in names.values()), "Speed-up", "Kernel")
     rows = [_cells(*pair) for _, pair in itertools.groupby(result["rows"], lambda row: row["dim"])]
     footer = [*result["notes"]]
     for contender, name in names.items():
-        found = [
-            f"{x['dim']} to {x['to']} ({x['gain']:.1f}×)"
-            for x in result["cliffs"]
-            if x["contender"] == contender
-        ]
-        footer.append(
-            f"{name}'s cliffs, each with the nearest size that avoids it: {', '.join(found)}."
-            if found
-            else f"{name} showed no cliff."
-        )
+        cliffs = (x for x in result["cliffs"] if x["contender"] == contender)
+        if found := ", ".join(f"{x['dim']} to {x['to']} ({x['gain']:.1f}×)" for x in cliffs):
+            footer.append(f"{name}'s cliffs, each with the nearest size that avoids it: {found}.")
+        else:
+            footer.append(f"{name} showed no cliff.")
     method = next((f" ({row['method']})" for row in result["rows"] if "method" in row), "")
-    print_table(f"{result['device']}: {result['subject']}{method}", header, [rows], footer, markdown, 0)
+    return Table(f"{result['device']}: {result['subject']}{method}", header, [rows], footer, text_columns=0)
 
 
 def _cells(vendor: dict[str, Any], ours: dict[str, Any]) -> tuple[str, ...]:

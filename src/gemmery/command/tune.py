@@ -1,15 +1,17 @@
 """`gemmery tune`."""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from gemmery.command.flags import Device, Markdown
-from gemmery.command.output import INTERRUPTED, check_one_form, print_table, warn
-from gemmery.command.workload import Convention, Dtype, File, Json, Merge, Tokens, Top
+from gemmery.command.flags import Device, Json, Markdown
+from gemmery.command.output import check_one_form, finish, show
+from gemmery.command.workload import Convention, Dtype, File, Merge, Tokens, Top
+from gemmery.tuning import campaign
+from gemmery.tuning.report import check_html
+from gemmery.workloads.reading import read
 
 _ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
@@ -41,10 +43,6 @@ def tune(
 
     Example: gemmery tune config.json --tokens 1,16,128,4096 --budget 2m --lock gemmery.lock
     """
-    from gemmery.tuning import campaign
-    from gemmery.tuning.report import check_html
-    from gemmery.workloads.reading import read
-
     check_one_form(markdown, as_json)
     # Typer has no option whose value may be left out, so the address is an argument, on either side of FILE.
     if address is not None:
@@ -59,12 +57,7 @@ def tune(
     if html:
         check_html(html, workload, lock)
     report = campaign.tune(workload, budget_s, lock, address or ray, device, again)
-    if as_json:
-        print(json.dumps(report.as_json()))
-    else:
-        print_table(*report.table(top), markdown)
-        warn(report.warnings)
+    show(report.as_json() if as_json else report.table(top), markdown)
     if html:
-        report.save_html(html)
-    if report.interrupted:
-        raise Exit(INTERRUPTED)
+        report.write(html, report.as_html())
+    finish([] if as_json else report.warnings, report.interrupted)

@@ -1,21 +1,24 @@
 """`gemmery verify`."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
-from gemmery.command.output import INTERRUPTED, print_table, progress, warn
+from gemmery.bench.display import Table
+from gemmery.bench.results import Row, parse_device
+from gemmery.bench.verification import Report
+from gemmery.command.flags import Json, Shape
+from gemmery.command.output import finish, progress, show
 
 
 def verify(
-    shape: Annotated[str, Option(help="N for a cube, MxNxK or BxMxNxK.")] = "1024x1024x1024",
+    shape: Shape = "1024x1024x1024",
     file: Annotated[
         Path | None, Option(help="A new file for the report (default: gemmery-ARCH-DATE-TIME.json).")
     ] = None,
     device: Annotated[str | None, Option(help="cuda, cuda:N or xpu (default: the first GPU).")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the report, as one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check and time gemmery's own int8, float16 and float32 kernels on this GPU, and write a report.
 
@@ -23,30 +26,20 @@ def verify(
 
     Example: gemmery verify
     """
-    from gemmery.bench.results import parse_device
-    from gemmery.bench.verification import Report
-
     report = Report.start(parse_device(device), shape, file)
-    try:
+    with report.interruptible():
         for index in progress(range(len(report.rows)), "Verifying"):
             report.run(index)
-    except KeyboardInterrupt:
-        report.interrupt()
-        report.save()
-    warn(report.warnings)
-    if as_json:
-        print(json.dumps(report.as_json()))
-    else:
-        header = ("GEMM", "Kernel", "Check", "Error", "Time (µs)", "TFLOP/s", f"vs {report.vendor}")
-        footer = [*report.notes, *(row["failure"][-300:] for row in report.rows if "failure" in row)]
-        footer.append(f"The report is in {report.path}. Please send it to gemmery's maintainers.")
-        title = f"{report.device_name}: {report.trials[0][0].shape}"
-        print_table(title, header, [[_cells(row) for row in report.rows]], footer, text_columns=3)
-    if not report.passed:
-        raise Exit(INTERRUPTED if report.interrupted else 1)
+    report.save()
+    header = ("GEMM", "Kernel", "Check", "Error", "Time (µs)", "TFLOP/s", f"vs {report.vendor}")
+    footer = [*report.notes, *(row["failure"][-300:] for row in report.rows if "failure" in row)]
+    footer.append(f"The report is in {report.path}. Please send it to gemmery's maintainers.")
+    title, cells = f"{report.device_name}: {report.trials[0][0].shape}", list(map(_cells, report.rows))
+    show(report.as_json() if as_json else Table(title, header, [cells], footer, text_columns=3))
+    finish(report.warnings, report.interrupted, failed=not report.passed)
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+def _cells(row: Row) -> tuple[str, ...]:
     size, timed = row["config"].get("instruction"), "mean_ms" in row
     return (
         f"{row['dtype']} {row['layout']}" * row["default"],

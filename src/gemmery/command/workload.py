@@ -1,12 +1,14 @@
 """`gemmery workload`."""
 
-import json
 from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmery.command.flags import Markdown
-from gemmery.command.output import check_one_form, print_table
+from gemmery.bench.display import Table
+from gemmery.command.flags import Json, Markdown
+from gemmery.command.output import check_one_form, show
+from gemmery.workloads.reading import read
+from gemmery.workloads.workload import Workload
 
 File = Annotated[
     str,
@@ -31,7 +33,6 @@ Convention = Annotated[
     Option(help="For a table: how to read its layouts and sizes: row-major (the default), blas or fuser."),
 ]
 Top = Annotated[int, Option(min=1, help="The most rows that a table shows.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, with every row.")]
 
 
 def workload(
@@ -48,14 +49,12 @@ def workload(
 
     Example: gemmery workload config.json --tokens 4096
     """
-    from gemmery.workloads.reading import read
-
     check_one_form(markdown, as_json)
     found = read(file, tokens, dtype, merge, convention)
-    if as_json:
-        print(json.dumps(found.as_json()))
-        return
+    show(found.as_json() if as_json else _table(found, top), markdown)
 
+
+def _table(found: Workload, top: int) -> Table:
     rows, flops = found.rows, found.flops
     cells = [
         (
@@ -71,9 +70,8 @@ def workload(
     footer = [*found.omissions, *found.notes]
     if rest := rows[top:]:
         share = sum(row.flops for row in rest) / (flops or 1)
-        footer.insert(
-            0, f"The other {len(rest):,} GEMMs have {share:.1%} of the arithmetic; --top shows more."
-        )
+        others = f"The other {len(rest):,} GEMMs have {share:.1%} of the arithmetic; --top shows more."
+        footer.insert(0, others)
     kind = found.kind + " (a guess)" * found.guess
     title = f"{found.source}: {kind}, {len(rows):,} GEMM{'s' * (len(rows) > 1)}"
-    print_table(title, ("GEMM (MxNxK)", "As", "Count", "GFLOP", "Share"), [cells, [total]], footer, markdown)
+    return Table(title, ("GEMM (MxNxK)", "As", "Count", "GFLOP", "Share"), [cells, [total]], footer)

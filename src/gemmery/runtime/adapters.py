@@ -35,17 +35,14 @@ def _from_linux(path: str, pattern: str) -> str | None:
 
 
 def processor() -> str:
-    return (
-        _from_linux("/proc/cpuinfo", r"^model name\s*: (.*\S)") or platform.processor() or platform.machine()
-    )
+    model = _from_linux("/proc/cpuinfo", r"^model name\s*: (.*\S)")
+    return model or platform.processor() or platform.machine()
 
 
 def out_of_memory(error: BaseException) -> bool:
     """Only PyTorch's own GPU allocators raise an error of a special class."""
-    words = re.search(
-        "out.of.(device.|host.)?memory|allocate memory|enough memory|ALLOC_FAILED", str(error), re.I
-    )
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(words)
+    words = "(?i)out.of.(device.|host.)?memory|allocate memory|enough memory|ALLOC_FAILED"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(re.search(words, str(error)))
 
 
 class Adapter:
@@ -79,7 +76,7 @@ class Adapter:
         """Waits until all work has been done."""
 
     def pool(self) -> Any:
-        """Memory for the graphs of one race to share."""
+        """Memory for the graphs of one measurement to share."""
 
     def timed(self, work: Work, clock: Clock, pool: Any = None) -> Callable[[], float]:
         """A function that does the work, and returns how many microseconds that took."""
@@ -150,7 +147,7 @@ class _Cuda(_Gpu):
         """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
         stream = self.module.Stream(self.device)
         # Once two streams have each had a few launches, every kernel in every graph takes 0.2 to 0.4 µs
-        # longer. Each capture launches two kernels, which would set that off between two races.
+        # longer. Captures would bring that about midway through a run, so it is brought about now.
         for each in (None, stream):  # None is the current one
             with self.module.stream(each):
                 for _ in range(_SETTLING_LAUNCHES):

@@ -104,6 +104,14 @@ def reading_json(path: File) -> Iterator[TextIO]:
         yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace")
 
 
+def read_text(path: File, most_characters: int) -> str:
+    with reading_json(path) as file:
+        text = file.read(most_characters + 1)
+    if len(text) > most_characters:
+        raise _cannot("read", path, f"it is too large; the limit is {most_characters >> 20} MiB")
+    return text
+
+
 def make_folder(path: Path) -> Path:
     with _naming(path, "make the folder"):
         path.mkdir(parents=True, exist_ok=True)

@@ -83,11 +83,8 @@ class Stopwatch:
             self._spacer_us = self.measure({"": lambda *_: None}, samples=5, sample_us=500)[""].median_us
 
     def _rotates(self, arg: Any) -> bool:
-        return (
-            isinstance(arg, torch.Tensor)
-            and arg.device.type == self.device.type
-            and arg.layout == torch.strided
-        )
+        is_dense = isinstance(arg, torch.Tensor) and arg.layout == torch.strided
+        return is_dense and arg.device.type == self.device.type
 
     def _calls(self, fn: Callable[..., Any], count: int) -> None:
         # Graphs all start from the first copy. Plain calls go on from where the last one stopped.
@@ -170,9 +167,8 @@ class Stopwatch:
         def results() -> dict[Name, Measurement]:
             # If the first samples were not enough, the device was probably still settling.
             kept = taken[samples:] if len(taken) >= 2 * samples else taken
-            return {
-                name: Measurement(tuple(x[name] for x in kept), method, race=run_id) for name in contenders
-            }
+            columns = {name: tuple(x[name] for x in kept) for name in contenders}
+            return {name: Measurement(times, method, run_id=run_id) for name, times in columns.items()}
 
         with devices.selected(self.device):
             watcher, pool = Watch(self.device, self.clock) if watch else None, self._adapter.pool()

@@ -1,4 +1,4 @@
-"""What goes on around a race: the GPU's sensors, other processes, and whether its clock tells the truth."""
+"""What is monitored during a measurement: the GPU's sensors, other processes, and its events' accuracy."""
 
 import functools
 import math
@@ -68,8 +68,8 @@ class Watch:
     @functools.cached_property
     def warnings(self) -> tuple[str, ...]:
         others = self._sensors.processes() - 1 - idle_on(self._device) if self._sensors else 0
-        company = f"{others} other processes are" if others > 1 else "Another process is"
-        shared = f"{company} using {self._device}, so times may be too long." if others > 0 else None
+        who = f"{others} other processes are" if others > 1 else "Another process is"
+        shared = f"{who} using {self._device}, so times may be too long." if others > 0 else None
         return tuple(filter(None, (self._events_fault, shared)))
 
     def annotate(self, measurement: Measurement) -> Measurement:

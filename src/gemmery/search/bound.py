@@ -39,9 +39,8 @@ def cold_dram_floor(problem: Problem, gpu: Gpu) -> Floors:
     input_bytes = sum(min(problem.size_bytes(role), problem.span_bytes(role)) for role in inputs)
     # Even with a perfect replacement policy, the copies share L2. The output may stay there.
     cached_bytes = gpu.l2_bytes / max(1, math.ceil(3 * gpu.l2_bytes / max(span_bytes, 1)))
-    dram_bytes = max(0, input_bytes - cached_bytes) + max(
-        0, sum(map(problem.size_bytes, problem.outputs)) - gpu.l2_bytes
-    )
+    output_bytes = sum(map(problem.size_bytes, problem.outputs))
+    dram_bytes = max(0, input_bytes - cached_bytes) + max(0, output_bytes - gpu.l2_bytes)
     return {"DRAM": dram_bytes / gpu.dram_bytes_per_us}
 
 

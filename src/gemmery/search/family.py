@@ -9,9 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from gemmery.search.bound import Floors
 from gemmery.search.cost import Work
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-)
+from gemmery.values.launches import Steps
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -71,7 +69,7 @@ class Splitting(Protocol):
 
 @runtime_checkable
 class Confident(Protocol):
-    """A family that says for itself where it beats PyTorch, as one must whose problems were never raced."""
+    """A family that decides where it beats PyTorch, since its problems have no calibration data."""
 
     def wins(self, problem: Problem, gpu: Gpu) -> bool | None:
-        """None leaves it to the races. This is asked only on GPUs like those that gemmery was measured on."""
+        """None leaves it to the calibration data. This is asked only on GPUs that have shipped data."""

@@ -65,10 +65,10 @@ class EventLog:
         self._write("end", **result.summary(), timeout=self._timeout)
 
     def _read(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        if not (self._path and self._path.is_file()):
+        if not ((path := self._path) and path.is_file()):
             return
         try:
-            with self._path.open(encoding="utf-8-sig", errors="replace") as file:
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
                 for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
                     try:
                         event = json.loads(line)
@@ -77,16 +77,12 @@ class EventLog:
                             continue  # empty, or cut short by a crash
                         event = None
                     if not (isinstance(event, dict) and {"version", "event", "search"} <= event.keys()):
-                        raise ValueError(
-                            f"{self._path}, line {number}: this is not an event log of gemmery's"
-                        )
-                    if event["version"] != VERSION:
-                        raise ValueError(
-                            f"{self._path} has version {event['version']!r}, and this gemmery reads {VERSION}"
-                        )
+                        raise ValueError(f"{path}, line {number}: this is not an event log of gemmery's")
+                    if (version := event["version"]) != VERSION:
+                        raise ValueError(f"{path} has version {version!r}, and this gemmery reads {VERSION}")
                     yield number, event
         except OSError as error:
-            raise ValueError(f"cannot read {self._path}: {error.strerror}") from None
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
     def _write(self, event: str, **facts: Any) -> None:
         if not self._path:

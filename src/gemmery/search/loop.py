@@ -49,10 +49,8 @@ def search(
 ) -> Result:
     """`subject` tells this search from the others in an event log. `spent_s` of the timeout is gone."""
     deadline_s = time.monotonic() + rules.timeout - spent_s
-    result, strategy = (
-        Result(candidates),
-        STRATEGIES[rules.algorithm](candidates, np.random.default_rng(seed)),
-    )
+    result = Result(candidates)
+    strategy = STRATEGIES[rules.algorithm](candidates, np.random.default_rng(seed))
     log = EventLog(rules, {**subject, "algorithm": rules.algorithm, "seed": seed})
     if log.resume(result):
         deadline_s = 0  # the logged search already ran to this timeout

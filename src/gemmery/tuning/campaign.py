@@ -7,19 +7,22 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn
 
 from gemmery.bench.cases import Case
+from gemmery.bench.display import progress_bar
 from gemmery.ops.options import BACKENDS, check_choice, current_options
 from gemmery.ops.product import Product
 from gemmery.planner import VENDOR, lockfile, stored
 from gemmery.planner.lockfile import Entry
 from gemmery.planner.records import Record
-from gemmery.tuning.executor import Executor, Job, LocalExecutor
+from gemmery.tuning import cluster
+from gemmery.tuning.executor import Job, LocalExecutor
 from gemmery.tuning.report import Line, Report
 from gemmery.values.gpu import Gpu
 from gemmery.workloads.workload import Workload
+
+Executor = LocalExecutor | cluster.Cluster
 
 _LEAST_SEARCH_S = 3.0  # a shorter one would be spent on compiling and the final comparison
 _TIMING_S, _TIMING_CALLS = 1.0, 20  # what timing a GEMM takes, at least
@@ -87,13 +90,8 @@ class _Campaign:
                 line.trouble = "timing it would take longer than the budget"
 
     def _searches(self, again: bool) -> Iterator[Job]:
-        waiting = [
-            line
-            for line in self._report.rows
-            if line.headroom_us is not None
-            and line.product not in self._searched
-            and (again or not line.record)
-        ]
+        waiting = [x for x in self._report.rows if x.headroom_us is not None and (again or not x.record)]
+        waiting = [line for line in waiting if line.product not in self._searched]
         waiting.sort(key=lambda line: -(line.headroom_us or 0))
         # However small the budget, each run gets one search further.
         while waiting and (self._left_s >= _LEAST_SEARCH_S + _TIMING_S or not self._searched):
@@ -115,11 +113,11 @@ class _Campaign:
 
     def run(self, again: bool) -> None:
         self._executor.expect(line.product for line in self._untimed[::-1][:_EXPECTED])
-        self._do(self._timings())
-        self._do(self._searches(again))
-        while self._untimed and self._left_s >= _TIMING_S:
+        while True:
             self._do(self._timings())
             self._do(self._searches(again))
+            if not self._untimed or self._left_s < _TIMING_S:
+                return
 
 
 def _entries(report: Report, gpu: Gpu) -> Iterator[Entry]:
@@ -140,16 +138,7 @@ def _entries(report: Report, gpu: Gpu) -> Iterator[Entry]:
 
 @contextlib.contextmanager
 def _progress_bar(start_s: float, budget_s: float) -> Iterator[Callable[[str], None]]:
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.completed:.0f} of {task.total:.0f} s"),
-        BarColumn(),
-        TextColumn("{task.description}"),
-    )
-    # A thread that redraws the bar would disturb the timings.
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
+    with progress_bar("{task.completed:.0f} of {task.total:.0f} s", BarColumn(), "{task.description}") as bar:
         task = bar.add_task("Starting", total=budget_s)
         yield lambda doing: bar.update(
             task, description=doing, completed=time.monotonic() - start_s, refresh=True
@@ -161,8 +150,6 @@ def _executor(device: str | None, ray: bool | str) -> contextlib.AbstractContext
         return contextlib.nullcontext(LocalExecutor(device, current_options()))
     if device is not None:
         raise ValueError("give a device or Ray, not both: Ray uses all of its GPUs")
-    from gemmery.tuning import cluster
-
     return cluster.connected(None if ray is True else str(ray), current_options())
 
 
@@ -198,7 +185,7 @@ def tune(
             _Campaign(report, executor, start_s + budget_s, show).run(again)
         except KeyboardInterrupt:
             report.interrupted = True
-        report.remarks += getattr(executor, "remarks", ())
+        report.remarks += executor.remarks
     if lock is not None:
         report.remarks += lockfile.update(lock, gpu, _entries(report, gpu) if gpu else ())
     report.elapsed_s = time.monotonic() - start_s

@@ -44,17 +44,6 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-@contextlib.contextmanager
-def _on_loopback(ray: Any) -> Iterator[None]:
-    """Ray read its switch when it was imported, so in this process the constant itself has to change."""
-    constants = ray._private.ray_constants
-    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        constants.ENABLE_RAY_CLUSTER = before
-
-
 def _probe(address: str) -> None:
     """Fails at once if nothing listens there. Ray itself would go on trying for minutes."""
     place = urllib.parse.urlsplit(address if "//" in address else f"//{address}")
@@ -77,8 +66,8 @@ def _connect(ray: Any, address: str | None) -> None:
 
 
 @contextlib.contextmanager
-def session(address: str | None) -> Iterator[Any]:
-    """Ray, connected. A connection that the program has made itself is used, and left open."""
+def connected(address: str | None, options: Options) -> Iterator["Cluster"]:
+    """A connection to Ray that the program has made itself is used, and left open."""
     if not installed("ray"):
         raise ValueError('spreading the work needs Ray: pip install "gemmery[cluster]"')
     import ray
@@ -86,22 +75,15 @@ def session(address: str | None) -> Iterator[Any]:
     address = None if address == "local" else address
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            if not address:
-                stack.enter_context(_on_loopback(ray))
+            if not address:  # Ray read its switch at import, so in this process the constant has to change
+                constants = ray._private.ray_constants
+                stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+                constants.ENABLE_RAY_CLUSTER = False
             _connect(ray, address)
             stack.callback(ray.shutdown)
-        yield ray
-
-
-@contextlib.contextmanager
-def connected(address: str | None, options: Options) -> Iterator["Cluster"]:
-    with session(address) as ray:
-        cluster = Cluster(ray, options)
-        try:
-            cluster.start()
-            yield cluster
-        finally:
-            cluster.close()
+        cluster = stack.enter_context(contextlib.closing(Cluster(ray, options)))
+        cluster.start()
+        yield cluster
 
 
 class _Task(NamedTuple):
@@ -116,6 +98,8 @@ def _cause(error: Exception) -> str:
 
 
 class Cluster:
+    """Has the methods of `LocalExecutor`, and does `size` jobs at once."""
+
     def __init__(self, ray: Any, options: Options) -> None:
         self._ray, self._options = ray, options
         self._idle: list[Any] = []
@@ -123,17 +107,15 @@ class Cluster:
         self.remarks: list[str] = []
         resources, free = ray.cluster_resources(), ray.available_resources()
         self._has_gpus = bool(resources.get("GPU"))
-        self.size = int(
-            free.get("GPU", 0) if self._has_gpus else min(resources.get("CPU", 0), _MOST_CPU_WORKERS)
-        )
+        cpus = min(resources.get("CPU", 0), _MOST_CPU_WORKERS)
+        self.size = int(free.get("GPU", 0) if self._has_gpus else cpus)
         if not self.size:
             raise ValueError(f"the Ray cluster has no free {'GPU' if self._has_gpus else 'GPU or CPU'}")
 
     def _start_worker(self) -> None:
         needs = {"num_gpus": 1, "num_cpus": 0} if self._has_gpus else {"num_cpus": 1}
-        worker = self._ray.remote(**needs)(LocalExecutor).remote(
-            None if self._has_gpus else "cpu", self._options
-        )
+        device = None if self._has_gpus else "cpu"
+        worker = self._ray.remote(**needs)(LocalExecutor).remote(device, self._options)
         self._tasks[worker.site.remote()] = _Task(worker, None, 0, time.monotonic() + _START_S)
 
     def _ended(self, tick: Tick) -> tuple[_Task, Any]:
@@ -158,9 +140,8 @@ class Cluster:
         sites = [(task.worker, site) for task, site in started if isinstance(site, Site)]
         self._idle = [worker for worker, _ in sites]
         if not sites:
-            raise ValueError(
-                f"no worker of the Ray cluster started; is gemmery on each? {_cause(started[0][1])}"
-            )
+            why = _cause(started[0][1])
+            raise ValueError(f"no worker of the Ray cluster started; is gemmery on each? {why}")
         if any(site.sources != sources() for _, site in sites):
             raise ValueError("the Ray cluster has another version of gemmery than this machine")
         kinds = collections.Counter(site.provenance["device"] for _, site in sites)

@@ -36,7 +36,7 @@ class Evaluator:
         self._pool, self._problem, self._device, self._gpu, self._plans = pool, problem, device, gpu, plans
         # Compiling for Intel needs the device, so there the runner does it.
         self._ahead_of_time = gpu.arch.startswith(("sm_", "gfx")) and not interpreter.active()
-        self._kernels: dict[int, Hashable] = {}
+        self._kernel = functools.cache(lambda row: plans[row].kernels(problem, gpu))
         self.compilations: dict[Hashable, background.Task] = {}  # by kernel
         self._set_up()
 
@@ -48,17 +48,13 @@ class Evaluator:
         self._runner = runner
         return runner
 
-    def _ready_runner(self) -> Worker:
-        runner = self._runner if self._runner.alive else self._set_up()
-        if runner.busy:
-            try:
-                runner.result()
-            except Failure as failure:
-                raise SearchFailed(f"its operands could not be made: {failure}") from None
-        return runner
-
     def _run(self, limit_s: float, function: Callable[..., Any], *args: Any) -> Any:
-        runner = self._ready_runner()
+        runner = self._runner if self._runner.alive else self._set_up()
+        try:
+            if runner.busy:  # with `harness.set_up`
+                runner.result()
+        except Failure as failure:
+            raise SearchFailed(f"its operands could not be made: {failure}") from None
         try:
             return runner.call(limit_s, function, *args)
         except Failure:
@@ -69,11 +65,6 @@ class Evaluator:
         expected_s = sum(plan.estimate_us or 0 for plan in plans) / 1e6
         # Elsewhere a first launch builds Triton's launcher, or is interpreted.
         return (HANG_S if self._gpu.arch.startswith("sm_") else SLOW_S) + 200 * expected_s
-
-    def _kernel(self, row: int) -> Hashable:
-        if row not in self._kernels:
-            self._kernels[row] = self._plans[row].kernels(self._problem, self._gpu)
-        return self._kernels[row]
 
     def _compile(self, rows: Sequence[int]) -> None:
         """Starts on as many missing kernels as there are cores. The rest may yet be pruned."""

@@ -1,7 +1,7 @@
 """The work that needs the device: timing a GEMM, and searching it. A cluster has an executor per GPU."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,25 +62,15 @@ class Finding(NamedTuple):
 Done = tuple[Job, Finding | str]  # or why there is none
 
 
-class Executor(Protocol):
-    """Runs jobs on this machine or on a cluster. It asks for a job only when it can start one."""
-
-    size: int
-
-    def site(self) -> Site: ...
-
-    def expect(self, products: Iterable[Product]) -> None:
-        """May prepare for these in the background."""
-
-    def run(self, jobs: Iterable[Job], tick: Tick) -> Iterator[Done]: ...
-
-
 def sources() -> tuple[str, ...]:
     return tuple(map(stored.fingerprint, FAMILIES))
 
 
 class LocalExecutor:
+    """Runs jobs on one device of this machine. It asks for a job only when it can start one."""
+
     size = 1  # how many jobs it does at once
+    remarks: tuple[str, ...] = ()
 
     def __init__(self, device: str | None, options: Options) -> None:
         self._device, self._options = parse_device(device), options
@@ -94,6 +84,7 @@ class LocalExecutor:
         return Site(self._gpu, Results(self._device).vendor, sources(), provenance(self._device))
 
     def expect(self, products: Iterable[Product]) -> None:
+        """Compiles their kernels in the background."""
         if self._gpu:
             problems = (Case.of(p).problem for p in products if self._fits(p))
             ahead.compile_soon(problems, self._gpu, self._options.backend)
@@ -115,8 +106,7 @@ class LocalExecutor:
         except RuntimeError as error:  # one GEMM's failure must not cost the others their report
             return f"it failed ({cause(error)})"
         finally:
-            if self._device.type != "cpu":  # the search runs in another process, and needs the room
-                torch.get_device_module(self._device).empty_cache()
+            adapter_of(self._device).release()  # the search runs in another process, and needs the room
 
     def _work(self, job: Job, tick: Tick) -> Finding:
         case, gpu, remarks = Case.of(job.product), self._gpu, Results(self._device)

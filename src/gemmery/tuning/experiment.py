@@ -1,15 +1,17 @@
 """What `gemmery search` does: whole searches of named kernels, and each winner timed against the vendor."""
 
+import difflib
 import math
 import re
+import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemmery.bench.cases import Case, benchmarks, parse_shape
+from gemmery.bench.cases import Case, CaseFlags, benchmarks, parse_shape
 from gemmery.bench.jobs import check_room
-from gemmery.bench.results import Results, case_json, check_files
+from gemmery.bench.results import Results, Row, case_json, check_files, versus_json
 from gemmery.ops.dispatch import gpu_for
 from gemmery.ops.options import check_choice, current_options
 from gemmery.planner import VENDOR, Plan, own_plan, stored
@@ -17,7 +19,7 @@ from gemmery.runtime import files
 from gemmery.runtime.messages import file_name
 from gemmery.runtime.timer import Stopwatch
 from gemmery.search.result import Result
-from gemmery.search.rules import ALGORITHMS, Rules, read_settings
+from gemmery.search.rules import ALGORITHMS, Rules
 from gemmery.tuning import tuner
 from gemmery.tuning.tuner import Outcome
 from gemmery.tuning.workers import SearchFailed
@@ -28,6 +30,7 @@ __all__ = ["ALGORITHMS", "Rules"]  # for the command, which may not import `sear
 
 _WARMUPS, _RUNS = 4, 40
 _REPLAY_EVALUATIONS = 100
+_LONGEST_SETTINGS = 1 << 20  # characters
 # BLAS's prefixes, and similar ones for the dtypes that BLAS lacks.
 _LETTERS = {"float32": "S", "float64": "D", "float16": "H", "bfloat16": "B", "int8": "I"}
 _LETTERS |= {"float8_e4m3fn": "E4", "float8_e5m2": "E5"}
@@ -54,6 +57,25 @@ KERNELS = {
 def kernels() -> dict[str, Kernel]:
     others = (op for op in benchmarks() if op not in KERNELS)
     return KERNELS | {op: Kernel(op, "bmnk", "1024x1024x1024", "32x32x32") for op in others}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The fields of `Rules` that a TOML file sets. A relative `event_log` starts from the file's folder."""
+    text, known = files.read_text(path, _LONGEST_SETTINGS), [x.name for x in fields(Rules)]
+    try:
+        settings = tomllib.loads(text)
+        for key in (key for key in settings if key not in known):
+            near = difflib.get_close_matches(key.lower(), known, 1)
+            advice = f"did you mean {near[0]!r}?" if near else f"use {', '.join(known)}"
+            raise ValueError(f"unknown key {key!r}; {advice}")
+        if isinstance(settings.get("algorithm"), str):
+            settings["algorithm"] = settings["algorithm"].lower()  # as the flag is
+        Rules(**settings)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    if "event_log" in settings:
+        settings["event_log"] = path.parent / Path(settings["event_log"]).expanduser()
+    return settings
 
 
 def rules_from(config: Path | None, replaying: bool, **flags: Any) -> Rules:
@@ -89,51 +111,17 @@ def _ns(time: Measurement) -> dict[str, Any]:
     }
 
 
-def in_ns(time: Measurement | None) -> str:
-    return f"{time.mean_us * 1e3:.0f} ± {(time.interval_us[1] - time.mean_us) * 1e3:.0f}" if time else "none"
+def in_ns(time: dict[str, Any] | None, unit: str = "") -> str:
+    """A row or its reference: the mean, and half of its 95% interval."""
+    return f"{time['mean_ns']:.0f} ± {time['interval_ns'][1] - time['mean_ns']:.0f}{unit}" if time else "none"
 
 
-@dataclass(frozen=True)
-class Round:
-    name: str
-    iteration: int
-    case: Case
-    winner: Plan
-    outcome: Outcome | None  # None where there was nothing to search
-    time: Measurement
-    reference: Measurement | None  # None where PyTorch has no such GEMM
-
-    @property
-    def speedup(self) -> float:
-        return self.reference.mean_us / self.time.mean_us if self.reference else math.nan
-
-    def as_json(self) -> dict[str, Any]:
-        outcome = self.outcome
-        return {
-            "name": self.name,
-            "iteration": self.iteration,
-            **case_json(self.case),
-            "plan": self.winner.as_json(),
-            **_ns(self.time),
-            "reference": _ns(self.reference) if self.reference else None,
-            "speedup": self.speedup if self.reference else None,
-            "verdict": self.time.against(self.reference) if self.reference else None,
-            "search": outcome.result.summary()
-            | {"replaced": outcome.replaced, "elapsed_s": outcome.elapsed_s}
-            if outcome
-            else None,
-        }
-
-    def save(self, folder: Path) -> None:
-        runtimes = ", ".join(f"{time_us * 1e3:.0f}" for time_us in self.time.samples_us)
-        ours, theirs = (f"{in_ns(time)} ns" if time else "none" for time in (self.time, self.reference))
-        path = _result_file(folder, self.name, self.iteration)
-        files.make_folder(path.parent)
-        files.write(
-            path,
-            f"runtimes: [{runtimes}]\n"
-            f"{self.name}: {ours}, reference: {theirs}, speedup: {self.speedup:.2f}\n",
-        )
+def _save(row: Row, folder: Path) -> None:
+    runtimes = ", ".join(f"{time_ns:.0f}" for time_ns in row["runtimes_ns"])
+    means = f"{row['name']}: {in_ns(row, ' ns')}, reference: {in_ns(row['reference'], ' ns')}"
+    path = _result_file(folder, row["name"], row["iteration"])
+    files.make_folder(path.parent)
+    files.write(path, f"runtimes: [{runtimes}]\n{means}, speedup: {row['speedup'] or math.nan:.2f}\n")
 
 
 def _result_file(folder: Path, name: str, iteration: int) -> Path:
@@ -160,11 +148,11 @@ def check_outputs(
 
 def draw(path: Path, title: str, searches: Mapping[str, Sequence[Result]]) -> str:
     """Returns a note for the user."""
-    from gemmery.tuning.convergence import picture
+    from gemmery.bench.charts import convergence
 
-    if not any(searches.values()):
+    if not searches:
         return "There was no search to plot."
-    files.write(path, picture(title, {name: results for name, results in searches.items() if results}))
+    files.write(path, convergence(title, searches))
     return f"The plot is in {file_name(path)}."
 
 
@@ -173,7 +161,8 @@ class Experiment(Results):
     rules: Rules = field(default_factory=Rules)
     seed: int = 0
     folder: Path | None = None
-    rounds: list[Round] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    searches: dict[str, list[Result]] = field(default_factory=dict)  # by name
     failed: bool = False
 
     def cases(
@@ -186,9 +175,8 @@ class Experiment(Results):
             kernel = kernels()[name]
             usual = kernel.cpu_shape if self.device.type == "cpu" else kernel.shape
             sizes = _sizes(name, usual if shape is None else shape)
-            arithmetic = precision.lower() if precision and name != "axpy" else None
-            batch, m, n, k = (sizes.get(dim, 1) for dim in "bmnk")
-            case = Case(kernel.op, dtype, layout.lower(), batch, m, n, k, arithmetic)
+            flags = CaseFlags(kernel.op, dtype, layout, None if name == "axpy" else precision or None)
+            case = flags.case(*(sizes.get(dim, 1) for dim in "bmnk"))
             case.check_dtypes(name)
             check_room(case, self.device)
             found["_".join((_LETTERS.get(dtype, f"{dtype}_") + name, *map(str, sizes.values())))] = case
@@ -217,21 +205,25 @@ class Experiment(Results):
             self.warn(f"The search for {name} failed: {error}")
             self.failed = True
             return
-        for failure in {trial.failure for trial in outcome.result.trials} - {None} if outcome else ():
-            self.warn(f"A plan for {name} was rejected: {failure}")
-        winner = outcome.found if outcome else Plan(VENDOR, "")
+        winner, search = Plan(VENDOR, ""), None
+        if outcome:
+            winner, result = outcome.found, outcome.result
+            search = result.summary() | {"replaced": outcome.replaced, "elapsed_s": outcome.elapsed_s}
+            self.searches.setdefault(name, []).append(result)
+            self.warn(*(f"A plan for {name} was rejected: {x.failure}" for x in result.trials if x.failure))
         operands, calls = case.draw(self.device), {"winner": case.pinned(winner)}
         if vendor := self.vendor_call(case, operands):
             calls["reference"] = vendor
         stopwatch = Stopwatch(operands, self.device, "warm" if self.device.type == "cpu" else "cold")
         times = stopwatch.measure(calls, _WARMUPS, _RUNS, watch=True)
-        self.audit(case, winner, times["winner"])
-        self.rounds.append(
-            Round(name, iteration, case, winner, outcome, times["winner"], times.get("reference"))
-        )
+        time, reference = times["winner"], times.get("reference")
+        self.audit(case, winner, time)
+        row = {"name": name, "iteration": iteration, **case_json(case), "plan": winner.as_json()}
+        row |= {"kernel": self.kernel(winner), **_ns(time), "reference": reference and _ns(reference)}
+        row |= {**versus_json(time, reference), "search": search}
+        self.rows.append(row)
         if self.folder:
-            self.rounds[-1].save(self.folder)
+            _save(row, self.folder)
 
     def as_json(self) -> dict[str, Any]:
-        rows = [one.as_json() for one in self.rounds]
-        return super().as_json() | {"command": "search", "algorithm": self.rules.algorithm, "rows": rows}
+        return super().as_json() | {"command": "search", "algorithm": self.rules.algorithm, "rows": self.rows}

@@ -4,7 +4,6 @@ Everything here runs in a sandbox, where a worker serves one problem at a time.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -29,13 +28,10 @@ _MOST_SPARE_BYTES = 1 << 30
 def _poisoned(problem: Problem, role: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """An operand with the problem's strides and alignment, and the bytes that it lies in."""
     operand = problem.operands[role]
-    memory = torch.full(
-        (problem.span_bytes(role) + 2 * _GUARD_BYTES,), _POISON, dtype=torch.uint8, device=device
-    )
-    shape = [
-        count if stride else min(count, 1)
-        for count, stride in zip(problem.shape(role), operand.strides, strict=True)
-    ]
+    size_bytes = problem.span_bytes(role) + 2 * _GUARD_BYTES
+    memory = torch.full((size_bytes,), _POISON, dtype=torch.uint8, device=device)
+    dims = zip(problem.shape(role), operand.strides, strict=True)
+    shape = [count if stride else min(count, 1) for count, stride in dims]
     start = (_GUARD_BYTES + operand.alignment_bytes % 16) // operand.element_bytes
     x = memory.view(getattr(torch, operand.dtype)).as_strided(shape, operand.strides, start)
     return x.conj() if operand.conjugate else x, memory
@@ -80,15 +76,13 @@ class Harness:
             compute = self._as_given(*self.inputs.values()).pytorch(Options(VENDOR)).rival
             return lambda *inputs: compute(self._kind.in_order(self._as_given(*inputs).inputs), ALPHA, BETA)
         if plan.choice not in self._calls:
-            outputs = [out for out, _ in self._outputs]
-            self._calls[plan.choice] = functools.partial(_launch, plan.build(self.problem, self.gpu), outputs)
+            launch, (out, *more_outputs) = plan.build(self.problem, self.gpu), [x for x, _ in self._outputs]
+
+            def call(a: Tensor, b: Tensor, *rest: Tensor) -> None:
+                launch((a, b, out, *rest, *more_outputs), ALPHA, BETA)
+
+            self._calls[plan.choice] = call
         return self._calls[plan.choice]
-
-
-def _launch(
-    launch: Callable[..., None], outputs: Sequence[Tensor], a: Tensor, b: Tensor, *rest: Tensor
-) -> None:
-    launch((a, b, outputs[0], *rest, *outputs[1:]), ALPHA, BETA)
 
 
 _harness: Harness
@@ -96,11 +90,9 @@ _harness: Harness
 
 def _release_memory(spare_bytes: int = 0) -> None:
     """Returns cached memory to the driver for the user's process. Graphs' workspaces would stay reserved."""
-    if (
-        torch.cuda.is_initialized()
-        and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > spare_bytes
-    ):
-        torch.cuda.empty_cache()
+    cuda = torch.cuda
+    if cuda.is_initialized() and cuda.memory_reserved() - cuda.memory_allocated() > spare_bytes:
+        cuda.empty_cache()
 
 
 def set_up(problem: Problem, device: torch.device, gpu: Gpu, tf32: bool) -> None:

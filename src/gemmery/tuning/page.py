@@ -1,14 +1,14 @@
 """The report as one HTML page. Its plots are part of it, and it runs no script."""
 
 import base64
-import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
-import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+
+from gemmery.bench.charts import rendered
 
 if TYPE_CHECKING:
     from gemmery.tuning.report import Report
@@ -20,13 +20,8 @@ _COLOURS = {"vendor": "#8A8F98", "untuned": "#56B4E9", "tuned": "#0072B2"}
 def _address(figure: Figure) -> str:
     for axes in figure.axes:
         axes.invert_yaxis()
-        axes.grid(axis="x", alpha=0.25)
-        axes.set_axisbelow(True)
-        axes.spines[["top", "right"]].set_visible(False)
-    content = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(content, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
+    content = rendered(figure, "svg", dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "data:image/svg+xml;base64," + base64.b64encode(content).decode()
 
 
 def _labels(report: "Report") -> dict[str, str]:
@@ -44,19 +39,17 @@ def _totals(report: "Report") -> Figure:
     return figure
 
 
-def _products(report: "Report") -> Figure:
+def _each_gemm(report: "Report") -> Figure:
     lines, (unit, unit_us) = report.compared[:_PLOTTED], report.unit
     figure = Figure(figsize=(11, 1.2 + 0.4 * len(lines)), layout="constrained")
     spent, saved = figure.subplots(1, 2)
-    rows = [(line.calls, line.times) for line in lines]
+    rows, thin = [(line.calls, line.times) for line in lines], {"lw": 0.8}
     for i, (name, label) in enumerate(_labels(report).items()):
         places = [row + 0.27 * (i - 1) for row in range(len(rows))]
         lengths, errors = ([calls * times[name][part] / unit_us for calls, times in rows] for part in (0, 1))
-        spent.barh(
-            places, lengths, 0.27, xerr=errors, color=_COLOURS[name], label=label, error_kw={"lw": 0.8}
-        )
+        spent.barh(places, lengths, 0.27, xerr=errors, color=_COLOURS[name], label=label, error_kw=thin)
     shares, errors = ([times["saved"][part] / times["vendor"].us for _, times in rows] for part in (0, 1))
-    saved.barh(range(len(rows)), shares, 0.6, xerr=errors, color=_COLOURS["tuned"], error_kw={"lw": 0.8})
+    saved.barh(range(len(rows)), shares, 0.6, xerr=errors, color=_COLOURS["tuned"], error_kw=thin)
     names = [f"{line.name[:30]}  {line.product.shape}".strip() for line in lines]
     spent.set_yticks(range(len(lines)), names, parse_math=False)
     spent.set(xlabel=f"Time in all calls ({unit})", ylim=(-0.6, len(lines) - 0.4))
@@ -72,7 +65,7 @@ def page(report: "Report") -> str:
     plots = {}
     if count := len(report.compared):
         longest = f"The {_PLOTTED} GEMMs that take longest" if count > _PLOTTED else "Each GEMM"
-        plots = {"The whole workload": _address(_totals(report)), longest: _address(_products(report))}
+        plots = {"The whole workload": _address(_totals(report)), longest: _address(_each_gemm(report))}
     methods = dict.fromkeys(line.finding.tuned.method for line in report.rows if line.finding)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(template).render(

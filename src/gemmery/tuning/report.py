@@ -1,5 +1,6 @@
 """What tuning found: each GEMM's three times, their totals, and the time saved."""
 
+import io
 import itertools
 import json
 import math
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmery.bench.display import Table
 from gemmery.bench.provenance import installed
+from gemmery.bench.results import VERSION
 from gemmery.ops.product import Product
 from gemmery.planner.records import Record
 from gemmery.runtime import files
@@ -19,7 +22,6 @@ from gemmery.tuning.executor import Finding, Site
 from gemmery.values.measurement import Measurement
 from gemmery.workloads.workload import Workload
 
-VERSION = 1  # of the JSON
 CONTENDERS = ("vendor", "untuned", "tuned")
 
 
@@ -55,11 +57,9 @@ def _as_json(times: dict[str, Time]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name in (*CONTENDERS, "saved", "saved_by_tuning"):
         time = times.get(name)
+        interval_us = [time.us - time.half_us, time.us + time.half_us] if time else []
         found[f"{name}_ms"] = time and time.us / 1e3
-        found[f"{name}_interval_ms"] = time and [
-            (time.us - time.half_us) / 1e3,
-            (time.us + time.half_us) / 1e3,
-        ]
+        found[f"{name}_interval_ms"] = time and [end_us / 1e3 for end_us in interval_us]
     return found | {"saved_fraction": _saved_fraction(times)}
 
 
@@ -127,13 +127,6 @@ class Line:
         }
 
 
-class Table(NamedTuple):
-    title: str
-    header: tuple[str, ...]
-    groups: list[list[tuple[str, ...]]]
-    footer: list[str]
-
-
 class Report:
     def __init__(
         self, workload: Workload, site: Site, budget_s: float, workers: int, lock: File | None = None
@@ -154,11 +147,8 @@ class Report:
     def totals(self) -> dict[str, Time]:
         """Of every call of those rows."""
         rows = [(line.calls, line.times) for line in self.compared]
-        return (
-            {name: Time.total((calls, times[name]) for calls, times in rows) for name in rows[0][1]}
-            if rows
-            else {}
-        )
+        names = rows[0][1] if rows else {}
+        return {name: Time.total((calls, times[name]) for calls, times in rows) for name in names}
 
     @property
     def saved_fraction(self) -> float | None:
@@ -189,17 +179,13 @@ class Report:
         amount = Time(abs(saved.us), saved.half_us)
         share, gain = amount.text(whole_us / 100), totals["saved_by_tuning"]
         if abs(saved.us) <= saved.half_us:
-            verdict = (
-                f"gemmery and {vendor} do not differ beyond the noise: {saved.text(whole_us / 100)}% saved."
-            )
+            verdict = f"and {vendor} do not differ beyond the noise: {saved.text(whole_us / 100)}% saved"
         elif saved.us < 0:
-            verdict = (
-                f"gemmery takes {amount.text(unit_us)} {unit} longer than {vendor}, or {share}% of its time."
-            )
+            verdict = f"takes {amount.text(unit_us)} {unit} longer than {vendor}, or {share}% of its time"
         else:
-            verdict = f"gemmery saves {amount.text(unit_us)} {unit}, or {share}% of {vendor}'s time."
+            verdict = f"saves {amount.text(unit_us)} {unit}, or {share}% of {vendor}'s time"
         won = f" Searching has won {gain.text(unit_us)} {unit} over the untuned plans." if gain.us else ""
-        return verdict + won
+        return f"gemmery {verdict}.{won}"
 
     @property
     def notes(self) -> list[str]:
@@ -226,9 +212,8 @@ class Report:
     @property
     def warnings(self) -> list[str]:
         """Reasons to distrust the figures."""
-        return list(
-            dict.fromkeys(text for line in self.rows if line.finding for text in line.finding.warnings)
-        )
+        found = (text for line in self.rows if line.finding for text in line.finding.warnings)
+        return list(dict.fromkeys(found))
 
     def table(self, top: int = 50) -> Table:
         (unit, unit_us), compared = self.unit, self.compared
@@ -256,19 +241,12 @@ class Report:
         key = "Times are means ± their 95% intervals, and a star marks a GEMM that has had a search."
         hidden = [f"{len(self.rows) - top:,} more rows are in the JSON."] * (len(self.rows) > top)
         title = ", ".join(filter(None, (self.title, " ".join(common))))
-        return Table(
-            title,
-            header,
-            [list(map(row, shown, manners)), [total]],
-            [self.summary, key, *hidden, *self.notes],
-        )
+        groups = [list(map(row, shown, manners)), [total]]
+        return Table(title, header, groups, [self.summary, key, *hidden, *self.notes])
 
     def __repr__(self) -> str:
-        title, header, groups, footer = self.table()
-        rows = [header, *groups[0], *groups[1]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(f"{cell:{'<>'[i >= 2]}{widths[i]}}" for i, cell in enumerate(row)) for row in rows)
-        return "\n".join(map(printable, (title, *lines, *footer, *self.warnings)))
+        self.table().print(text := io.StringIO())
+        return "\n".join((text.getvalue().rstrip(), *map(printable, self.warnings)))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -292,17 +270,14 @@ class Report:
 
         return page(self)
 
-    def save_html(self, path: File) -> None:
-        self._write(path, self.as_html())
-
     def save(self, path: File) -> None:
         """As JSON or as a page, by the end of its name."""
         suffix = Path(path).suffix.lower()
         if suffix not in (".json", ".html"):
             raise ValueError(f"cannot tell the format of {printable(path)}; end its name in .json or .html")
-        self._write(path, self.as_html() if suffix == ".html" else json.dumps(self.as_json()) + "\n")
+        self.write(path, self.as_html() if suffix == ".html" else json.dumps(self.as_json()) + "\n")
 
-    def _write(self, path: File, content: str) -> None:
+    def write(self, path: File, content: str) -> None:
         self.workload.check_outputs(*self._locks, path)
         files.write(path, content)
 
@@ -313,7 +288,7 @@ def _check_libraries() -> None:
 
 
 def check_html(path: File, workload: Workload, lock: File | None) -> None:
-    """Raises now what would otherwise stop `save_html` after the tuning."""
+    """Raises now what would otherwise stop the page from being written after the tuning."""
     workload.check_outputs(*filter(None, [lock]), path)
     files.check_writable(path)
     _check_libraries()

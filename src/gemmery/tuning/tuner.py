@@ -1,4 +1,4 @@
-"""Searches one problem's plans, lets the best challenge the incumbent, and stores the result."""
+"""Searches one problem's plans, compares the best with the current plan, and stores the result."""
 
 import contextlib
 import time
@@ -36,8 +36,6 @@ class Outcome:
     plan: Plan  # gemmery's own plan that is now in force
     found: Plan  # the best of this search
     replaced: bool  # whether that beat the incumbent
-    time: Measurement  # of `plan`
-    vendor: Measurement | None
     result: Result
     kernels: int  # that were compiled, or found in the cache
     elapsed_s: float
@@ -134,9 +132,8 @@ def search(
         spent_s = time.monotonic() - start_s + closing_s
         result = loop.search(table, evaluator.evaluate, rules, seed, subject, spent_s, watch)
         found = _final(evaluator, plans, result)
-        plan, own = _challenge(
-            evaluator, found, incumbent, [plans[t.row] for t in result.trials if t.failure]
-        )
+        failed = [plans[trial.row] for trial in result.trials if trial.failure]
+        plan, own = _challenge(evaluator, found, incumbent, failed)
         prefers_vendor, vendor = False, None
         if not problem.batch_invariant and device.type != "cpu":  # the interpreter is not worth comparing
             so_far = policy.choose(problem, gpu, "auto").family == VENDOR
@@ -157,7 +154,7 @@ def search(
         if keep:
             stored.keep(problem, gpu, record)
     replaced, elapsed_s = plan.choice != incumbent.choice, time.monotonic() - start_s
-    return Outcome(record, plan, found, replaced, own, vendor, result, len(evaluator.compilations), elapsed_s)
+    return Outcome(record, plan, found, replaced, result, len(evaluator.compilations), elapsed_s)
 
 
 def on_first_sight(problem: Problem, device: torch.device, backend: str) -> None:

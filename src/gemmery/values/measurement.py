@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 Verdict = Literal["faster", "slower", "tie", "too noisy"]
 TOLERANCE = 0.01  # a smaller difference is not worth claiming
 _BATCHES = 8
-# Where operands lie in memory, and how warm the chip is, differ between races and not within one.
-_BETWEEN_RACES = 0.015
+# Where operands lie in memory, and how warm the chip is, differ between runs and not within one.
+_BETWEEN_RUNS = 0.015
 
 
 def _by_student(values: Sequence[float]) -> float:
@@ -81,7 +81,7 @@ class Measurement:
     method: str
     readings: tuple[Reading, ...] = field(default=(), repr=False)  # taken between samples
     warnings: tuple[str, ...] = ()  # reasons to distrust it
-    race: bytes | None = field(default=None, repr=False)  # equal for measurements from one race
+    run_id: bytes | None = field(default=None, repr=False)  # equal for measurements that took turns
 
     @property
     def mean_us(self) -> float:
@@ -118,13 +118,13 @@ class Measurement:
         return statistics.fmean(clocks) if clocks else None
 
     def over(self, other: "Measurement") -> Ratio:
-        """The ratio of the means. Within one race it is judged round by round, which cancels drift."""
+        """The ratio of the means. Within one run it is judged round by round, which cancels drift."""
         mine, theirs = self.mean_us, other.mean_us
-        if self.race and self.race == other.race and len(self.samples_us) == len(other.samples_us):
+        if self.run_id and self.run_id == other.run_id and len(self.samples_us) == len(other.samples_us):
             rounds = zip(self.samples_us, other.samples_us, strict=True)
             half = _half_interval([a / mine - b / theirs for a, b in rounds])
         else:
-            half = math.hypot(self.spread, other.spread, _BETWEEN_RACES)
+            half = math.hypot(self.spread, other.spread, _BETWEEN_RUNS)
         return Ratio(math.log(mine / theirs), -math.log1p(-half) if half < 1 else math.inf)
 
     def against(self, other: "Measurement", tolerance: float = TOLERANCE) -> Verdict:

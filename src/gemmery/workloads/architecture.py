@@ -23,7 +23,7 @@ from gemmery.integration.accelerate import accelerate
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.runtime import messages
 from gemmery.workloads import meta, sources
-from gemmery.workloads.decoder import letters, nested, traits_of
+from gemmery.workloads.decoder import TEXT_ONLY, letters, nested, traits_of
 from gemmery.workloads.layer import Layer, Role
 from gemmery.workloads.sources import Config
 from gemmery.workloads.workload import GROUPED, Workload, brief, spread
@@ -37,6 +37,8 @@ _MOST_OPERATORS = 2_000_000
 # A recurrent layer takes a few operators for each token. Beyond so many, it gets short sequences.
 _MANY_OPERATORS, _SHORT_SEQUENCE = 80_000, 8
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
+_MEDIA = ("pixel_values", "input_features", "input_values", "pixel_values_videos")
+_BINS = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
 _TOGETHER = {
     "qkv": re.compile(r"([qkv]|query|key|value)(_proj|_lin|_layer)?|w[qkv]|linear_[qkv]"),
     "gate and up": re.compile(r"(gate|up)_proj|w[13]|wi_[01]"),
@@ -77,9 +79,8 @@ def _cause(error: Exception) -> str:
 def _harmless(config: Config) -> Config:
     kept = {key: value for key, value in config.items() if not _FETCHING.fullmatch(key)}
     kept |= {key: _harmless(value) for key, value in kept.items() if isinstance(value, dict)}
-    settings = (
-        kept.get("use_timm_backbone") and not kept.get("backbone_config") and kept.get("backbone_kwargs")
-    )
+    by_timm = kept.get("use_timm_backbone") and not kept.get("backbone_config")
+    settings = by_timm and kept.get("backbone_kwargs")
     if settings and (name := kept.get("backbone")):  # Transformers would ask the Hub before it asks timm
         kept["backbone_config"] = {"model_type": "timm_backbone", "backbone": name, **settings}
     return kept | {key: False for key in ("use_pretrained_backbone",) if key in kept}
@@ -96,18 +97,16 @@ def _class_named(name: str) -> Any:
 
 
 def _is_known(config: Config) -> bool:
-    return str(config.get("model_type")) in transformers.CONFIG_MAPPING or bool(
-        _class_named(_stated_class(config))
-    )
+    known_type = str(config.get("model_type")) in transformers.CONFIG_MAPPING
+    return known_type or bool(_class_named(_stated_class(config)))
 
 
 def _built(config: Config) -> Any:
     """The class that the configuration names, or else the nearest that its type has."""
     name, kind = _stated_class(config), str(config.get("model_type"))
     stated, known_type = _class_named(name), kind in transformers.CONFIG_MAPPING
-    settings = (transformers.CONFIG_MAPPING[kind] if known_type else stated.config_class).from_dict(
-        _harmless(config)
-    )
+    config_class = transformers.CONFIG_MAPPING[kind] if known_type else stated.config_class
+    settings = config_class.from_dict(_harmless(config))
     mappings = [
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -154,11 +153,9 @@ class Architecture:
         else:
             cause = f"{_LIBRARY} cannot run it ({_cause(errors[0])})"
             # Then it may be written for the repository's own class, or an older version. A guess may do.
-            raise (
-                Unknown(cause)
-                if config.get("auto_map") or traits_of(nested(config)[-1])
-                else ValueError(f"{cause}; run it under gemmery.record()")
-            )
+            if config.get("auto_map") or traits_of(nested(config)[-1]):
+                raise Unknown(cause)
+            raise ValueError(f"{cause}; run it under gemmery.record()")
 
         built, stated = type(self._model).__name__, _stated_class(candidate)
         workload.note(f"The rows are those of {built} in {_LIBRARY}.")
@@ -166,7 +163,7 @@ class Architecture:
             workload.guess = True
             workload.note(f"They are a guess, since Transformers lacks the class {brief(stated, 60)}.")
         if self._mode == ("text",) and any(key.startswith(("vision_", "audio_")) for key in config):
-            workload.note("Only the language model is read, without the encoders of images or sound.")
+            workload.note(TEXT_ONLY)
 
     def _adopt(self, model: Any) -> None:
         self._model, self._modules = model, dict(model.named_modules(remove_duplicate=False))
@@ -192,11 +189,7 @@ class Architecture:
     def _first_pass(self, tokens: int) -> tuple[_Inputs, meta.Run]:
         """On text alone if the model takes that."""
         accepted = inspect.signature(self._model.forward).parameters
-        media = [
-            name
-            for name in ("pixel_values", "input_features", "input_values", "pixel_values_videos")
-            if name in accepted
-        ]
+        media = [name for name in _MEDIA if name in accepted]
         text = [("text",)] * ("input_ids" in accepted)
         modes = [*text, *((name,) for name in media), *(("text", name) for name in media if text)]
         if not modes:
@@ -218,9 +211,7 @@ class Architecture:
             if bins := getattr(config, "num_mel_bins", None):
                 shape = [config.max_length, bins]
         elif name == "input_features":
-            bins = _setting(
-                config, ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel"), 80
-            )
+            bins = _setting(config, _BINS, 80)
             whole_clip = "whisper" in config.model_type
             shape = [bins, 2 * config.max_source_positions] if whole_clip else [length, bins]
         else:
@@ -291,12 +282,10 @@ class Architecture:
         module, parts = self._modules.get(call.weight), call.weight.split(".")
         owner = type(self._modules.get(".".join(parts[:-1]), module)).__name__ + type(module).__name__
         in_experts = ("Experts" in owner or "experts" in parts) and "Shared" not in owner
-        routed = _EXPERT_NUMBER.search(call.weight) or (
-            in_experts and (call.product.batch > 1 or not call.is_whole)
-        )
-        role: Role = (
-            "linear" if isinstance(module, (nn.Linear, transformers.pytorch_utils.Conv1D)) else "bare"
-        )
+        is_sliced = call.product.batch > 1 or not call.is_whole
+        routed = _EXPERT_NUMBER.search(call.weight) or (in_experts and is_sliced)
+        is_linear = isinstance(module, (nn.Linear, transformers.pytorch_utils.Conv1D))
+        role: Role = "linear" if is_linear else "bare"
         if call.product.kind == GROUPED or routed:
             role = "experts"
         elif module is not None and module is self._model.get_output_embeddings():

@@ -37,7 +37,7 @@ PRODUCTS = {
 _BLOCKS = {2: (1, 16), 3: (1, 32), 4: (1, 128), 5: (128, 128)}  # by F.ScalingType
 _BLOCKS_BY_DTYPE = {"float8_e4m3fn": (1, 16), "float8_e8m0fnu": (1, 32)}
 
-_ATENS_HIDING = re.compile(
+_OPAQUE_ATEN_OPS = re.compile(
     r"_scaled_dot_product_(?!attention_math)\w+|convolution(_backward)?|_native_multi_head_attention"
     r"|_transformer_encoder_layer_fwd|(_cudnn|miopen|mkldnn)_rnn(_layer)?(_backward)?|_trilinear"
     r"|\w*(sparse|cslt|dyn_quant|mixed_dtypes|foreach|int4pack)\w*_(mm|addmm|matmul|linear)(_4bit|_with\w+)?"
@@ -55,7 +55,7 @@ def hides_products(name: str) -> bool:
     """Whether an operator, such as `vllm::moe_forward`, runs GEMMs that no nested operator shows."""
     space, _, operator = name.rpartition("::")
     if space == "aten":
-        return bool(_ATENS_HIDING.fullmatch(operator))
+        return bool(_OPAQUE_ATEN_OPS.fullmatch(operator))
     if not re.fullmatch(r"(\w+::)?\w+", name) or (name.startswith("triton_") and "_tem_" not in name):
         return False
     spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", operator.replace("MoE", "Moe").replace("MatMul", "Matmul"))

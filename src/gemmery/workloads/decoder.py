@@ -26,13 +26,9 @@ _KEYS = {
     "qkv_bias": "qkv_bias use_qkv_bias",
     "bias": "use_bias enable_bias bias",
 }
+TEXT_ONLY = "Only the language model is read, without the encoders of images or sound."
 NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
-_ACTIVATIONS = {
-    "swish": "silu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
+_ACTIVATIONS = {"swish": "silu"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 _NOT_ATTENTION = re.compile(
     "mamba|ssm_|state_size|linear_(num|key|attn|conv)|hybrid_|conv_L_cache|block_configs"
 )
@@ -105,12 +101,10 @@ class Decoder:
         vocabulary = {key: value for x in outer for key, value in x.items() if key == "vocab_size" and value}
         self.values = self.traits.get("defaults", {}) | vocabulary | inner
         self.values |= {key: value for key, value in vocabulary.items() if self.values[key] is None}
-        if any(x.get("is_encoder_decoder") for x in (config, inner)) or any(
-            _NOT_ATTENTION.match(key) and inner[key] for key in inner
-        ):
-            raise ValueError(
-                f"{brief(self.type) or 'this model'} is not a plain stack of attention and MLP layers"
-            )
+        has_encoder = any(x.get("is_encoder_decoder") for x in (config, inner))
+        if has_encoder or any(_NOT_ATTENTION.match(key) and inner[key] for key in inner):
+            name = brief(self.type) or "this model"
+            raise ValueError(f"{name} is not a plain stack of attention and MLP layers")
         self.hidden, self.layers = self.size("hidden"), self.size("layers")
         self.joined: set[str] = set()  # of "qkv" and "gate"
 
@@ -144,13 +138,10 @@ class Decoder:
 
     def bias(self, part: str) -> tuple[str, ...]:
         """Of "qkv", "out", "mlp", "router" or "head"."""
+        as_qkv = ("attention_bias",) if self.traits.get("out_follows_qkv", True) else ()
         switches = {
             "qkv": ("qkv_bias", "attention_bias", "bias"),
-            "out": (
-                "attention_out_bias",
-                *["attention_bias"] * self.traits.get("out_follows_qkv", True),
-                "bias",
-            ),
+            "out": ("attention_out_bias", *as_qkv, "bias"),
             "mlp": ("mlp_bias", "bias"),
         }
         said = (value for key in switches.get(part, ()) if (value := self.get(key)) is not None)
@@ -235,7 +226,8 @@ class Decoder:
         paths = _PATHS | self.traits.get("paths", {})
         if self.get("kv_lora_rank") and self.get("q_lora_rank"):
             paths["q"] = "self_attn.q_b_proj"
-        found, blocks = [], self.traits.get("blocks", "model.layers")
+        found = []
+        blocks, head = self.traits.get("blocks", "model.layers"), self.traits.get("head", "lm_head")
         for x in self.weights():
             layout = "nn" if re.match(self.traits.get("row_major", "$"), x.name) else "nt"
             product = Product(ASSUMED_DTYPE, 1, tokens, x.n, x.k, layout, x.epilogue)
@@ -243,8 +235,6 @@ class Decoder:
             if x.routed:
                 products = spread(product._replace(m=tokens * self.size("chosen")), self.size("experts"))
             for i in x.layers:
-                path = (
-                    f"{blocks}.{i}.{paths[x.name]}" if x.name in paths else self.traits.get("head", "lm_head")
-                )
+                path = f"{blocks}.{i}.{paths[x.name]}" if x.name in paths else head
                 found += [Layer(x.name, path, x.role, each) for each in products]
         return found

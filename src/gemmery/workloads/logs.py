@@ -24,7 +24,7 @@ _MOST_PARTS = 200  # lines of one call
 _GARBLED = "the line is cut short or garbled"
 
 
-class _Factor(NamedTuple):
+class _Operand(NamedTuple):
     """A column-major operand, which its transpose as a row-major one shares."""
 
     dtype: str
@@ -33,9 +33,9 @@ class _Factor(NamedTuple):
     batch_stride: int | None = None
 
 
-def _product(
-    a: _Factor,
-    b: _Factor,
+def _row_major(
+    a: _Operand,
+    b: _Operand,
     sizes: Sequence[int],
     epilogue: Sequence[str],
     out: str | None,
@@ -45,7 +45,7 @@ def _product(
     """From the library's A and B, and its batch, m, n and k."""
     batch, n, m, k = sizes
 
-    def strides(x: _Factor, rows: int, cols: int) -> tuple[int, int, int]:
+    def strides(x: _Operand, rows: int, cols: int) -> tuple[int, int, int]:
         lines, length = (cols, rows) if x.transposed else (rows, cols)
         leading = max(x.leading, length)
         step = lines * leading if x.batch_stride is None else x.batch_stride
@@ -82,8 +82,8 @@ def _tunable(line: str) -> Products:
     if op == "scaledgemm":
         a, b, out = re.findall(r"float8_[^_]+|[^_]+", names)
         epilogue.append("row_scales" if by_rows == "1" else "scales")
-    factors = _Factor(a, trans_a == "t", int(lda or 0)), _Factor(b, trans_b == "t", int(ldb or 0))
-    return (_product(*factors, [int(batch or 1), int(m), int(n), int(k)], epilogue, out, names == "tf32"),)
+    factors = _Operand(a, trans_a == "t", int(lda or 0)), _Operand(b, trans_b == "t", int(ldb or 0))
+    return (_row_major(*factors, [int(batch or 1), int(m), int(n), int(k)], epilogue, out, names == "tf32"),)
 
 
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--|-[a-z])([\w.+-]+))?")
@@ -110,11 +110,11 @@ def _bench(line: str, usual_dtype: str) -> Products:
         values.setdefault(name, []).append(value)
     flags = dict(pairs)
     if flags.get("grouped_gemm", "0") in ("0", "false") and len(values.get("m", ())) <= 1:
-        return (_amds(flags, usual_dtype),)
+        return (_of_flags(flags, usual_dtype),)
     # Each size is repeated for each group, and a flag that is not holds for all.
     count = max(len(values.get(name, [""])) for name in "mnk")
     each = [{name: x[min(i, len(x) - 1)] for name, x in values.items()} for i in range(count)]
-    return _grouped([_amds(group, usual_dtype) for group in each])
+    return _grouped([_of_flags(group, usual_dtype) for group in each])
 
 
 def _grouped(groups: list[Product]) -> Products:
@@ -136,20 +136,20 @@ def _profile(line: str) -> Products:
     flags = {key: value for key, value in pairs if value != "false"}
     if flags.get("grouped_gemm", "0") != "0":
         raise Skip("a profile does not give the sizes of a grouped GEMM's groups")
-    return (_amds(flags, "f32_r" if "rocblas_function" in line else "f16_r"),)
+    return (_of_flags(flags, "f32_r" if "rocblas_function" in line else "f16_r"),)
 
 
-def _amds(flags: dict[str, str], usual_dtype: str) -> Product:
+def _of_flags(flags: dict[str, str], usual_dtype: str) -> Product:
     if not (function := _GEMM.fullmatch(flags.get("f", "gemm"))):
         raise Skip(f"{flags['f']} is not a general matrix product")
     if not flags.keys() >= {"m", "n", "k"}:
         raise Skip("the line lacks -m, -n or -k")
 
-    def factor(x: str) -> _Factor:
+    def operand(x: str) -> _Operand:
         transposed = {"n": False, "t": True, "c": True}[flags.get(f"trans{x}", "n")]
         stride = int(flags[f"stride_{x}"]) if f"stride_{x}" in flags else None
         dtype = flags.get(f"{x}_type") or flags.get("r") or function["dtype"] or usual_dtype
-        return _Factor(dtype, transposed, int(flags.get(f"ld{x}") or 0), stride)
+        return _Operand(dtype, transposed, int(flags.get(f"ld{x}") or 0), stride)
 
     modes = [flags.get(f"scale{x}", "0") for x in "ab"]
     if unknown := [mode for mode in modes if mode not in _HIP_SCALES]:
@@ -166,7 +166,7 @@ def _amds(flags: dict[str, str], usual_dtype: str) -> Product:
     sizes = [int(flags.get("batch_count", 1)), *(int(flags[name]) for name in "mnk")]
     tf32 = flags.get("compute_type") in ("x", "xf32_r", "c_xf32_r") or flags.get("math_mode") == "1"
     block = (1, 32) if scales == "block_scales" else None
-    return _product(factor("a"), factor("b"), sizes, epilogue, flags.get("d_type"), tf32, block)
+    return _row_major(operand("a"), operand("b"), sizes, epilogue, flags.get("d_type"), tf32, block)
 
 
 _CUBLAS_FUNCTION = re.compile(r" cublas(\w+)\(")
@@ -178,23 +178,20 @@ def _cublas(line: str) -> Products:
     """A call's lines, joined. alpha and beta are logged as addresses, so they are not known."""
     name = _CUBLAS_FUNCTION.findall(line)[0]
     if not (function := _CUBLAS_GEMM.fullmatch(name)):
-        is_setting = name.startswith(("set", "get", "create", "destroy"))
-        raise Skip(
-            "the call only sets cuBLAS up"
-            if is_setting
-            else f"{name.removesuffix('_v2')} is not a general matrix product"
-        )
+        if name.startswith(("set", "get", "create", "destroy")):
+            raise Skip("the call only sets cuBLAS up")
+        raise Skip(f"{name.removesuffix('_v2')} is not a general matrix product")
     given = dict(_CUBLAS_ARGUMENT.findall(line))
     if "ldc" not in given or ("batched" in name and "batchcount" not in given):
         raise Skip(_GARBLED)
 
-    def factor(x: str) -> _Factor:
+    def operand(x: str) -> _Operand:
         stride = int(given[f"stride{x}"]) if f"stride{x}" in given else None
         dtype = given.get(f"{x}type") or function["dtype"] or given[f"{x}type"]
-        return _Factor(dtype, given[f"trans{x}"] != "cublas_op_n", int(given[f"ld{x}"]), stride)
+        return _Operand(dtype, given[f"trans{x}"] != "cublas_op_n", int(given[f"ld{x}"]), stride)
 
     sizes = [int(given.get("batchcount", 1)), *(int(given[size]) for size in "mnk")]
-    return (_product(factor("a"), factor("b"), sizes, (), given.get("ctype"), "_tf32" in line),)
+    return (_row_major(operand("a"), operand("b"), sizes, (), given.get("ctype"), "_tf32" in line),)
 
 
 _DESCRIPTOR = re.compile(r"\b(a|b|d|compute)desc=\[([^\[\]]*)\]")
@@ -225,14 +222,14 @@ def _described(descriptors: tuple[tuple[str, str], ...], adds_c: bool) -> Produc
     def by_rows(x: dict[str, str]) -> bool:
         return x.get("order") == "order_row"
 
-    def factor(name: str) -> tuple[_Factor, int, int]:
+    def operand(name: str) -> tuple[_Operand, int, int]:
         """With the rows and columns of op(x)."""
         x, turned = found[name], compute.get(f"trans{name}", "op_n") != "op_n"
         transposed = turned ^ by_rows(x) ^ by_rows(d)
         rows, cols = (int(x["rows"]), int(x["cols"]))[:: -1 if turned else 1]
-        return _Factor(x["type"], transposed, int(x["ld"]), int(x.get("stridedbatchoffset", 0))), rows, cols
+        return _Operand(x["type"], transposed, int(x["ld"]), int(x.get("stridedbatchoffset", 0))), rows, cols
 
-    (a, m, k), (b, depth, n) = factor("a"), factor("b")
+    (a, m, k), (b, depth, n) = operand("a"), operand("b")
     if (m, n, k) != (int(d["rows"]), int(d["cols"]), depth):
         raise Skip("the shapes of its factors do not match")
     if by_rows(d):  # it is as PyTorch sees it already
@@ -249,7 +246,9 @@ def _described(descriptors: tuple[tuple[str, str], ...], adds_c: bool) -> Produc
     elif compute.keys() & {"ascalepointer", "bscalepointer"}:
         epilogue.append("row_scales" if "outer_vec_32f" in modes else "scales")
     sizes = [int(d.get("batchcount", 1)), m, n, k]
-    return _product(a, b, sizes, epilogue, d["type"], compute.get("computetype", "").endswith("tf32"), block)
+    return _row_major(
+        a, b, sizes, epilogue, d["type"], compute.get("computetype", "").endswith("tf32"), block
+    )
 
 
 class Format(NamedTuple):
@@ -258,13 +257,16 @@ class Format(NamedTuple):
     mark: re.Pattern[str]
     parser: Callable[[str], Products]
 
-    def parse(self, line: str) -> Products:
+    def parse(self, line: str) -> Products | str:
+        """The call's GEMMs, or why it has none."""
         if len(line) > LONGEST_CALL:
-            raise Skip(f"the call is longer than {LONGEST_CALL:,} characters")
+            return f"the call is longer than {LONGEST_CALL:,} characters"
         try:
             return self.parser(line)
+        except Skip as reason:
+            return str(reason)
         except (IndexError, KeyError, ValueError):
-            raise Skip(_GARBLED) from None
+            return _GARBLED
 
 
 def _command(program: str, usual_dtype: str) -> Format:
@@ -293,10 +295,7 @@ FULLER = {CUBLASLT_API: CUBLASLT, CUBLAS: CUBLASLT, HIPBLASLT_PROFILE: HIPBLASLT
 
 def format_of(line: str) -> Format | None:
     """`line` is in lower case, here and in the rest of this module."""
-    for candidate in _ALL:
-        if candidate.word in line and candidate.mark.search(line):
-            return candidate
-    return None
+    return next((kind for kind in _ALL if kind.word in line and kind.mark.search(line)), None)
 
 
 def count_of(line: str) -> int:

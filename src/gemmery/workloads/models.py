@@ -16,7 +16,7 @@ from gemmery.integration.huggingface.quantization_config import MXFP4, Quantizat
 from gemmery.ops.product import Product, Skip
 from gemmery.values import dtypes
 from gemmery.workloads import sources
-from gemmery.workloads.decoder import Decoder, is_config, nested
+from gemmery.workloads.decoder import TEXT_ONLY, Decoder, is_config, nested
 from gemmery.workloads.layer import Layer
 from gemmery.workloads.sources import Config
 from gemmery.workloads.workload import GROUPED, Row, Workload, brief
@@ -24,6 +24,7 @@ from gemmery.workloads.workload import GROUPED, Row, Workload, brief
 _MOST_LAYERS, _MOST_LABELS = 10_000, 1_000_000
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _DEPTHS = re.compile(r"(^|_)(layers?|depths?|blocks)$")
+_NUMBER = re.compile(r"\d+(\.0*)?")
 
 
 class Reader(Protocol):
@@ -49,11 +50,7 @@ def _check_depth(config: Config) -> None:
             _check_depth(value)
         elif key == "num_labels" and isinstance(value, int) and value > _MOST_LABELS:  # each gets a name
             raise ValueError(f"there are more than {_MOST_LABELS:,} labels, which is the limit")
-        elif (
-            _DEPTHS.search(key)
-            and re.fullmatch(r"\d+(\.0*)?", str(value))
-            and float(str(value)) > _MOST_LAYERS
-        ):
+        elif _DEPTHS.search(key) and _NUMBER.fullmatch(str(value)) and float(str(value)) > _MOST_LAYERS:
             raise ValueError(f"there are more than {_MOST_LAYERS:,} layers, which is the limit")
 
 
@@ -114,7 +111,7 @@ def _rows(config: Config, passes: Sequence[tuple[int, int]], merge: bool, worklo
     reader, dtype = _reader(config, passes[0][0], workload), _dtype(config, workload)
     scheme_of = functools.cache(_quantization(config, workload).scheme_of)
     if isinstance(reader, Decoder) and any(key in config for key in ("vision_config", "audio_config")):
-        workload.note("Only the language model is read, without the encoders of images or sound.")
+        workload.note(TEXT_ONLY)
     calls: Counter[tuple[Product, str]] = Counter()
     for tokens, repeats in passes:
         for layer in reader.forward(tokens, merge):

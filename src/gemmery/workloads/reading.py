@@ -3,11 +3,10 @@
 import collections
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gemmery.ops.options import check_choice
-from gemmery.ops.product import Skip
 from gemmery.runtime.files import File
 from gemmery.runtime.messages import printable
 from gemmery.values import dtypes
@@ -112,41 +111,28 @@ def _read_lines(text: Text, convention: str | None, workload: Workload) -> None:
     _read_log(itertools.chain(above, lines), workload)
 
 
-def _entries(lines: Lines, workload: Workload) -> Iterator[tuple[logs.Format, logs.Products | str, int, int]]:
-    """Each call's GEMMs or why it has none, its count and its line."""
+def _read_log(lines: Lines, workload: Workload) -> None:
+    counts: collections.Counter[tuple[logs.Format, logs.Products | str]] = collections.Counter()
+    first_lines, budget = {}, Budget()
     for number, line in logs.joined((number, line.lower().replace("\xa0", " ")) for number, line in lines):
         if not (kind := logs.format_of(line)):
             if not _NOT_AN_ENTRY.match(line):
                 workload.skip("the line is not a call of a GEMM", number)
             continue
-        try:
-            yield kind, kind.parse(line), logs.count_of(line), number
-        except Skip as reason:
-            yield kind, str(reason), logs.count_of(line), number
-
-
-def _read_log(lines: Lines, workload: Workload) -> None:
-    counts: collections.Counter[tuple[logs.Format, logs.Products | str]] = collections.Counter()
-    first_lines: dict[tuple[logs.Format, logs.Products | str], int] = {}
-    budget = Budget()
-    for kind, found, count, number in _entries(lines, workload):
-        if (kind, found) not in counts:
-            first_lines[kind, found] = number
-            budget.spend(found)
-        counts[kind, found] += count
+        if (call := (kind, kind.parse(line))) not in counts:
+            first_lines[call] = number
+            budget.spend(call[1])
+        counts[call] += logs.count_of(line)
         check_variety(len(counts) // 2)
     kinds = dict.fromkeys(kind for kind, _ in counts)
     workload.kind = " and ".join(dict.fromkeys(kind.name for kind in kinds))
     for (kind, found), count in counts.items():
-        try:
-            if logs.FULLER.get(kind) in kinds:
-                raise Skip("the call is logged twice, and counts once")
-            if isinstance(found, str):
-                raise Skip(found)
-            for product in found:
-                workload.add(product, count)
-        except Skip as reason:
-            workload.skip(reason, first_lines[kind, found], count)
+        if logs.FULLER.get(kind) in kinds:
+            workload.skip("the call is logged twice, and counts once", first_lines[kind, found], count)
+        elif isinstance(found, str):
+            workload.skip(found, first_lines[kind, found], count)
+        else:
+            workload.add_call(found, count, first_lines[kind, found])
     if logs.TUNABLE in kinds:
         workload.note("TunableOp lists a GEMM once, however often it ran, so these counts are not calls.")
     if logs.CUBLAS in kinds and logs.CUBLASLT not in kinds:

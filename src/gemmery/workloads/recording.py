@@ -25,12 +25,12 @@ _COMPOSITES = (
 )
 
 
-def _pytorchs(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Product]:
+def _of_pytorch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Product]:
     precision = "tf32" if args[0].is_cuda and tf32_allowed() else None
     return [x._replace(precision=precision) for x in aten.products_of_call(func, args, kwargs)]
 
 
-def _ours(args: tuple[Any, ...]) -> list[Product]:
+def _of_gemmery(args: tuple[Any, ...]) -> list[Product]:
     call = Operation.of(*unpack(args)[:2])
     if not call.IS_PRODUCT:
         raise Skip(f"{call.settings.function} is not a matrix product")
@@ -61,7 +61,7 @@ class _Recorder(TorchDispatchMode):
             try:
                 if hides:
                     raise aten.hidden_in(f"{namespace}::{name}")
-                for product in _pytorchs(func, args, kwargs) if is_product else _ours(args):
+                for product in _of_pytorch(func, args, kwargs) if is_product else _of_gemmery(args):
                     self.workload.add(product)
             except Skip as reason:
                 self.workload.skip(reason)

@@ -51,9 +51,8 @@ def located(source: File, workload: Workload, may_download: bool = True) -> Path
     if exists(source):
         path = Path(source)
         if path.is_dir():  # a diffusers pipeline's has only the second
-            path = next(
-                filter(exists, (path / "config.json", path / "model_index.json")), path / "config.json"
-            )
+            configs = path / "config.json", path / "model_index.json"
+            path = next(filter(exists, configs), configs[0])
     elif may_download and isinstance(source, str) and hub.is_name(source):
         path = _downloaded(source)
     else:

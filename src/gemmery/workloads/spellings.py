@@ -28,9 +28,8 @@ def dtype_named(text: str) -> str:
     word = text.replace(" ", "_").removesuffix("_r")
     for prefix in ("torch.", "c10::", "cuda_", "r_"):
         word = word.removeprefix(prefix)
-    return _NAMES.get(
-        word, word if word in dtypes.BITS else text.removeprefix("torch.").removeprefix("c10::")
-    )
+    unknown = text.removeprefix("torch.").removeprefix("c10::")
+    return _NAMES.get(word, word if word in dtypes.BITS else unknown)
 
 
 def as_quantized(product: Product) -> Product:

@@ -83,9 +83,8 @@ class Header(NamedTuple):
         for separator in _SEPARATORS:
             headings = [_clean(cell) for cell in next(_records(iter([line.lstrip("# ")]), separator))]
             words = [re.sub(r"^param:|\(.*|[\W_]", "", heading.lower()) for heading in headings]
-            columns = list(
-                map((_COLUMNS | _CUTLASS_COLUMNS if "operationkind" in words else _COLUMNS).get, words)
-            )
+            known = _COLUMNS | _CUTLASS_COLUMNS if "operationkind" in words else _COLUMNS
+            columns = [known.get(word) for word in words]
             # Prose is words between spaces too, so there most of them must be headings.
             prose = separator == " " and 2 * columns.count(None) > len(columns)
             if ({"m", "n", "k"} <= {*columns} or "shape" in columns) and not prose:
@@ -100,21 +99,15 @@ class Header(NamedTuple):
 
     def is_replaced_by(self, cells: list[str], after_gap: bool) -> bool:
         """Whether a row heads a table of something else: it has three different words for m, n and k."""
-        words = {
-            x.lower() for column, x in zip(self.columns, cells, strict=False) if column in ("m", "n", "k")
-        }
+        pairs = zip(self.columns, cells, strict=False)
+        words = {cell.lower() for column, cell in pairs if column in ("m", "n", "k")}
         repeats_heading = not {*map(str.lower, cells)}.isdisjoint(x.lower() for x in self.headings if x)
         # Between spaces, any line of prose has three words.
         set_apart = repeats_heading or (after_gap and self.separator != " ")
         return set_apart and len(words) == 3 and all(word[:1].isalpha() for word in words)
 
-    def check(self) -> None:
-        for column in _HEADINGS:
-            duplicates = [
-                repr(text) for text, x in zip(self.headings, self.columns, strict=True) if x == column
-            ]
-            if len(duplicates) > 1:
-                raise ValueError(f"the columns {' and '.join(duplicates[:2])} both mean {column}; rename one")
+    def headings_of(self, column: str | None) -> list[str]:
+        return [text for text, x in zip(self.headings, self.columns, strict=True) if text and x == column]
 
 
 def _whole(text: str, column: str, separator: str) -> int:
@@ -252,9 +245,8 @@ def _is_row(line: str, header: Header) -> bool:
     if line.count('"') % 2:
         return False
     cells = dict(zip(header.columns, map(_clean, line.split(header.separator)), strict=False))
-    return all(
-        cells.get(x, "")[:1].isdigit() for x in (("m", "n", "k") if "m" in header.columns else ["shape"])
-    )
+    sizes = ("m", "n", "k") if "m" in header.columns else ("shape",)
+    return all(cells.get(column, "")[:1].isdigit() for column in sizes)
 
 
 def _rows(lines: Lines, header: Header, convention: str, workload: Workload) -> tuple[int, Header] | None:
@@ -310,14 +302,12 @@ def read(number: int, header: Header, lines: Lines, convention: str | None, work
     unread: dict[str, None] = {}
     while start:
         number, header = start
-        try:
-            header.check()
-        except ValueError as error:
-            raise ValueError(f"line {number}: {brief(str(error))}") from None
+        for column in _HEADINGS:
+            if len(same := header.headings_of(column)) > 1:
+                clash = brief(f"the columns {same[0]!r} and {same[1]!r} both mean {column}; rename one")
+                raise ValueError(f"line {number}: {clash}")
         if len(unread) < 50:
-            unread |= {
-                x: None for x, column in zip(header.headings, header.columns, strict=True) if x and not column
-            }
+            unread |= dict.fromkeys(header.headings_of(None))
         start = _rows(lines, header, convention or header.convention, workload)
     if unread:
         workload.note(f"Columns that were not read: {brief(', '.join(itertools.islice(unread, 50)))}.")

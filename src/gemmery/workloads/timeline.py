@@ -17,7 +17,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._threads: dict[str, int] = {}
-        self._extents_us: dict[int, list[float]] = {}  # of each thread's operators
+        self._extents_us: dict[int, tuple[float, float]] = {}  # of each thread's operators
         self._launches = array("d")  # thread, time and correlation
         self._kernels = array("d")  # correlation and duration
 
@@ -33,11 +33,8 @@ class Timeline:
 
     def add_operator(self, thread: int, start_us: float, end_us: float) -> None:
         if end_us > start_us:
-            extent = self._extents_us.setdefault(thread, [start_us, end_us])
-            if start_us < extent[0]:
-                extent[0] = start_us
-            if end_us > extent[1]:
-                extent[1] = end_us
+            first_us, last_us = self._extents_us.get(thread, (start_us, end_us))
+            self._extents_us[thread] = min(first_us, start_us), max(last_us, end_us)
 
     def add_other(self, category: str, thread: int, start_us: float, end_us: float, correlation: Any) -> None:
         if type(correlation) is not int or correlation.bit_length() > 53:
@@ -50,10 +47,8 @@ class Timeline:
     @functools.cached_property
     def _gpu_us(self) -> dict[float, tuple[np.ndarray, np.ndarray]]:
         """For each thread, its launches' times in order, and its kernels' time before each and in all."""
-        kernels, launches = (
-            np.frombuffer(self._kernels).reshape(-1, 2),
-            np.frombuffer(self._launches).reshape(-1, 3),
-        )
+        kernels = np.frombuffer(self._kernels).reshape(-1, 2)
+        launches = np.frombuffer(self._launches).reshape(-1, 3)
         numbers, places = np.unique(np.concatenate((kernels[:, 0], launches[:, 2])), return_inverse=True)
         launched_us = np.bincount(places[: len(kernels)], kernels[:, 1], len(numbers))[places[len(kernels) :]]
         found = {}

@@ -74,16 +74,13 @@ def _argument_names(name: str, kinds: list[str]) -> list[str]:
     overloads = aten.signatures(name)
     if not overloads:
         raise Skip(f"this PyTorch has no aten::{name}, so its arguments are not known")
-    fitting = (
-        overload
-        for overload in overloads
-        if len(overload) == len(kinds)
-        and all(
-            not kind or tensor == (kind not in _NOT_TENSORS)
-            for (_, tensor), kind in zip(overload, kinds, strict=True)
-        )
-    )
-    return [argument for argument, _ in next(fitting, overloads[0])]
+
+    def fits(overload: list[tuple[str, bool]]) -> bool:
+        pairs = zip(overload, kinds, strict=False)
+        agree = all(tensor == (kind not in _NOT_TENSORS) for (_, tensor), kind in pairs if kind)
+        return agree and len(overload) == len(kinds)
+
+    return [argument for argument, _ in next(filter(fits, overloads), overloads[0])]
 
 
 def _products(name: str, kinds: Any, shapes: Any, strides: Any, values: Any) -> list[Product]:
@@ -108,15 +105,8 @@ def _call(name: str, fields: list[Any]) -> Call:
 
 def _distinct(spans: np.ndarray) -> Iterator[tuple[list[float], int]]:
     """The rows in order, each with the number of its copies."""
-    order = np.lexsort(spans.T[::-1])
-    last, copies = None, 0
-    for start in range(0, len(order), 1 << 16):
-        for row in spans[order[start : start + (1 << 16)]].tolist():
-            if last and row != last:
-                yield last, copies
-            last, copies = row, copies + 1 if row == last else 1
-    if last:
-        yield last, copies
+    rows = (spans[i].tolist() for i in np.lexsort(spans.T[::-1]))
+    return ((row, sum(1 for _ in copies)) for row, copies in itertools.groupby(rows))
 
 
 def _holds(outer: list[float], inner: list[float]) -> bool:
@@ -129,10 +119,8 @@ def _holds(outer: list[float], inner: list[float]) -> bool:
 def _counted(spans: np.ndarray, names: list[str]) -> Iterator[tuple[list[float], int]]:
     """The spans that did the work, with their counts. Each is (thread, start, -end, is a leaf, call)."""
     counted = None
-    rows = _distinct(spans)
-    following = next(rows, None)
-    while following:
-        (span, copies), following = following, next(rows, None)
+    rows, later = itertools.tee(_distinct(spans))
+    for (span, copies), following in itertools.zip_longest(rows, itertools.islice(later, 1, None)):
         if counted and _holds(counted, span):  # such as the `addmm_` for each matrix of a `bmm`
             continue
         # Autocast and tensor subclasses call the same operator again, on the operands that really run.
@@ -217,11 +205,9 @@ def read(events: Iterable[Any], workload: Workload) -> None:
         counts[int(span[4])] += copies
         spans[int(span[4])].extend((span[0], span[1], -span[2]))
     for (_, found), count, own in zip(calls, counts, spans, strict=True):
-        try:
-            if count and isinstance(found, str):
-                raise Skip(found)
-            for product in found if count and not isinstance(found, str) else ():
-                workload.add(product, count)
-        except Skip as reason:
-            time = timeline.share(np.frombuffer(own).reshape(-1, 3)) if isinstance(found, str) else None
-            workload.skip(reason, count=count, time=time)
+        if not count:
+            continue
+        if isinstance(found, str):
+            workload.skip(found, count=count, time=timeline.share(np.frombuffer(own).reshape(-1, 3)))
+        else:
+            workload.add_call(found, count)

@@ -109,6 +109,14 @@ class Workload:
             if name not in names and len(names) <= _MOST_NAMES:
                 names.append(name if len(names) < _MOST_NAMES else "…")
 
+    def add_call(self, products: Iterable[Product], count: int, line: int | None = None) -> None:
+        """The GEMMs of one call. If gemmery has no such GEMM, the call is counted as skipped."""
+        try:
+            for product in products:
+                self.add(product, count)
+        except Skip as reason:
+            self.skip(reason, line, count)
+
     def skip(
         self, reason: object, line: int | None = None, count: int = 1, time: TimeShare | None = None
     ) -> None:
@@ -119,10 +127,8 @@ class Workload:
         self.skipped[text] += count
         self._first_lines.setdefault(text, line)
         if time:
-            before = self._time_shares.get(text)
-            self._time_shares[text] = time._replace(
-                fraction=time.fraction + (before.fraction if before else 0)
-            )
+            before = self._time_shares[text].fraction if text in self._time_shares else 0
+            self._time_shares[text] = time._replace(fraction=before + time.fraction)
 
     def note(self, text: str) -> None:
         if (text := printable(text)) not in self.notes:
