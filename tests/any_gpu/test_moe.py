@@ -59,7 +59,7 @@ def test_every_family_gives_the_layer(dtype, top, biased):
         assert_near(result, exact(**arguments))
 
 
-@pytest.mark.parametrize("backend", ["own", "vendor"])
+@pytest.mark.parametrize("backend", ["own", "vendor", "auto"])
 def test_any_strides_and_an_unknown_experts_weight_is_not_read(backend):
     arguments = layer(dtype=torch.float16)
     arguments["weights"] = arguments["weights"].float()
@@ -82,7 +82,7 @@ def test_the_gates_gradients(backend, activation):
 
 
 @pytest.mark.parametrize(
-    "backend, activation, biased", [("own", "silu", False), ("own", "relu", True), ("vendor", "gelu", True)]
+    "backend, activation, biased", [("own", "silu", False), ("own", "relu", True), ("auto", "gelu", True)]
 )
 def test_gradients(backend, activation, biased):
     arguments = layer(biased=biased)

@@ -65,11 +65,15 @@ def test_accelerated_experts_give_the_same_results_and_gradients(kind):
     assert type(gemmery.accelerate(twin, undo=True)) is type(experts)
 
 
-def test_a_replaced_activation_is_obeyed():
+@pytest.mark.parametrize("activation, fused", [("gelu_pytorch_tanh", True), ("gelu", True), ("mish", False)])
+def test_a_replaced_activation_is_obeyed(activation, fused):
     experts, inputs = tiny("qwen3_moe")[1].experts, routed()
     twin = gemmery.accelerate(copy.deepcopy(experts))
-    experts.act_fn = twin.act_fn = torch.nn.Softplus()
-    torch.testing.assert_close(twin(*inputs), experts(*inputs), atol=1e-5, rtol=1e-5)
+    experts.act_fn = twin.act_fn = transformers.activations.ACT2FN[activation]
+    with torch.no_grad():
+        assert ("moe" in recorded_ops(lambda: twin(*inputs))) == fused
+        for module in (twin, torch.compile(twin, fullgraph=True, backend="eager")):
+            torch.testing.assert_close(module(*inputs), experts(*inputs), atol=1e-5, rtol=1e-5)
 
 
 def test_transformers_runs_the_experts_where_gemmery_would_not():

@@ -27,13 +27,13 @@ def weighted_gate(activation: str | None) -> Formula:
 
 @functools.cache
 def weighted_gate_gradients(activation: str | None) -> Formula:
-    """Of the gate, of up, and each element's term in the weight's, if that of the result is `grad`."""
+    """From `grad`: the gradients of the gate and up, and the terms whose row sums are the scale's."""
     return Formula(formula.gradients(*weighted_gate(activation).outputs, Expr("grad"), _GATE, _UP, _SCALE))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedGemm(Problem):
-    """a @ b + bias in `batch` groups, which share out the axis `jagged`. Its size counts all of them.
+    """a @ b + bias in `batch` groups, which split the axis `jagged`. Its size counts all of them.
 
     A group ends at the largest of `offs` up to its own, kept within the axis, so any offsets are safe.
     """
@@ -77,21 +77,21 @@ class GroupedGemm(Problem):
         return self.batch if role == STACKED[self.jagged] else 1, *super().shape(role)[1:]
 
     def size_bytes(self, role: str) -> int:
-        """What must be touched. A single group may have every row, and the others' weights are not read."""
+        """The least that is touched: if one group has every row, the others' weights are not read."""
         whole = super().size_bytes(role)
         unread = role == STACKED[self.jagged] != "out" and self.operands[role].batch_stride
         return whole // max(self.batch, 1) if unread else whole
 
     @property
     def expected_bytes(self) -> float:
-        """What is moved if the groups are about even."""
+        """The memory traffic if the groups are about even."""
         stacked = STACKED[self.jagged]
         further = self.busy_groups - 1 if stacked != "out" and self.operands[stacked].batch_stride else 0
         return self.total_bytes + further * self.size_bytes(stacked)
 
     @cached_property
     def by_rows(self) -> "GroupedGemm":
-        """Itself, or outᵀ = bᵀ @ aᵀ if the groups share out N. Kernels then need only know M and K."""
+        """Itself, or outᵀ = bᵀ @ aᵀ if the groups split N. Kernels then need only know M and K."""
         if self.jagged != "n":
             return self
         bias = self.epilogue.bias and self.epilogue.bias.transposed()
@@ -182,7 +182,7 @@ class ExpertLayer(Problem):
         return self.batch, rows, 2 * self.n if role in ("b", "bias") else self.k
 
     def size_bytes(self, role: str) -> int:
-        """What must be touched: every pair may name the same expert."""
+        """The least that is touched: every pair may name the same expert."""
         whole = super().size_bytes(role)
         return whole // max(self.batch, 1) if self.operands[role].batch_stride else whole
 

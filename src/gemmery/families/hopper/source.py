@@ -58,8 +58,9 @@ def _cubin(source: Source) -> bytes:
 
 @functools.cache
 def _shipped_files() -> dict[str, str]:
-    folder = Path(__file__).with_name("cuda")
-    return {x.relative_to(folder).as_posix(): x.read_text(encoding="utf-8") for x in folder.rglob("*.cu*")}
+    here = Path(__file__).parent
+    files = ((x, folder) for folder in (here / "cuda", here / "grouped/cuda") for x in folder.rglob("*.cu*"))
+    return {x.relative_to(folder).as_posix(): x.read_text(encoding="utf-8") for x, folder in files}
 
 
 @functools.cache

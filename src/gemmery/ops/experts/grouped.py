@@ -1,4 +1,4 @@
-"""Products in groups whose sizes stay on the device, as for a layer's experts."""
+"""Grouped GEMMs, whose group sizes stay on the device."""
 
 import itertools
 from collections.abc import Callable, Collection
@@ -45,9 +45,9 @@ def grouped_mm(
 ) -> Tensor:
     """a @ b + bias for each of G groups, in the four forms of `torch.nn.functional.grouped_mm`.
 
-    (M, K) @ (G, K, N) gives (M, N), and the groups share out M.
-    (G, M, K) @ (K, N) gives (M, N), and they share out N.
-    (M, K) @ (K, N) gives (G, M, N), and they share out K.
+    (M, K) @ (G, K, N) gives (M, N), and the groups split M.
+    (G, M, K) @ (K, N) gives (M, N), and they split N.
+    (M, K) @ (K, N) gives (G, M, N), and they split K.
     (G, M, K) @ (G, K, N) gives (G, M, N), and takes no `offs`.
 
     `offs` holds each group's end as int32, and `bias` is (G, N). What lies past the last end is zero.
@@ -98,9 +98,9 @@ def _one_by_one(
     if jagged == "k":
         return torch.stack(parts)
     rest = total - ends[-1]
-    return (
-        F.pad(torch.cat(parts), (0, 0, 0, rest)) if jagged == "m" else F.pad(torch.cat(parts, 1), (0, rest))
-    )
+    if jagged == "m":
+        return F.pad(torch.cat(parts), (0, 0, 0, rest))
+    return F.pad(torch.cat(parts, 1), (0, rest))
 
 
 def _in_one_launch(traced: bool, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
@@ -123,18 +123,13 @@ def has_grouped_kernel(device: torch.device, dtype: torch.dtype, groups: int) ->
     return fast and dtype == torch.bfloat16 and groups <= _MOST_NATIVE_GROUPS
 
 
-def _benchmark(p: Product) -> Product:
-    """The batch counts the groups. M is an average group's, or K if A is transposed."""
-    return p._replace(kind=GroupedGemm.op)
-
-
 @register
 class GroupedOperation(Operation):
     PROBLEM = GroupedGemm
     INPUTS, OPERATOR = ("a", "b", "offs", "bias"), "grouped"
     FUNCTIONS: ClassVar = {"grouped_mm": Signature()}
     EPILOGUE = ("bias",)
-    BENCHMARKS: ClassVar = {"grouped_mm": _benchmark}
+    BENCHMARKS: ClassVar = {"grouped_mm": lambda p: p._replace(kind=GroupedGemm.op)}
 
     def allowed_dtypes(self, role: str, first: str) -> tuple[str, ...]:
         return ("int32",) if role == "offs" else super().allowed_dtypes(role, first)
@@ -186,7 +181,7 @@ class GroupedOperation(Operation):
 
     @property
     def _native(self) -> bool:
-        """PyTorch's kernel wants rows of whole 16 bytes, and no group to start inside one."""
+        """Whether PyTorch's grouped kernel takes it: every row and group must start on 16 bytes."""
         a, b = self.inputs["a"], self.inputs["b"]
         if not (has_grouped_kernel(self.device, a.dtype, self.groups) and self.dtype == a.dtype):
             return False
@@ -201,9 +196,8 @@ class GroupedOperation(Operation):
             starts = (*outer, rows.storage_offset(), rows.shape[-1])
             return step == 1 and min(outer) >= rows.shape[-1] and not any(size % 8 for size in starts)
 
-        return (
-            laid_out and 0 not in (*a.shape, *b.shape) and not b.shape[-1] % 8 and aligned(a) and aligned(b)
-        )
+        empty = 0 in (*a.shape, *b.shape)
+        return laid_out and not (empty or b.shape[-1] % 8) and aligned(a) and aligned(b)
 
     def pytorch(self, options: Options, traced: bool = False) -> Way:
         jagged, dtype = self.jagged, self.dtype
@@ -234,7 +228,7 @@ class GroupedOperation(Operation):
         wanted: Collection[str],
         run: Run,
     ) -> dict[str, Tensor]:
-        """Each form's gradients are two of the forms."""
+        """The gradients of a and b are grouped GEMMs too."""
         a, b, offs = inputs["a"], inputs["b"], inputs["offs"]
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -247,9 +241,8 @@ class GroupedOperation(Operation):
         if "b" in wanted:
             found["b"] = laid_out_like(b.stride(-1), a, grad.to(a.dtype), multiply)
         if "bias" in wanted and b.ndim == 3:
-            found["bias"] = multiply(grad.new_ones(grad.shape[0], 8).mT, grad)[
-                :, 0
-            ]  # 8 makes a row of 16 bytes
+            ones = grad.new_ones(grad.shape[0], 8)  # 8 makes a row of 16 bytes
+            found["bias"] = multiply(ones.mT, grad)[:, 0]
         elif "bias" in wanted and a.ndim == 3:
             groups = _groups(_ends(offs, grad.shape[1]), grad.shape[1])
             found["bias"] = grad.sum(0).where(groups == torch.arange(a.shape[0], device=a.device)[:, None], 0)
@@ -259,7 +252,7 @@ class GroupedOperation(Operation):
 
     @classmethod
     def example(cls, product: Product) -> Self:
-        """A transposed A makes it a weight's gradient, whose groups share out K."""
+        """`batch` groups with `m` rows on average. With a transposed A, a weight's gradient, `k` is that."""
         p, one = product, product._replace(batch=1, strides=None)
         if p.layout[0] == "t":
             a, b = one._replace(k=p.batch * p.k).blank_operands()
@@ -292,7 +285,7 @@ class GroupedOperation(Operation):
 
     @classmethod
     def randomize(cls, problem: Problem, role: str, x: Tensor) -> None:
-        """The offsets are always the same ones, of groups as uneven as a trained router makes them."""
+        """The offsets are seeded, and give groups as uneven as a trained router's."""
         if role != "offs":
             return super().randomize(problem, role, x)
         assert isinstance(problem, GroupedGemm)

@@ -1,4 +1,4 @@
-"""Grouped products on Hopper, from gemm.cu. Start at the two grouped schedulers in `cuda/schedulers`."""
+"""Grouped GEMMs on Hopper, from gemm.cu. Start at the two grouped schedulers in `cuda/schedulers`."""
 
 from typing import cast
 
@@ -7,19 +7,13 @@ import numpy as np
 from gemmery.families.hopper import missing as missing
 from gemmery.families.hopper.grouped import launch
 from gemmery.families.hopper.grouped.model import work as work
-from gemmery.families.hopper.grouped.setup import (
-    MOST_GROUPS,
-    Kernel,
-    as_dense,
-)
+from gemmery.families.hopper.grouped.setup import MOST_GROUPS, Kernel, as_dense
 from gemmery.families.hopper.operands import tma_operands
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
-from gemmery.values.launches import (
-    Steps,
-)
+from gemmery.values.launches import Steps
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 

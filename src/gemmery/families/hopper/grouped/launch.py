@@ -1,27 +1,18 @@
-"""Launches a grouped product, after a copy of any routed rows that its loads do not gather."""
+"""Launches a grouped GEMM, after a copy of any routed rows that its loads do not gather."""
 
 from gemmery.families.hopper import counters, source
 from gemmery.families.hopper.arguments import shared_bytes
 from gemmery.families.hopper.grouped.setup import BOX_ROWS, GATHER_THREADS, Kernel, gather_source
 from gemmery.families.hopper.operands import tma_operands
 from gemmery.families.hopper.tiling import ROW_BYTES
-from gemmery.values.launches import (
-    Address,
-    CudaStep,
-    Dim3,
-    Parameter,
-    Steps,
-    TensorMap,
-    Workspace,
-    rebound,
-)
+from gemmery.values.launches import Address, CudaStep, Dim3, Parameter, Steps, TensorMap, Workspace, rebound
 from gemmery.values.space import ceil_div, round_up
 
 _LINE = ROW_BYTES // 2  # elements
 
 
 def _tensor_maps(kernel: Kernel) -> dict[str, TensorMap]:
-    """By the roles of the dense product."""
+    """By the roles of the dense GEMM."""
     p, (a, b), found = kernel.problem, tma_operands(kernel.dense), {}
 
     def add(role: str, shape: Dim3, strides: tuple[int, int], box: Dim3, bits: int = 16) -> None:

@@ -1,4 +1,4 @@
-"""The time that a grouped product is expected to take. The groups' true sizes are not known on the host."""
+"""The time that a grouped GEMM is expected to take. The groups' true sizes are not known on the host."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def _overlapped(first_us: Numbers, second_us: Numbers) -> Numbers:
 
 
 def _tiles(p: GroupedGemm, choices: Choices) -> tuple[Numbers, Numbers, Numbers]:
-    """Their number, and an average one's width and K. Padding adds half of a step to each group's size."""
+    """The number of tiles, and their mean width and K. Padding adds half a step to each group."""
     width, groups = choices["width"], p.busy_groups
     rows = round_up(ceil_div(as_dense(p).m, 64 * choices["warpgroups"]), choices["cluster_m"])
     if p.jagged == "k":
@@ -44,7 +44,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     )
     dram_bytes_per_us = _DRAM_SHARE * gpu.dram_bytes_per_us
     dram_us = problem.expected_bytes / dram_bytes_per_us
-    # The last tile ends half of one later than the others.
+    # On average the last tile ends half a tile's time after the others.
     time_us = _LAUNCH_US + _overlapped(np.maximum(tiles / gpu.sms, 0.5) * tile_us, dram_us) + tile_us / 2
     outgrown = np.minimum(2 * problem.total / (problem.busy_groups * choices["width"]), 1) ** 4
     time_us += (_WIDEST_DRAM_LOSS * choices["width"] / 256 + _REREADING_LOSS * outgrown) * dram_us

@@ -1,4 +1,4 @@
-"""From a grouped product and a configuration to the parts of gemm.cu and its run-time values."""
+"""From a grouped GEMM and a configuration to the parts of gemm.cu and its run-time values."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -11,9 +11,7 @@ from gemmery.families.hopper.structs import I32, I64, POINTER, Divisor, Struct, 
 from gemmery.families.hopper.tiling import MAX_STAGES, ROW_BYTES, Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
-from gemmery.values.launches import (
-    Address,
-)
+from gemmery.values.launches import Address
 from gemmery.values.problem import Gemm, Problem
 from gemmery.values.space import Config, round_up
 
@@ -23,7 +21,7 @@ BOX_ROWS = 32  # of the input, for each TMA load
 WIDTH_STEP = 16
 _RASTER_PIECES = 8
 _LEAST_STAGES = 4
-# Beside three warpgroups: a producer keeps its rows' addresses, and the gate's epilogue keeps no output.
+# Producer's and consumers', with three warpgroups: the producer needs more, for its rows' addresses.
 _GATHERING_REGISTERS = 80, 144
 
 GroupParams = struct(
@@ -36,7 +34,7 @@ GroupedKParams = struct("GroupedKParams", groups=GroupParams, raster=Raster)
 
 
 def as_dense(p: GroupedGemm) -> Gemm:
-    """The batched product of which the kernel computes a part: every group against the whole jagged axis."""
+    """The batched GEMM of which the kernel computes a part: every group against the whole jagged axis."""
     n = 2 * p.n if isinstance(p, RoutedGemm) else p.n
     a = p.a if p.a.row_stride or p.shape("a")[1] > 1 else p.a._replace(row_stride=round_up(p.k, 8))
     dense = Gemm(p.batch, p.m, n, p.k, a, p.b, p.out, epilogue=p.epilogue)
@@ -50,7 +48,8 @@ def gather_source() -> source.Source:
 class Kernel:
     """A configuration has the dense kernel's choices, and `gathers`.
 
-    That has a routed product's loads gather its rows. Else they are copied first, and can be multicast.
+    With `gathers`, a routed GEMM gathers its rows as it loads them. Otherwise they are copied in order first,
+    which lets TMA multicast them.
     """
 
     def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
@@ -127,12 +126,10 @@ class Kernel:
 
     def arguments(self) -> Struct:
         p, dense, (pipeline, buffers, _) = self.problem, self.dense, self._memory
+        reads_weights_once = p.jagged == "m" and 2 * p.m <= p.busy_groups * self.tiling.width
         load = LoadParams(
             batch_steps=(self.group_step, 0),
-            evict_first=(
-                p.jagged == "m" and 2 * p.m <= p.busy_groups * self.tiling.width,
-                0,
-            ),  # weights read once
+            evict_first=(reads_weights_once, 0),
             prefetchers=(1, 1),
             lead_stages=_LEAST_STAGES,
         )
@@ -155,7 +152,7 @@ class Kernel:
         )
 
     def params(self) -> Struct:
-        """The scheduler's."""
+        """The scheduler's parameters."""
         p, t = self.problem, self.tiling
         groups = GroupParams(
             offs=Address("offs"),

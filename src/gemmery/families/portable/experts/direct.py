@@ -25,6 +25,7 @@ _LAUNCHES_US = 2
 # For each kernel: a program's outputs, the weights that it loads in a step, and its warps.
 _UP = ((4, 16384, 8), (2, 8192, 4))
 _DOWN = ((8, 16384, 8), (4, 8192, 4))
+_INTERPRETED = ((16, 1024, 4),)  # the interpreter's time goes by the number of operations, not their size
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,9 @@ def wins(problem: Problem, gpu: Gpu) -> bool:
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    if gpu.arch == "interpreter":  # it pays for each operation, whatever its size
-        return Space.of(
-            ("up_n", "up_step", "up_warps", "down_n", "down_step", "down_warps"), [(16, 1024, 4) * 2]
-        )
-    return Space.of(("up_n", "up_step", "up_warps"), _UP) * Space.of(
-        ("down_n", "down_step", "down_warps"), _DOWN
-    )
+    up, down = (_INTERPRETED, _INTERPRETED) if gpu.arch == "interpreter" else (_UP, _DOWN)
+    names = "n", "step", "warps"
+    return Space.of([f"up_{x}" for x in names], up) * Space.of([f"down_{x}" for x in names], down)
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
@@ -88,17 +85,12 @@ def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
     assert isinstance(p, ExpertLayer)
     tensors = (*p.operands.values(), p.products[0].out)
     places = {role: i for i, role in enumerate(p.operands)}
-    # A single token's stride is that of a contiguous matrix, which shares its kernels with more tokens.
+    # One token gets the strides of several, so that they share a compiled kernel.
     steps = p.operands | {"a": p.a._replace(row_stride=p.a.row_stride if p.m > 1 else p.k)}
     steps["out"] = p.out._replace(row_stride=p.k)
     steps |= {role: steps[role]._replace(row_stride=0) for role in ("experts", "scale")}  # they are not read
-    sizes = (
-        Varying(p.m),
-        p.n,
-        p.k,
-        Varying(p.batch),
-        *(stride for x in steps.values() for stride in x.strides),
-    )
+    strides = (stride for x in steps.values() for stride in x.strides)
+    sizes = Varying(p.m), p.n, p.k, Varying(p.batch), *strides
     gate = printing.function(p.products[0].formula, "acc", "acc2", "bias", "bias2")
     form = Form(0, 0, p.top, _power_of_two(p.top), gate, overlaps(gpu), 0)
 

@@ -31,10 +31,8 @@ def _stream(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def up(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     pairs, width = sizes[0] * form.top, sizes[1]
-    pair, cols = (
-        tl.program_id(0) % pairs,
-        (tl.program_id(0) // pairs) * form.tile_n + tl.arange(0, form.tile_n),
-    )
+    pair = tl.program_id(0) % pairs
+    cols = (tl.program_id(0) // pairs) * form.tile_n + tl.arange(0, form.tile_n)
     take_turn(form)
     expert = tl.load(tensors[4] + pair)
     read = (cols < width) & (expert[None] >= 0) & (expert[None] < sizes[3])
@@ -67,10 +65,8 @@ def down(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     experts = tl.load(tensors[4] + pairs, slots[:, None] < form.top, -1)
     known = (experts >= 0) & (experts < sizes[3])
     read = known & (cols < sizes[2])[None, :]
-    columns, hidden = (
-        _column(tensors, sizes, 3, experts, cols[None, :]),
-        tensors[len(tensors) - 1] + pairs * width,
-    )
+    columns = _column(tensors, sizes, 3, experts, cols[None, :])
+    hidden = tensors[len(tensors) - 1] + pairs * width
 
     acc = wide(tl.full((form.slots, form.tile_n), 0, hidden.dtype.element_ty))
     for first in range(0, width, form.tile_k):

@@ -1,4 +1,4 @@
-"""The kernels around a layer's products. A pair is a token and one of its experts."""
+"""The kernels around a layer's GEMMs. A pair is a token and one of its experts."""
 
 import triton
 import triton.language as tl

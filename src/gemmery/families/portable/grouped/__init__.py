@@ -1,4 +1,4 @@
-"""Grouped products in Triton, for any GPU, strides and group sizes. A program computes one tile."""
+"""Grouped GEMMs in Triton, for any GPU, strides and group sizes. A program computes one tile."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,7 @@ from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm
-from gemmery.values.launches import (
-    Steps,
-    rebound,
-)
+from gemmery.values.launches import Steps, rebound
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Numbers, Space, ceil_div
 from gemmery.values.target import units
@@ -71,7 +68,7 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
 
 
 def _row_tiles(p: GroupedGemm, tile_m: Numbers) -> Numbers:
-    """The most that any offsets can make. The rows past the last one count as one more group."""
+    """The most row tiles that any offsets can give. The rows past the last one count as one more group."""
     return p.batch * ceil_div(p.m, tile_m) if p.jagged == "k" else p.m // tile_m + min(p.batch + 1, p.m)
 
 

@@ -1,4 +1,4 @@
-"""The portable grouped product. `tensors` starts with a, b, out and offs.
+"""The portable grouped GEMM. `tensors` starts with a, b, out and offs.
 
 `sizes` is m, n, k, the number of groups, each operand's strides, the rows of tiles, and a gather's top.
 """
@@ -50,11 +50,8 @@ def _compute_tile(
     tensors: tl.tuple, sizes: tl.tuple, tile: tl.tuple, start: tl.tensor, terms: tl.tensor, form: tl.constexpr
 ) -> None:
     group, row, end, col = tile
-    rows, cols, ks = (
-        row + tl.arange(0, form.tile_m),
-        col + tl.arange(0, form.tile_n),
-        tl.arange(0, form.tile_k),
-    )
+    rows, cols = row + tl.arange(0, form.tile_m), col + tl.arange(0, form.tile_n)
+    ks = tl.arange(0, form.tile_k)
     # Past the last group nothing is read, and so zeros are written.
     real = group[None] < sizes[3]
     rows_read, cols_read = (rows < end) & real, (cols < sizes[1]) & real

@@ -1,4 +1,4 @@
-// Copies a routed product's rows into their sorted order, from where TMA can load them. A warp takes a row.
+// Copies a routed GEMM's rows into their sorted order, from where TMA can load them. A warp takes a row.
 #include "ptx.cuh"
 
 extern "C" __global__ void gather(const uint4* from, uint4* to, const int* order, i64 pitch, int rows, int vectors, int top) {
