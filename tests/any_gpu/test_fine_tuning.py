@@ -165,6 +165,20 @@ def test_the_first_reader_does_not_decide_on_gradients(quick, ids):
     assert torch.equal(pickle.loads(pickle.dumps(logits)), logits)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_constructors_never_see_the_placeholder(quick, ids, compiled):
+    model = language_model()
+    twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
+    call = torch.compile(twin, backend="aot_eager", fullgraph=True) if compiled else twin
+    logits, expected = call(ids, labels=ids).logits, model(ids).logits
+    for copy_of in (torch.tensor, expected.new_tensor):
+        torch.testing.assert_close(copy_of(logits), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="would lose the values or the gradient"):
+        torch.as_tensor(logits, dtype=torch.float64)
+    assert logits.sum().requires_grad
+
+
 def test_logits_that_would_be_wrong_raise(quick, ids):
     twin = gemmery.accelerate(language_model(), loss=True)
     output = twin(ids, labels=ids)

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, needs_cuda, python, random
 
 import gemmery
-from gemmery.ops import loss_call
-from gemmery.ops.loss_rows import Criterion, Labels, cross_entropy_
+from gemmery.ops.loss import call as loss_call
 
 T, V, K = (300, 9001, 72) if DEVICE == "cuda" else (6, 21, 8)
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -57,14 +56,10 @@ def test_every_setting_at_once(backend, dtype, reduction):
 
 def test_rows_longer_than_a_block():
     """A row may start with classes that a bias of minus infinity rules out."""
-    logits, target = random(2, 4608) * 3 - 30, torch.tensor([4599, 2200], device=DEVICE)
-    logits[0, :2100], logits[:, 4600:] = -torch.inf, torch.nan
-    wide = logits[:, :4600].double().requires_grad_()
-    expected = F.cross_entropy(wide, target, reduction="none")
-    terms, losses = torch.ones(2, 4, device=DEVICE), torch.empty(2, device=DEVICE)
-    cross_entropy_(logits, 4600, Labels(target.int(), terms, None), Criterion(0, 0, 1), True, losses)
-    assert_near(losses, expected, torch.float32)
-    assert_near(logits[:, :4600], torch.autograd.grad(expected.sum(), wide)[0], torch.float32)
+    (x, head, bias), _ = operands(tokens=2, classes=4601)
+    with torch.no_grad():
+        bias.mul_(3).sub_(30)[:2100] = -torch.inf
+    check([x.detach(), head.detach(), bias], torch.tensor([4600, 2200], device=DEVICE))
 
 
 def test_a_frozen_head():
@@ -72,11 +67,21 @@ def test_a_frozen_head():
     check([x, head.detach(), bias.detach()], target)
 
 
-def test_a_recording_has_its_three_products():
-    layer, target = operands(torch.bfloat16)
-    with gemmery.record() as workload, gemmery.options(backend="vendor"):
-        fused(layer, target).backward()
-    assert sorted(row.product[2:5] for row in workload.rows) == sorted([(T, V, K), (T, K, V), (V, K, T)])
+def test_tune_searches_the_gemms_that_a_recorded_loss_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMERY_STORE", str(tmp_path / "plans.db"))
+    classes = V // 8 * 8  # a workload does not describe padded outputs
+    (x, head, _), target = operands(torch.bfloat16, classes=classes)
+    with gemmery.record() as workload:
+        gemmery.linear_cross_entropy(x, head, target).backward()
+    workload.save(tmp_path / "workload.json")
+    report = gemmery.tune(tmp_path / "workload.json", budget_s=60 if DEVICE == "cuda" else 12)
+    assert sorted(x.product[2:5] for x in report.rows) == sorted(
+        [(T, classes, K), (T, K, classes), (classes, K, T)]
+    )
+    assert any(line.searched for line in report.rows)
+    first = gemmery.explain(x, head, target=target)
+    reasons = {found.problem: found.plan.reason for found in (first, *first.others)}
+    assert all("search" in reasons[line.finding.problem] for line in report.rows if line.searched)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -1,6 +1,5 @@
-"""The loss whose softmax is in its products. Without a Hopper GPU, PyTorch stands in for those three."""
+"""The loss whose softmax is in its GEMMs. Without a Hopper GPU, PyTorch computes those three."""
 
-import itertools
 import math
 
 import pytest
@@ -9,53 +8,26 @@ import torch.nn.functional as F
 from helpers import DEVICE, needs_cuda, random
 
 import gemmery
-from gemmery.ops import dispatch, loss_call, loss_sorted
-from gemmery.values.counted import COUNTED_CLASSES, SUMMED_CLASSES, CountedKGemm, ExponentialGemm
+from gemmery.ops.loss import Call, fused_softmax
 
 T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
 ROUNDING = 2**-8 / math.sqrt(3)  # the most that one to bfloat16 costs, in norm
 
 
-def stand_in(kind, gpu, alpha=1, /, *, a, b, out, counts, b2=None, scale_a=1, c=0, marks=None, sums=None):
-    if not (count := counts[0]):
-        return
-    if kind is CountedKGemm:
-        z = a[:, :count].float() @ b[:count].float()
-        for i, (end, first) in enumerate(itertools.pairwise([*counts[1:].tolist(), 0])):
-            rows = slice(i * COUNTED_CLASSES, (i + 1) * COUNTED_CLASSES)
-            z[rows] += a[rows, first:end].float() @ b2[first:end].float()
-        out.copy_(z * scale_a + c)
-        return
-    z = a.float() @ b.float()
-    if kind is not ExponentialGemm:
-        out.copy_(z * scale_a[: len(z), None])
-        return
-    marks = marks[: len(z)]
-    z[torch.arange(z.shape[1], device=DEVICE) == marks[:, 1:2]] = -torch.inf
-    for i, tile in enumerate(z.split(SUMMED_CLASSES, 1)):
-        offset = marks[:, :1].view(torch.float32)
-        offset = offset.where(((tile - offset) * alpha).exp2().sum(1, True) <= 2**32, tile.amax(1, True))
-        sums[: len(z), 2 * i : 2 * i + 2] = torch.cat(
-            (tile.sub_(offset).mul_(alpha).exp2_().sum(1, True), offset), 1
-        )
-    out.copy_(z)
-
-
 @pytest.fixture(autouse=True)
-def products(monkeypatch):
-    """The types of the products that have run."""
-    seen, multiply = [], loss_sorted.multiply
-    if not loss_sorted.gpu_for(torch.ones(1, device=DEVICE)):
-        multiply = stand_in
-        monkeypatch.setattr(loss_sorted, "gpu_for", lambda x, *_: dispatch.gpu_for(x.device, "own"))
+def gemms(monkeypatch):
+    """The names of the GEMMs that have run."""
+    seen, gemm = [], fused_softmax.gemm
+    if not fused_softmax.takes(*[torch.ones(1, device=DEVICE)] * 2):
+        monkeypatch.setattr(fused_softmax, "takes", lambda *_: True)
 
-    def noting(kind, *args, **tensors):
-        seen.append(kind)
-        if "c" not in tensors:
-            tensors["out"].fill_(torch.nan)  # nothing may rely on what a product skips
-        multiply(kind, *args, **tensors)
+    def noting(run, function, out, *args, **tensors):
+        seen.append(function)
+        if out is not None and tensors.get("c") is None:
+            out.fill_(torch.nan)  # nothing may rely on what a GEMM skips
+        return gemm(run, function, out, *args, **tensors)
 
-    monkeypatch.setattr(loss_sorted, "multiply", noting)
+    monkeypatch.setattr(fused_softmax, "gemm", noting)
     return seen
 
 
@@ -88,11 +60,11 @@ def check(x, head, target, function=gemmery.linear_cross_entropy, **settings):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_three_products_give_the_loss_and_its_gradients(products, reduction):
+def test_three_gemms_give_the_loss_and_its_gradients(gemms, reduction):
     x, head, target = operands()
     x_grad, _ = check(x, head, target, reduction=reduction, temperature=0.7, weight=random(V).abs())
     assert not x_grad[target < 0].any()
-    assert len(products) == 3 + (reduction == "none")
+    assert len(gemms) == 3 + (reduction == "none")
 
 
 @pytest.mark.parametrize("spread", [15.0, 3000.0])
@@ -121,21 +93,21 @@ def test_a_confident_token_keeps_its_small_gradient():
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_one_gradient_takes_two_products(products, frozen):
+def test_one_gradient_takes_two_gemms(gemms, frozen):
     *layer, target = operands()
     layer[frozen].requires_grad_(False)
     check(*layer, target)
-    assert len(products) == 2
+    assert len(gemms) == 2
 
 
 @pytest.mark.parametrize("ignored_share", [0, 0.6, 1] if DEVICE == "cuda" else [0.6])
-def test_chunks_add_up(monkeypatch, products, ignored_share):
+def test_chunks_add_up(monkeypatch, gemms, ignored_share):
     """They span two windows of the sort. The last has a single token, and some may have none that counts."""
     step = 1024 if DEVICE == "cuda" else 3
-    monkeypatch.setattr(loss_call.Call, "chunk_tokens", step)
-    monkeypatch.setattr(loss_call.Call, "keeps_logits", False)
+    monkeypatch.setattr(Call, "chunk_tokens", step)
+    monkeypatch.setattr(Call, "keeps_logits", False)
     check(*operands(tokens=5 * step + 1, ignored_share=ignored_share))
-    assert len(products) == 18
+    assert len(gemms) == 18
 
 
 @needs_cuda
@@ -167,31 +139,31 @@ def test_nan_reaches_only_its_token():
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the assertion would end this process's use of the GPU")
 @pytest.mark.parametrize("wrong", [V, -1, 2**32])
-def test_a_target_out_of_range_raises_before_any_product(products, wrong):
+def test_a_target_out_of_range_raises_before_any_gemm(gemms, wrong):
     x, head, target = operands(tokens=20)
     target[17] = wrong
     with pytest.raises(IndexError, match=f"Target {wrong} is out of bounds"):
         gemmery.linear_cross_entropy(x, head, target)
-    assert not products
+    assert not gemms
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_without_a_break(products, dynamic):
+def test_compiled_without_a_break(gemms, dynamic):
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     check(
         *operands(),
         torch.compile(gemmery.linear_cross_entropy, backend=backend, fullgraph=True, dynamic=dynamic),
     )
-    assert len(products) == 3
+    assert len(gemms) == 3
 
 
-def test_other_kernels_give_the_same_results(monkeypatch, products):
+def test_other_kernels_give_the_same_results(monkeypatch, gemms):
     x, head, target = operands()
     ours = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), (x, head))
-    monkeypatch.setattr(loss_sorted, "gpu_for", lambda *_: None)
+    monkeypatch.setattr(fused_softmax, "takes", lambda *_: False)
     with gemmery.options(backend="vendor"):
         theirs = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), (x, head))
-    assert len(products) == 3
+    assert len(gemms) == 3
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours, theirs, strict=True))
 
 

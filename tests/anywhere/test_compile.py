@@ -16,14 +16,12 @@ from gemmery.families.hopper import packing, source
 from gemmery.families.hopper.arguments import arguments
 from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
 from gemmery.families.hopper.variants import VARIANTS
-from gemmery.ops import loss_sorted
 from gemmery.ops.fused.operation import settings_for
 from gemmery.ops.operation import OPERATIONS, Operation
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.ops.training import activation_gradient
 from gemmery.runtime import nvrtc
-from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.expression import PRIMITIVES, Expr, apply
 from gemmery.values.formula import ACC, Formula
 from gemmery.values.gram import Gram
@@ -89,16 +87,17 @@ def test_a_triangle(tile):
     assert_compiles_cleanly(kernel_of(problem, H100, config))
 
 
-@pytest.mark.parametrize("kind", [ExponentialGemm, CountedRowsGemm, CountedKGemm])
-def test_the_products_of_a_sorted_loss(kind):
-    half, wide = (torch.empty(4096, 4096, dtype=x, device="meta") for x in (torch.bfloat16, torch.float32))
-    tensors = {"a": half, "b": half, "out": wide, "counts": wide.int()[0]} | {
-        ExponentialGemm: {"b": half.T, "out": half, "marks": wide.int(), "sums": wide},
-        CountedRowsGemm: {"scale_a": wide[0]},
-        CountedKGemm: {"a": half.T, "b2": half, "c": wide},
-    }[kind]
-    problem = loss_sorted.problem_of(kind, tensors)
-    assert list(problem.operands) == list(tensors)
+@pytest.mark.parametrize(
+    ("kind", "layout", "epilogue", "out_dtype"),
+    [
+        ("loss_numerators", "nt", (), None),
+        ("loss_input_gradient", "nn", ("row_scales",), "float32"),
+        ("loss_head_gradient", "tn", ("c",), "float32"),
+    ],
+)
+def test_the_gemms_of_a_sorted_loss(kind, layout, epilogue, out_dtype):
+    product = Product("bfloat16", 1, 4096, 4096, 4096, layout, epilogue, kind, out_dtype=out_dtype)
+    problem = Case.of(product).problem
     assert_compiles_cleanly(kernel_of(problem, H100, planner.own_plan(problem, H100).config))
 
 

@@ -1,7 +1,7 @@
 """What gemmery would do with a product, and why."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from gemmery import planner
 from gemmery.ops import dispatch
 from gemmery.ops.fused import function as fused
 from gemmery.ops.fused.lowering import Unsupported
+from gemmery.ops.loss import checked_call
+from gemmery.ops.loss.call import Call, options_for
+from gemmery.ops.loss.operators import dry_run
 from gemmery.ops.operation import Operation, Settings
-from gemmery.ops.options import current_options
+from gemmery.ops.options import Using, current_options
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.planner import policy
@@ -32,6 +35,7 @@ class Explanation:
     bound: Bound | None  # None where the device's peak rates are unknown
     provisos: tuple[str, ...] = ()  # when PyTorch runs it all the same
     unfused: str | None = None  # why an epilogue runs as PyTorch's calls
+    others: tuple["Explanation", ...] = ()  # the GEMMs that follow it in a loss
 
     def __repr__(self) -> str:
         plan = self.plan
@@ -49,7 +53,8 @@ class Explanation:
             if self.bound
             else "unknown",
         }
-        return "\n".join(f"{name:13}{value}" for name, value in rows.items() if value)
+        text = "\n".join(f"{name:13}{value}" for name, value in rows.items() if value)
+        return "\n\n".join((text, *map(repr, self.others)))
 
 
 def _provisos(problem: Problem) -> tuple[str, ...]:
@@ -66,6 +71,24 @@ def _provisos(problem: Problem) -> tuple[str, ...]:
     return tuple(found)
 
 
+def _explained(operation: Operation, unfused: str | None = None) -> Explanation:
+    choice = dispatch.choose(operation)
+    problem, gpu, plan = choice.description.problem, choice.gpu, choice.plan
+    own = plan.family != planner.VENDOR
+    solved = [plan.applied_to(problem)] if own else planner.variants(problem)
+    bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
+    provisos = _provisos(problem) if own else ()
+    return Explanation(problem, gpu.name if gpu else str(operation.device), plan, bound, provisos, unfused)
+
+
+def _explained_loss(call: Call) -> Explanation:
+    with Using(options_for(call.x)):
+        found = [*{x.problem: x for x in map(_explained, dry_run(call, backward=True))}.values()]
+    if not found:
+        raise ValueError("gemmery.explain: a loss without tokens has no GEMM")
+    return replace(found[0], others=tuple(found[1:]))
+
+
 def explain(
     a: Tensor,
     b: Tensor | Quantized,
@@ -77,13 +100,18 @@ def explain(
     experts: Tensor | None = None,
     epilogue: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
+    target: Tensor | None = None,
+    loss_arguments: Mapping[str, Any] | None = None,
 ) -> Explanation:
     """The plan for `matmul(a, b)` under the current options, and where it came from.
 
     With `offs` it is for `grouped_mm(a, b, offs=offs)`, and with `down` and `experts` for
     `moe(a, b, down, experts, ...)`. A `Quantized` stands for `linear(a, b)`, or with `offs` for a product of
-    `moe`. With `epilogue` it is for `fused_mm(a, b, epilogue, *operands)`. Nothing is compiled or run.
+    `moe`. With `epilogue` it is for `fused_mm(a, b, epilogue, *operands)`. With `target` it is for each
+    GEMM of `linear_cross_entropy(a, b, target, **loss_arguments)`. Nothing is compiled or run.
     """
+    if target is not None:
+        return _explained_loss(checked_call(a, b, target, **loss_arguments or {}))  # type: ignore[arg-type]
     unfused = None
     if epilogue is not None:
         fused.check(a, b, epilogue, operands, out_dtype)
@@ -102,10 +130,4 @@ def explain(
         operation = Operation.of(Settings("moe", None, precision, "silu"), (a, b, down, experts, weights))
     else:
         raise ValueError("gemmery.explain: down and experts stand for moe, which takes no offs or out_dtype")
-    choice = dispatch.choose(operation)
-    problem, gpu, plan = choice.description.problem, choice.gpu, choice.plan
-    own = plan.family != planner.VENDOR
-    solved = [plan.applied_to(problem)] if own else planner.variants(problem)
-    bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
-    provisos = _provisos(problem) if own else ()
-    return Explanation(problem, gpu.name if gpu else str(a.device), plan, bound, provisos, unfused)
+    return _explained(operation, unfused)

@@ -94,6 +94,14 @@ def for_model_experts(plan: Plan, rival: bool, by_default: bool) -> Plan:
     return plan
 
 
+def takes_whole_loss(gpu: Gpu | None, element_bytes: int) -> bool:
+    """Whether `auto` gives gemmery all GEMMs of a fused loss: in 16 bits, on GPUs where it was benchmarked.
+
+    PyTorch's would need a copy to fill padded rows, and two more passes to add to float32 accumulators.
+    """
+    return element_bytes == 2 and gpu is not None and races.vouch_for(gpu)
+
+
 def may_retreat(backend: str, batch_invariant: bool) -> bool:
     """Whether PyTorch may take over a product whose workspace does not fit in memory."""
     return backend == "auto" and not batch_invariant

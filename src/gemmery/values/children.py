@@ -29,5 +29,5 @@ class ResidueGemm(Problem):
     Rows of the output are aligned and padded to 16 bytes, and the padding may be written.
     """
 
-    op = "residues"
+    op = HAND_WRITTEN_EPILOGUE = "residues"
     MOST_K = 1 << 14  # sums then stay under 2^29, whose quotients 32-bit arithmetic finds exactly

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmery.ops.loss import operators as loss
 from gemmery.ops.operation import OPERATIONS, Operation
 from gemmery.ops.operator import unpack
 from gemmery.ops.options import current_options
@@ -30,7 +31,10 @@ def _of_pytorch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return [x._replace(precision=precision) for x in aten.products_of_call(func, args, kwargs)]
 
 
-def _of_gemmery(args: tuple[Any, ...]) -> list[Product]:
+def _of_gemmery(func: Any, args: tuple[Any, ...]) -> list[Product]:
+    if func is loss.OPERATOR:
+        gemms = loss.dry_run(loss.Call(*args))
+        return [x for call in gemms for x in Product.all_of(call.describe(current_options()))]
     call = Operation.of(*unpack(args)[:2])
     if not call.IS_PRODUCT:
         raise Skip(f"{call.settings.function} is not a matrix product")
@@ -48,6 +52,7 @@ class _Recorder(TorchDispatchMode):
         namespace, name = func.namespace, func.overloadpacket.__name__
         is_product = namespace == "aten" and name in aten.PRODUCTS
         ours = namespace == "gemmery" and any(name == kind.OPERATOR for kind in OPERATIONS.values())
+        ours |= func is loss.OPERATOR
         hides = not (ours or is_product) and aten.hides_products(f"{namespace}::{name}")
         if not (is_product or hides or ours or (namespace == "aten" and name in _COMPOSITES)):
             return func(*args, **kwargs)
@@ -61,7 +66,7 @@ class _Recorder(TorchDispatchMode):
             try:
                 if hides:
                     raise aten.hidden_in(f"{namespace}::{name}")
-                for product in _of_pytorch(func, args, kwargs) if is_product else _of_gemmery(args):
+                for product in _of_pytorch(func, args, kwargs) if is_product else _of_gemmery(func, args):
                     self.workload.add(product)
             except Skip as reason:
                 self.workload.skip(reason)

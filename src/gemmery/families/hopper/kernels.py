@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from gemmery.families.hopper.operands import packed_bytes
 from gemmery.values import dtypes
-from gemmery.values.children import ResidueGemm
-from gemmery.values.counted import SUMMED_CLASSES, ExponentialGemm
 from gemmery.values.expression import Expr
 from gemmery.values.formula import ACC
+from gemmery.values.loss import SUMMED_CLASSES
 from gemmery.values.problem import Problem
 
 Widths = tuple[int, ...]
@@ -44,7 +43,6 @@ _PLANE_KERNELS: _Table = {
 # A triangle's tiles seldom come to a whole wave, so it has one more size to fill one with.
 _TRIANGLE_KERNELS: _Table = _KERNELS | {(3, True): [(192,)]}
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
-_HAND_WRITTEN_EPILOGUES: dict[type[Problem], str] = {ResidueGemm: "residues", ExponentialGemm: "exponentials"}
 _OVERLAPPED = ("several_outputs", "staged_operands")
 _SOLE_TILES = {
     "float64": (2, 128),
@@ -75,7 +73,7 @@ def _epilogue(problem: Problem) -> str:
     if len(formula.outputs) > 1 and _can_overlap(problem, problem.outputs):
         return "several_outputs"
     usual = "float64" if problem.a.dtype == "float64" else "elementwise"
-    return _HAND_WRITTEN_EPILOGUES.get(type(problem), usual)
+    return problem.HAND_WRITTEN_EPILOGUE or usual
 
 
 class Kind(NamedTuple):

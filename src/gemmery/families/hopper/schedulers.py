@@ -30,7 +30,6 @@ Triangle = struct(
     cluster_rows=Divisor,
     batch_tiles=Divisor,
 )
-CountedRowsParams = struct("CountedRowsParams", raster=Raster, cluster_rows=Divisor)
 ConcatParams = struct("ConcatParams", raster=Raster, segments=I32 * 2)
 Weight = struct("Weight", first_col=I32, n=I32, out=I32, bias=I32)
 
@@ -39,6 +38,7 @@ class Scheduler(NamedTuple):
     header: str
     params_type: Callable[[Problem], Any]
     params: Callable[[Problem, Tiling], Struct]
+    config: str = ""  # constants that only its header needs
 
 
 def raster_group_rows(t: Tiling) -> int:
@@ -96,12 +96,6 @@ def _concat_params(problem: Problem, t: Tiling) -> Struct:
 
 
 DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
-COUNTED_K = DENSE._replace(header="schedulers/counted_k.cuh")
-COUNTED_ROWS = Scheduler(
-    "schedulers/counted_rows.cuh",
-    lambda _: CountedRowsParams,
-    lambda _, t: CountedRowsParams(raster=raster(t), cluster_rows=divisor(t.tile_m * t.cluster[0])),
-)
 CONCAT = Scheduler("schedulers/concat.cuh", lambda _: ConcatParams, _concat_params)
 TRIANGLE = Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t))
 MULTI = Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params)

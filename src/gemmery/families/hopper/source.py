@@ -15,7 +15,6 @@ from gemmery.families.hopper.tiling import Tiling, can_transpose
 from gemmery.families.hopper.variants import VARIANTS
 from gemmery.runtime import nvrtc
 from gemmery.values import dtypes
-from gemmery.values.counted import COUNTED_CLASSES
 from gemmery.values.formula import Formula
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
@@ -163,6 +162,7 @@ def gemm(problem: Problem, tiling: Tiling) -> Source:
     kind, scheduler = Kind.of(problem), VARIANTS[type(problem)].scheduler
     widths = next(w for w in kernel_widths(kind, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
     parts = Parts(scheduler.header, kind.main_loop, kind.epilogue, scheduler.params_type(problem), widths)
+    parts = parts._replace(config=scheduler.config)
     if kind.promotes and tiling.width == HALVED_WIDTH:
         parts = parts._replace(main_loop="mainloops/halves.cuh", instruction_widths=(HALVED_WIDTH // 2,))
     return assembled(problem, tiling, parts)
@@ -208,7 +208,6 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         PIECE_BYTES=PIECE_BYTES,
         MIRRORED=kind.mirrored,
         TILE_COUNTERS=TILE_COUNTERS,
-        COUNTED_CLASSES=COUNTED_CLASSES,
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"
     if problem.mma.unit == "float8":

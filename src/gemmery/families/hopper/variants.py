@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gemmery.families.hopper import printing, schedulers
+from gemmery.families.hopper import loss, printing, schedulers
 from gemmery.families.hopper.kernels import Kind
 from gemmery.families.hopper.operands import packed_bytes
 from gemmery.families.hopper.tiling import ROW_BYTES
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
 from gemmery.values.concat import ConcatGemm
-from gemmery.values.counted import CountedKGemm, CountedRowsGemm, ExponentialGemm
 from gemmery.values.fused import FusedDualGemm, FusedGemm
 from gemmery.values.gram import Gram
+from gemmery.values.loss import DeviceKGemm, DeviceMGemm, ExponentialGemm
 from gemmery.values.problem import GatedGemm, Gemm, MultiGemm, Problem, SwappedGate
 
 
@@ -54,9 +54,9 @@ VARIANTS: dict[type[Problem], Variant] = {
     # The blocks are formed as B is split into planes.
     EmbeddedGemm: Variant(schedulers.DENSE, lambda problem: problem.precision == "bf16x6"),
     ResidueGemm: Variant(schedulers.DENSE),
-    CountedRowsGemm: Variant(schedulers.COUNTED_ROWS, _unpacked),
-    ExponentialGemm: Variant(schedulers.COUNTED_ROWS, _unpacked),
-    CountedKGemm: Variant(schedulers.COUNTED_K, _unpacked),
+    DeviceMGemm: Variant(loss.DEVICE_M, _unpacked),
+    ExponentialGemm: Variant(loss.DEVICE_M, _unpacked),
+    DeviceKGemm: Variant(loss.DEVICE_K, _unpacked),
     ConcatGemm: Variant(schedulers.CONCAT, _has_whole_stages),
     Gram: Variant(schedulers.TRIANGLE, _can_mirror),
     MultiGemm: Variant(schedulers.MULTI, _has_no_empty_output),

@@ -1,34 +1,12 @@
-"""The Triton kernels between a fused loss's products. They have no choices, and so no plan."""
+"""The Triton kernels between a fused loss's GEMMs. They have no choices, and so no plan."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gemmery.runtime import triton_kernel
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
 
 _THREAD_BYTES, _LEAST_THREADS, _MOST_THREADS = 32, 256, 1024
-
-
-class Rows(NamedTuple):
-    """One launch, on these contiguous tensors.
-
-    logits         (tokens, pitch), of which the first `classes` columns count. Their gradient replaces them.
-    targets        int32, each below `classes`. A negative one gets no loss and no gradient.
-    terms          (tokens, 4): the weight of the target, that of each class by smoothing, the sum of
-                   all those, and a multiplier of the gradient
-    class weights  (classes,), read only if `weighted` and `smoothed`
-    losses         (tokens,)
-    """
-
-    dtype: str
-    tokens: int
-    classes: int
-    pitch: int
-    capped: bool
-    smoothed: bool
-    weighted: bool
-    gradient: bool
 
 
 @dataclass(frozen=True)
@@ -43,20 +21,29 @@ class Form:
     overlaps: bool
 
 
-def kernel(gpu: Gpu, rows: Rows) -> triton_kernel.Call:
-    """Long rows get the largest blocks, so that few are in flight, and their second reading is from L2."""
-    logits = Operand(rows.dtype, 0, rows.pitch, 1)
-    wide = Operand("float64" if rows.dtype == "float64" else "float32", 0, 0, 1, 4)
+def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: bool) -> triton_kernel.Call:
+    """The flags are those of `Form`, from `capped` to `gradient`. It takes these contiguous tensors:
+
+    logits         (tokens, pitch), of which the first `classes` columns count. Their gradient replaces them.
+    targets        int32, each below `classes`. A negative one gets no loss and no gradient.
+    terms          (tokens, 4): the weight of the target, that of each class by smoothing, the sum of
+                   all those, and a multiplier of the gradient
+    class weights  (classes,), read only if `weighted` and `smoothed`
+    losses         (tokens,)
+    """
+    # Long rows get the largest blocks, so that few are in flight, and their second reading is from L2.
+    logits = Operand(dtype, 0, pitch, 1)
+    wide = Operand("float64" if dtype == "float64" else "float32", 0, 0, 1, 4)
     each = max(8, _THREAD_BYTES // logits.element_bytes)
-    threads = min(max(1 << (rows.classes // (8 * each)).bit_length(), _LEAST_THREADS), _MOST_THREADS)
-    form = Form(threads * each, *rows[4:], triton_kernel.overlaps(gpu))
+    threads = min(max(1 << (classes // (8 * each)).bit_length(), _LEAST_THREADS), _MOST_THREADS)
+    form = Form(threads * each, *flags, triton_kernel.overlaps(gpu))
     return triton_kernel.Call(
         f"{__name__}.kernels",
         "cross_entropy",
         (logits, wide._replace(dtype="int32"), wide, wide, wide),
-        (rows.classes, rows.pitch),
+        (classes, pitch),
         form,
-        (rows.tokens, 1, 1),
+        (tokens, 1, 1),
         threads // gpu.lanes,
         stages=1,
     )

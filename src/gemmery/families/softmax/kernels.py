@@ -1,6 +1,6 @@
 """Cross-entropy of each row of logits, whose gradient then takes the row's place.
 
-`tensors` is the logits, targets, terms, class weights and losses, as `Rows` describes them. `sizes` is the
+`tensors` is the logits, targets, terms, class weights and losses, as `kernel` describes them. `sizes` is the
 number of classes and the logits' pitch. The scalars are the logits' factor and their cap.
 """
 

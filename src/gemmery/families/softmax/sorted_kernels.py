@@ -1,4 +1,4 @@
-"""The kernels around a product whose epilogue exponentiates. `sorting.py` describes their tensors."""
+"""The kernels around a GEMM whose epilogue exponentiates. `sorting.py` describes their tensors."""
 
 import triton
 import triton.language as tl
@@ -43,7 +43,7 @@ def sort_tokens(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.
 def _count(
     counts: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, first: tl.tensor, form: tl.constexpr
 ) -> None:
-    """Gives this count to the groups of classes above `low`, up to and with `high`."""
+    """Writes `count` as the offset of the segments from `low + 1` to `high`."""
     for start in range(low + 1, high + 1, 128):
         groups = start + tl.arange(0, 128)
         tl.store(counts + 1 + groups, count, groups <= high)
@@ -53,7 +53,7 @@ def _count(
 
 @triton.jit
 def gather_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
-    x, head, targets, order, places, rows, marks, counts = tensors
+    x, head, targets, order, places, rows, row_targets, counts = tensors
     tokens, first, all_tokens, classes, k = sizes
     row = tl.program_id(0)
     place = first + row
@@ -70,14 +70,14 @@ def gather_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.
         weights = tl.load(head + target.to(tl.int64) * k + cols, wanted, 0)
         terms += widen(values, tl.float32) * widen(weights, tl.float32)
         tl.store(rows + row.to(tl.int64) * k + cols, values, cols < k)
-    offset = tl.where(target >= 0, tl.sum(terms), float("inf"))  # all of whose numerators are zero
-    tl.store(marks + 2 * row, offset.to(tl.int32, bitcast=True))
-    tl.store(marks + 2 * row + 1, target)
+    offset = tl.where(target >= 0, tl.sum(terms), float("inf"))  # which makes every numerator zero
+    tl.store(row_targets + 2 * row, offset.to(tl.int32, bitcast=True))
+    tl.store(row_targets + 2 * row + 1, target)
     tl.store(places + token, tl.where(target >= 0, place, all_tokens))
 
     before = tl.load(targets + place - 1, row > 0, classes - 1)
-    group = tl.where(target >= 0, target // form.counted_classes, -1)
-    _count(counts, group, tl.where(before >= 0, before // form.counted_classes, -1), row, first, form)
+    group = tl.where(target >= 0, target // form.segment_classes, -1)
+    _count(counts, group, tl.where(before >= 0, before // form.segment_classes, -1), row, first, form)
     if row == tokens - 1:
         _count(counts, tl.full((), -1, tl.int32), group, tokens, first, form)
 
@@ -99,14 +99,14 @@ def _rescale(
 @triton.jit
 def normalize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """The first scalar multiplies the logits."""
-    numerators, all_sums, marks, order, class_weights, upstream, losses, rows, remainders, scales = tensors
+    numerators, all_sums, row_targets, order, weights, upstream, losses, rows, remainders, scales = tensors
     classes, pitch, k = sizes
     place, gain = tl.program_id(0).to(tl.int64), tl.full((), scalars[0], tl.float32)
     tiles, tile = tl.cdiv(classes, form.summed_classes), tl.arange(0, form.most_tiles)
     row, sums = numerators + place * pitch, all_sums + place * 2 * tiles
     if form.overlaps:
         gdc_wait()
-    target, token = tl.load(marks + 2 * place + 1), tl.load(order + place)
+    target, token = tl.load(row_targets + 2 * place + 1), tl.load(order + place)
     scale = tl.full((), 0, tl.float32)
     if target < 0:
         tl.store(losses + token, 0)
@@ -115,8 +115,8 @@ def normalize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: 
                 cols = first + tl.arange(0, form.block)
                 tl.store(row + cols, narrow(tl.zeros(cols.shape, tl.float32), tl.bfloat16), cols < pitch)
     else:
-        picked = tl.load(marks + 2 * place).to(tl.float32, bitcast=True)
-        weight = tl.load(class_weights + target) if form.weighted else 1.0
+        picked = tl.load(row_targets + 2 * place).to(tl.float32, bitcast=True)
+        weight = tl.load(weights + target) if form.weighted else 1.0
         offsets = tl.load(sums + 2 * tile + 1, tile < tiles, picked)
         peak = tl.max(offsets)
         others = tl.sum(tl.load(sums + 2 * tile, tile < tiles, 0) * tl.exp((offsets - peak) * gain))

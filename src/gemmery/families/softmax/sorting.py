@@ -1,4 +1,4 @@
-"""The Triton kernels of a loss whose softmax is in its products. All their tensors are contiguous.
+"""The Triton kernels of a loss whose softmax is in its GEMMs. All their tensors are contiguous.
 
 `sort_tokens` runs once, and sorts each window of tokens by falling target. Its scalar is the ignored target.
 
@@ -10,31 +10,32 @@
 `gather_rows` comes before each chunk's `ExponentialGemm`.
 
     x, head     (all tokens, k) and (classes, k)
-    targets     and
-    order       of all tokens
+    targets     from `sort_tokens`
+    order       from `sort_tokens`
     places      int32: gets each token's new place, or the number of all tokens if it is ignored
     rows        (tokens, k): gets x in the new order, with zeros for the ignored tokens
-    marks       (tokens, 2) and
-    counts      as that product takes them
+    row_targets (tokens, 2): gets each token's target logit and target
+    counts      gets the GEMMs' number of tokens and segment offsets
 
 `normalize_rows` comes after it. The logits' gradient is then scales * numerators.
 
     numerators  (tokens, pitch). It fills in each target's element.
-    sums, marks that product's
+    sums        from that GEMM
+    row_targets from `gather_rows`
     order       the chunk's
     weights     (classes,), read only if `weighted`
     upstream    the gradient of each token's loss, read only if `has_upstream`
     losses      of all tokens. Like `upstream`, it has their old order.
-    rows        which it may multiply by their scales
-    remainders  which then get what rounding takes from them
+    rows        multiplied by their scales, if `scales_rows`
+    remainders  then gets the rounding errors of `rows`
     scales      (tokens,)
 """
 
 from dataclasses import dataclass
 
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
-from gemmery.values.counted import COUNTED_CLASSES, LEAST_COUNT, SUMMED_CLASSES
 from gemmery.values.gpu import Gpu
+from gemmery.values.loss import LEAST_COUNT, SEGMENT_CLASSES, SUMMED_CLASSES
 from gemmery.values.operand import Operand
 from gemmery.values.space import ceil_div
 
@@ -54,10 +55,10 @@ class Form:
     weighted: bool = False
     has_upstream: bool = False
     scales_rows: bool = False
-    clears: bool = False  # the numerators of ignored tokens, which the product may have skipped
+    clears: bool = False  # the numerators of ignored tokens, which the GEMM may have skipped
     block: int = 2048
     least_count: int = LEAST_COUNT
-    counted_classes: int = COUNTED_CLASSES
+    segment_classes: int = SEGMENT_CLASSES
     summed_classes: int = SUMMED_CLASSES
 
 

@@ -20,7 +20,7 @@ from gemmery.integration import classes
 from gemmery.integration.huggingface.logits import lazy_logits, product_dtype
 from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
 from gemmery.ops.loss import linear_cross_entropy
-from gemmery.ops.loss_rows import Criterion
+from gemmery.ops.loss.call import Criterion
 from gemmery.runtime import inductor_private
 
 _RECIPE = "_gemmery_loss"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gemmery.ops.loss_rows import Criterion
+from gemmery.ops.loss.call import Criterion
 from gemmery.runtime import inductor_private, torch_private
 
 # What Accelerate, DDP and FSDP do to a model's outputs is among these, and computes nothing.
@@ -26,7 +26,7 @@ class Source(NamedTuple):
     hidden: Tensor
     layer: list[Tensor]  # the head's weight, and any bias
     columns: list[Tensor]  # of those that learn, as they were
-    dtype: torch.dtype  # of the head's product
+    dtype: torch.dtype  # of the head's GEMM
     criterion: Criterion
     requires_grad: bool
     hooks: "OrderedDict[int, Callable[..., Any]]"
@@ -39,7 +39,7 @@ class Source(NamedTuple):
 
 
 def _columns(layer: list[Tensor]) -> list[Tensor]:
-    """They show an optimizer's step, which a version counter misses if the step is fused or uses `.data`."""
+    """A sample that shows an optimizer's step. Version counters miss fused steps and writes to `.data`."""
     return [x.detach()[:, 0] if x.ndim == 2 else x.detach() for x in layer if x.requires_grad]
 
 
@@ -56,7 +56,7 @@ def _check_head(source: Source) -> None:
 
 
 def _computed(source: Source) -> Tensor:
-    """The values are kept, so the modes of their first reader have no say."""
+    """The values are cached, so they must not depend on the first reader's grad mode or autocast."""
     _check_head(source)
     hidden = source.hidden
     with torch.set_grad_enabled(source.requires_grad), torch.autocast(hidden.device.type, enabled=False):
@@ -69,7 +69,7 @@ def _computed(source: Source) -> Tensor:
 
 
 def _in_function(source: Source) -> bool:
-    """An `autograd.Function` has taken the tensor without values for its input."""
+    """Whether an `autograd.Function` got the placeholder as its input, which has no gradient."""
     eager = not torch.compiler.is_dynamo_compiling()
     return source.in_function or (eager and source.requires_grad and torch_private.in_autograd_function())
 
@@ -93,11 +93,30 @@ def _read(x: Any) -> Any:
     return x.computed
 
 
+def _read_by_kernel(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+    """For what skips `__torch_function__`, such as `torch.tensor`. Autograd has been passed by now."""
+    if func is not torch.ops.aten.detach.default:
+        raise RuntimeError(
+            f"gemmery: {func} would lose the values or the gradient of the logits of a model with loss=True; "
+            "give it logits.contiguous()"
+        )
+    source, computed = args[0].source._replace(requires_grad=False, hooks=OrderedDict()), args[0].computed
+    return _computed(source) if computed is None else computed.detach()
+
+
+class _InstanceDispatch:
+    """A `__torch_dispatch__` that only instances have. Dynamo would refuse a class that has its own."""
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return Tensor.__torch_dispatch__ if instance is None else _read_by_kernel
+
+
 class LazyLogits(Tensor):
     """All of its own elements are one NaN. PyTorch's functions get the values in its place."""
 
     source: Source
     computed: Tensor | None
+    __torch_dispatch__ = _InstanceDispatch()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

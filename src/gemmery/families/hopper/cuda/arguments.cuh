@@ -25,7 +25,7 @@ constexpr int CONSUMERS = 128 * WARPGROUPS;
 // transposes the output, each has a wgmma of its own.
 constexpr int PRODUCTS = GATED ? 2 : 1, A_TILES = CAN_TRANSPOSE ? PRODUCTS : 1, B_TILES = PRODUCTS / A_TILES;
 constexpr int ACCUMULATORS = A_TILES * MAX_WIDTH / 2;  // of each thread
-constexpr int A = 0, B = 1, OUT = 2, B2 = 3, COUNTS = 3;  // indices in `Arguments::data`
+constexpr int A = 0, B = 1, OUT = 2, B2 = 3;  // indices in `Arguments::data`
 
 // Division by multiplication, exact below 2^31.
 struct Divisor {

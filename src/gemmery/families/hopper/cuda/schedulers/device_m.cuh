@@ -1,14 +1,14 @@
-// The tiles of a product's first rows, whose number an earlier kernel has written.
+// The tiles of a GEMM's first rows, whose number an earlier kernel has written.
 #pragma once
 #include "raster.cuh"
 
-struct CountedRowsParams {
+struct DeviceMParams {
   Raster raster;         // of all rows
   Divisor cluster_rows;  // of the output, in one cluster
 };
 
 struct TileOrder {
-  using Params = CountedRowsParams;
+  using Params = DeviceMParams;
   static constexpr bool READS_MEMORY = true;
 
   const Arguments& args;

@@ -1,4 +1,4 @@
-// The tiles of a head's gradient, as `CountedKGemm` describes it. An earlier kernel has counted its tokens.
+// The tiles of a head's gradient, as `DeviceKGemm` describes it. An earlier kernel has counted its tokens.
 //
 // A tile first takes the stages of the tokens whose targets are its rows, with B's remainders in B's place.
 // Those come at negative K, which counts back from the end of their segment.
@@ -30,7 +30,7 @@ struct TileOrder {
 
  private:
   INLINE const int* counts() const { return (const int*)args.data[COUNTS]; }
-  INLINE int targets_from(int row) const { return row < args.m ? counts()[1 + (u32)row / COUNTED_CLASSES] : 0; }
+  INLINE int targets_from(int row) const { return row < args.m ? counts()[1 + (u32)row / SEGMENT_CLASSES] : 0; }
 };
 
 template <int OPERAND> struct WrappingLoader : DenseLoader<OPERAND> {

@@ -1,17 +1,20 @@
-"""The products that learn on the GPU how many tokens they have."""
+"""The loss's GEMMs, which learn on the GPU how many tokens they have."""
 
 import pytest
 import torch
 from helpers import assert_rounded_once, exact_product, random, varied
 
 from gemmery import planner
-from gemmery.ops import loss_sorted
+from gemmery.ops.operation import OPERATIONS, Settings
+from gemmery.ops.options import Options
 from gemmery.runtime import device
-from gemmery.values.counted import COUNTED_CLASSES, CountedKGemm, CountedRowsGemm
+from gemmery.values.loss import SEGMENT_CLASSES, DeviceKGemm, DeviceMGemm
 
 
 def results_of_varied_plans(kind, **tensors):
-    problem, gpu = loss_sorted.problem_of(kind, tensors), device.gpu_of(device.default())
+    inputs = {role: x for role, x in tensors.items() if role != "out"}
+    operation = OPERATIONS[kind.op](Settings(kind.op, torch.float32), inputs, tensors["out"])
+    problem, gpu = operation.describe(Options("own")).problem, device.gpu_of(device.default())
     for plan in varied(planner.ranking(problem, gpu)):
         launch = plan.build(problem, gpu)
         for _ in range(2):  # a launch must leave its counter of tiles at zero
@@ -26,7 +29,7 @@ def test_rows(m, n, count):
     exact, magnitude = (x[:count] * scales[:count, None] for x in exact_product(a, b))
     counts = torch.tensor([count], dtype=torch.int32, device="cuda")
     for out in results_of_varied_plans(
-        CountedRowsGemm, a=a, b=b, out=random(m, n), counts=counts, scale_a=scales
+        DeviceMGemm, a=a, b=b, out=random(m, n), counts=counts, scale_a=scales
     ):
         assert_rounded_once(out[:count], exact, magnitude.abs())
         assert out[count + 384 if count else 0 :].isnan().all()
@@ -42,9 +45,7 @@ def test_terms(tokens, count):
     b, b2 = (random(tokens, n, dtype=torch.bfloat16) for _ in range(2))
     exact, magnitude = exact_product(torch.cat((a, a)).T, torch.cat((b, b2)))
     a[count + 63 :] = torch.nan
-    firsts = torch.arange(0, classes, COUNTED_CLASSES, device="cuda")
+    firsts = torch.arange(0, classes, SEGMENT_CLASSES, device="cuda")
     counts = (targets >= torch.cat((firsts[:1], firsts))[:, None]).sum(1, dtype=torch.int32)
-    for out in results_of_varied_plans(
-        CountedKGemm, a=a.T, b=b, out=random(classes, n), counts=counts, b2=b2
-    ):
+    for out in results_of_varied_plans(DeviceKGemm, a=a.T, b=b, out=random(classes, n), counts=counts, b2=b2):
         assert_rounded_once(out, exact, magnitude)

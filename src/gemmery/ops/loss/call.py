@@ -6,27 +6,38 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.dispatch import gpu_for
-from gemmery.ops.loss_rows import Criterion, Labels
 from gemmery.ops.options import Options, current_options
-from gemmery.planner import races
+from gemmery.planner import policy
 from gemmery.runtime import torch_private
-from gemmery.values.counted import COUNTED_CLASSES
+from gemmery.values.loss import SEGMENT_CLASSES
 from gemmery.values.space import ceil_div, round_up
 
-CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its product's time
+CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its GEMM's time
 _FLOAT16_GAIN = 2.0**14  # lifts a probability of 1e-8 among float16's normal numbers
 # Sorting takes a few passes over the input, and saves one over the logits.
 _LEAST_SORTED_CLASSES, _LEAST_CLASSES_PER_K = 4096, 7
 
 
 def options_for(x: Tensor) -> Options:
-    """Where gemmery's kernels have been measured, they get all of a 16-bit loss's products.
-
-    PyTorch's would need a copy to fill padded rows, and two more passes to add to float32 accumulators.
-    """
+    """Those under which a loss's GEMMs run."""
     options = current_options()
-    gpu = gpu_for(x.device, options.backend) if options.backend == "auto" and x.itemsize == 2 else None
-    return options._replace(backend="own") if gpu and races.vouch_for(gpu) else options
+    takes_all = options.backend == "auto" and policy.takes_whole_loss(gpu_for(x.device, "auto"), x.itemsize)
+    return options._replace(backend="own") if takes_all else options
+
+
+def logits_pitch(classes: int) -> int:
+    """Rows of logits are padded to whole L2 lines, unless they are aligned to 16 bytes already."""
+    return round_up(classes, 64) if classes % 8 else classes
+
+
+class Criterion(NamedTuple):
+    label_smoothing: float
+    softcap: float  # 0 for none
+    temperature: float
+
+    def squashed(self, logits: Tensor) -> Tensor:
+        z = logits if self.temperature == 1 else logits / self.temperature
+        return self.softcap * torch.tanh(z / self.softcap) if self.softcap else z
 
 
 class Call(NamedTuple):
@@ -53,13 +64,11 @@ class Call(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """Of the logits, whose rows start on a line of L2 unless they are aligned as they come."""
-        classes = self.head.shape[0]
-        return round_up(classes, 64) if classes % 8 else classes
+        return logits_pitch(self.head.shape[0])
 
     @property
     def keeps_logits(self) -> bool:
-        """Whether all of their gradient takes less memory than a chunk of it and the head's accumulators."""
+        """Whether all logits take less memory than a chunk of them and the head's float32 gradient."""
         tokens, k = self.x.shape
         return self.wants[1] and tokens <= CHUNK_TOKENS + k * (self.wide.itemsize // self.x.itemsize)
 
@@ -70,7 +79,7 @@ class Call(NamedTuple):
 
     @property
     def sortable(self) -> bool:
-        """Whether `loss_sorted` may compute it. That shapes the results, so no GPU or option has a say."""
+        """Whether `fused_softmax` suits it. The results' shapes follow, so it ignores the GPU and options."""
         classes, k = self.head.shape
         plain = self.bias is None and not (self.label_smoothing or self.softcap)
         large = classes >= _LEAST_SORTED_CLASSES and classes >= _LEAST_CLASSES_PER_K * k
@@ -80,46 +89,24 @@ class Call(NamedTuple):
         """Fails as `cross_entropy` does, unless this one number is nonzero."""
         classes = len(self.head)
         hint = f"is out of bounds. gemmery.linear_cross_entropy has {classes} classes"
-        if in_range.is_cuda or in_range.is_xpu:
+        if not in_range.is_cpu:
             torch_private.assert_on_device(in_range, f"A target {hint}")
         elif not in_range:
             counted = self.target[self.target != self.ignore_index]
             raise IndexError(f"Target {counted[(counted < 0) | (counted >= classes)][0]} {hint}")
-
-    def labels(self, factor: Tensor) -> Labels:
-        """Sets the factor that the gradients then lack."""
-        classes, smoothing, wide = len(self.head), self.label_smoothing, self.wide
-        inside, ignored = self.target.clamp(0, classes - 1), self.target == self.ignore_index
-        self.require_targets((inside == self.target).logical_or_(ignored).all())
-        class_weights = None if self.class_weights is None else self.class_weights.to(wide).contiguous()
-        own = torch.ones_like(inside, dtype=wide) if class_weights is None else class_weights[inside]
-        own = own * (1 - smoothing) if smoothing else own
-        whole = own + smoothing * (1 if class_weights is None else class_weights.mean()) if smoothing else own
-        targets = inside.int().masked_fill_(ignored, -1)
-
-        factor.fill_(1 / self.temperature)
-        gains = torch.ones_like(own) if self.upstream is None else self.upstream.to(wide)
-        if self.x.dtype == torch.float16 and len(own):
-            largest = (gains * whole).masked_fill(targets < 0, 0).abs().amax().clamp(
-                min=1e-30
-            ) / _FLOAT16_GAIN
-            gains = gains / largest
-            factor.mul_(largest)
-        terms = torch.stack((own, own.new_full((), smoothing / classes).expand_as(own), whole, gains), 1)
-        return Labels(targets, terms, class_weights)
 
 
 class Results(NamedTuple):
     """Those that a call does not need are empty. The last three are for sortable calls."""
 
     losses: Tensor  # of each token
-    factor: Tensor  # that all gradients lack
+    factor: Tensor  # by which every gradient is still to be multiplied
     x_grad: Tensor
     held: Tensor  # the head's gradient, or the logits' if the call keeps them
     bias_grad: Tensor
     places: Tensor  # each token's row of `x_grad`, whose extra row is zeros
     rows: Tensor  # what kept logits are to be multiplied by in place of x, and its remainders
-    counts: Tensor  # as a `CountedGemm` takes them. The rows that they leave out are zeros.
+    counts: Tensor  # as `values/loss.py` describes them. The rows that they leave out are zeros.
 
     @classmethod
     def blank(cls, *args: Any) -> "Results":
@@ -138,5 +125,5 @@ class Results(NamedTuple):
             new(wants_bias, wide, classes),
             new(sortable, torch.int32, tokens),
             new(sortable and call.keeps_logits, x.dtype, 2, tokens, k),
-            new(sortable, torch.int32, 1 + ceil_div(classes, COUNTED_CLASSES)),
+            new(sortable, torch.int32, 1 + ceil_div(classes, SEGMENT_CLASSES)),
         )

@@ -1,0 +1,76 @@
+"""The loss with its softmax inside its GEMMs, which skip the ignored tokens.
+
+The first GEMM's epilogue writes the softmax's numerators. Dividing a token's by their sum commutes with
+the other two GEMMs: it scales a row of the input's gradient, and a row of the input for the head's gradient.
+Tokens are sorted by target, so that the last GEMM can correct that row's rounding where it matters.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gemmery.families import hopper
+from gemmery.families.softmax import sorting
+from gemmery.ops import dispatch
+from gemmery.ops.loss.call import Call, Results
+from gemmery.ops.loss.gemms import HEAD_GRADIENT, INPUT_GRADIENT, NUMERATORS
+from gemmery.ops.loss.launches import gemm, kernel
+from gemmery.ops.operation import Run
+from gemmery.ops.options import Options, current_options
+from gemmery.runtime import triton_kernel
+from gemmery.values.loss import SUMMED_CLASSES
+from gemmery.values.space import ceil_div
+
+_OWN = Options("own")
+
+
+def takes(x: Tensor, head: Tensor) -> bool:
+    """For a sortable call: whether its kernels exist here, suit the options, and can read the operands."""
+    gpu = current_options()._replace(precision=None) == _OWN and dispatch.gpu_for(x.device, _OWN.backend)
+    runs = gpu and gpu.arch == "sm_90" and not hopper.missing(gpu) and triton_kernel.installed()
+    readable = (t.numel() and not (t.data_ptr() % 16 or t.is_neg()) for t in (x, head))
+    return bool(runs) and head.is_contiguous() and all(readable)
+
+
+def forward(call: Call, found: Results, workspace: Tensor, run: Run) -> None:
+    x, head, (wants_x, wants_head, _), keeps = call.x.contiguous(), call.head, call.wants, call.keeps_logits
+    (tokens, k), classes, step, most = x.shape, head.shape[0], call.chunk_tokens, workspace.shape[0]
+    counts, gain = found.counts, 1 / call.temperature
+    targets, order = torch.empty_like(found.places), torch.empty_like(found.places)
+    all_rows = found.rows if keeps else x.new_empty(1 + wants_head, most, k)
+    all_row_targets, all_scales = found.places.new_empty(most, 2), found.losses.new_empty(most)
+    all_sums = all_scales.new_empty(most, 2 * ceil_div(classes, SUMMED_CLASSES))
+    given = call.class_weights, call.upstream
+    weights = [all_scales if t is None else t.float().contiguous() for t in given]  # absent ones are not read
+    flags = *(t is not None for t in given), wants_head, keeps
+
+    # The sort clears the factor if a target is out of range, so that the check costs one launch.
+    found.factor.fill_(gain)
+    tensors: tuple[Tensor, ...] = call.target.contiguous(), targets, order, found.factor
+    kernel(sorting.sort_tokens, (tokens, step, classes), tensors, call.ignore_index)
+    call.require_targets(found.factor)
+
+    for first in range(0, tokens, step):
+        size = min(step, tokens - first)
+        numerators, rows, remainders = workspace[:size, :classes], all_rows[0, :size], all_rows[-1, :size]
+        row_targets, sums, scales = (
+            t if size == most else t[:size] for t in (all_row_targets, all_sums, all_scales)
+        )
+        tensors = x, head, targets, order, found.places, rows, row_targets, counts
+        kernel(sorting.gather_rows, (size, first, tokens, classes, k), tensors)
+        operands = {"a": rows, "b": head.T, "counts": counts, "row_targets": row_targets, "sums": sums}
+        gemm(run, NUMERATORS, numerators, gain * math.log2(math.e), **operands)
+        tensors = numerators, sums, row_targets, order[first:], *weights
+        tensors += found.losses, rows, remainders, scales
+        kernel(sorting.normalize_rows, (size, classes, call.pitch, k, *flags), tensors, gain)
+        if wants_x:
+            out = found.x_grad[first : first + size]
+            gemm(run, INPUT_GRADIENT, out, a=numerators, b=head, counts=counts, scale_a=scales)
+        if wants_head and not keeps:
+            c = found.held if first else None
+            gemm(run, HEAD_GRADIENT, found.held, a=numerators.T, b=rows, counts=counts, b2=remainders, c=c)
+
+
+def head_gradient(logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, run: Run) -> Tensor:
+    return gemm(run, HEAD_GRADIENT, None, a=logits.T, b=rows[0], counts=counts, b2=rows[1], scale_a=factor)

@@ -1,0 +1,179 @@
+"""The loss as PyTorch operators, with their derivatives, and as a list of GEMMs for the tools."""
+
+from itertools import compress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gemmery.ops import operator
+from gemmery.ops.loss import fused_softmax, separate_softmax
+from gemmery.ops.loss.call import Call, Results, options_for
+from gemmery.ops.operation import Inputs, Operation, Run, Settings
+from gemmery.ops.options import Using
+from gemmery.runtime import torch_private
+
+NAME = "linear_cross_entropy"
+
+
+def _forward(call: Call, fused: bool, run: Run) -> Results:
+    found, x = Results.blank(*call), call.x
+    rows = min(call.chunk_tokens, x.shape[0])
+    workspace = found.held if call.keeps_logits else x.new_empty(rows, call.pitch)
+    (fused_softmax if fused else separate_softmax).forward(call, found, workspace, run)
+    if call.sortable:
+        found.x_grad[-1:].zero_()
+    return found
+
+
+def _compute(*args: Any) -> tuple[Tensor, ...]:
+    call = Call(*args)
+    with Using(options_for(call.x)), torch_private.no_autocast(), torch.no_grad():
+        return tuple(_forward(call, call.sortable and fused_softmax.takes(call.x, call.head), operator.run))
+
+
+def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, classes: int) -> Tensor:
+    """Of a sortable call that has kept its logits. Either forward pass leaves what either GEMM needs."""
+    with Using(options_for(rows)), torch_private.no_autocast():
+        if fused_softmax.takes(rows, held):
+            return fused_softmax.head_gradient(held[:, :classes], rows, counts, factor, operator.run)
+        return separate_softmax.head_gradient(held[:, :classes], rows[0], factor, operator.run)
+
+
+def dry_run(call: Call, backward: bool = False) -> list[Operation]:
+    """The GEMMs that a call would run, on meta tensors. With kept logits, the backward pass has one."""
+    operations = []
+
+    def note(settings: Settings, inputs: Inputs, out: Tensor | None, *_: float) -> Tensor:
+        operations.append(operation := Operation.of(settings, inputs, out))
+        operation.device = call.x.device
+        return operation.out_or_stand_in()
+
+    def on_meta(x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    with Using(options_for(call.x)), torch.no_grad():
+        fused = call.sortable and fused_softmax.takes(call.x, call.head)
+        meta = Call._make(on_meta(x) if isinstance(x, Tensor) else x for x in call)
+        found = _forward(meta, fused, note)
+        if backward and call.keeps_logits:
+            logits = found.held[:, : call.head.shape[0]]
+            if fused:
+                fused_softmax.head_gradient(logits, found.rows, found.counts, found.factor, note)
+            else:
+                separate_softmax.head_gradient(logits, meta.x, found.factor, note)
+    return operations
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one pass, and rounded once."""
+    if operator.is_tracing():
+        return (grad * factor).to(dtype)
+    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.scalars, ctx.options = inputs[6:], options_for(inputs[0])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _needs_operator() -> bool:
+    """`gemmery.record` is to see the backward pass's GEMM itself."""
+    return torch.compiler.is_dynamo_compiling() or (operator.is_tracing() and not operator.only_recording())
+
+
+def _gradients(call: Call, found: Results, factor: Tensor) -> list[Tensor | None]:
+    x, (wants_x, wants_head, wants_bias), x_grad, head_grad = call.x, call.wants, None, None
+    if call.keeps_logits and call.sortable:
+        multiply = _head_operator if _needs_operator() else _head_gradient
+        head_grad = multiply(found.held, found.rows, found.counts, factor, call.head.shape[0])
+    elif call.keeps_logits:
+        logits = found.held[:, : call.head.shape[0]]
+        head_grad = separate_softmax.head_gradient(logits, x, factor, operator.run)
+    elif wants_head:
+        head_grad = _scaled(found.held, factor, x.dtype)
+    if wants_x:
+        x_grad = _scaled(found.x_grad, factor, x.dtype)
+        x_grad = x_grad.index_select(0, found.places) if call.sortable else x_grad
+    return [x_grad, head_grad, _scaled(found.bias_grad, factor, x.dtype) if wants_bias else None]
+
+
+def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * len(Call._fields)
+    saved = ctx.saved_tensors
+    call = Call(*saved[:5], None, *ctx.scalars)._replace(wants=list(ctx.needs_input_grad[:3]))  # type: ignore[call-arg]
+
+    def gradients(upstream: Tensor) -> list[Tensor | None]:
+        if torch.is_grad_enabled() or torch_private.transforming():
+            return _unfused_gradients(call, upstream)
+        if call.summed:
+            found = Results(upstream, *saved[5:])
+            return _gradients(call, found, found.factor * upstream[:1].sum())  # equal for all tokens
+        found = Results(*run(*call._replace(upstream=upstream)))
+        return _gradients(call, found, found.factor)
+
+    with Using(ctx.options), torch_private.no_autocast():
+        return *torch_private.for_each_gradient(gradients, upstream), *[None] * 9
+
+
+def unfused(call: Call) -> Tensor:
+    """Each token's loss as PyTorch computes it, from the whole logits."""
+    return F.cross_entropy(
+        call.criterion.squashed(F.linear(call.x, call.head, call.bias).to(call.wide)),
+        call.target,
+        None if call.class_weights is None else call.class_weights.to(call.wide),
+        ignore_index=call.ignore_index,
+        reduction="none",
+        label_smoothing=call.label_smoothing,
+    )
+
+
+def _unfused_gradients(call: Call, upstream: Tensor) -> list[Tensor | None]:
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, or the gradient of a tied head would include the path through x, and autograd add it again.
+        layer = [None if x is None else x.view_as(x) for x in call[:3]]
+        losses, wanted = unfused(Call._make([*layer, *call[3:]])), [*compress(layer, call.wants)]
+        found = iter(torch.autograd.grad(losses, wanted, upstream, create_graph=differentiable))  # type: ignore[arg-type]
+    return [next(found) if wants else None for wants in call.wants]
+
+
+class _Eager(torch.autograd.Function):
+    """The operator without the host time of PyTorch's dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        _remember(ctx, args, results := _compute(*args))
+        return results
+
+    backward = staticmethod(_backward)
+
+
+_Eager.__name__ = f"gemmery::{NAME}"  # what a profiler's trace calls it
+_library = torch.library.Library("gemmery", "FRAGMENT")
+_library.define(
+    f"{NAME}(Tensor x, Tensor head, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? upstream, "
+    "int ignore_index, float label_smoothing, float softcap, float temperature, bool summed, bool[] wants) "
+    f"-> ({', '.join(['Tensor'] * len(Results._fields))})",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+OPERATOR = getattr(torch.ops.gemmery, NAME).default
+_library.impl(NAME, _compute, "CompositeExplicitAutograd")
+_library.impl(NAME, lambda *args: tuple(Results.blank(*args)), "Meta")
+torch.library.register_autograd(OPERATOR, _backward, setup_context=_remember, lib=_library)
+_library.define(
+    "head_gradient(Tensor held, Tensor rows, Tensor counts, Tensor factor, SymInt classes) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_head_operator = torch.ops.gemmery.head_gradient.default
+_library.impl("head_gradient", _head_gradient, "CompositeExplicitAutograd")
+_library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[2]), "Meta")
+
+
+def run(*args: Any) -> tuple[Tensor, ...]:
+    """From the fields of a `Call` to those of its `Results`."""
+    return (OPERATOR if operator.is_tracing() or args[0].is_meta else _Eager.apply)(*args)
