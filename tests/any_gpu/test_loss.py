@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from helpers import DEVICE, needs_cuda, python, random
 
 import gemmery
+from gemmery.families import softmax
 from gemmery.ops.loss import call as loss_call
+from gemmery.ops.loss import launches
 
 T, V, K = (300, 9001, 72) if DEVICE == "cuda" else (6, 21, 8)
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -56,10 +58,15 @@ def test_every_setting_at_once(backend, dtype, reduction):
 
 def test_rows_longer_than_a_block():
     """A row may start with classes that a bias of minus infinity rules out."""
-    (x, head, bias), _ = operands(tokens=2, classes=4601)
-    with torch.no_grad():
-        bias.mul_(3).sub_(30)[:2100] = -torch.inf
-    check([x.detach(), head.detach(), bias], torch.tensor([4600, 2200], device=DEVICE))
+    logits, target = random(2, 4608) * 3 - 30, torch.tensor([4599, 2200], device=DEVICE)
+    logits[0, :2100], logits[:, 4600:] = -torch.inf, torch.nan
+    wide = logits[:, :4600].double().requires_grad_()
+    expected = F.cross_entropy(wide, target, reduction="none")
+    terms, losses = torch.ones(2, 4, device=DEVICE), torch.empty(2, device=DEVICE)
+    arguments = "float32", 2, 4600, 4608, False, False, False, True
+    assert launches.kernel(softmax.kernel, arguments, (logits, target.int(), terms, losses, losses))
+    assert_near(losses, expected, torch.float32)
+    assert_near(logits[:, :4600], torch.autograd.grad(expected.sum(), wide)[0], torch.float32)
 
 
 def test_a_frozen_head():

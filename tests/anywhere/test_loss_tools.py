@@ -20,7 +20,13 @@ GEMMS = ["loss_numerators", "loss_input_gradient", "loss_head_gradient"]
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
     def allocating(self, results=(), several=False):
-        return lambda *_: results[0]() if results else ()
+        def replay(inputs, *_):
+            for x in inputs:
+                if x is not None and x.dtype == torch.int32:
+                    x.zero_()  # the backward pass uses some as indices
+            return results[0]() if results else ()
+
+        return replay
 
     for module in (dispatch, call):
         monkeypatch.setattr(module, "gpu_for", lambda device, _: None if device.type == "meta" else H100)
