@@ -70,7 +70,7 @@ def test_explain_takes_the_arguments_that_need_a_separate_softmax():
     first = gemmery.explain(x, head.detach(), target=target, loss_arguments={"softcap": 30})
     assert [found.problem.op for found in (first, *first.others)] == ["product"] * 2
     with pytest.raises(ValueError, match="no GEMM"):
-        gemmery.explain(x[:0], head, target=target[:0])
+        gemmery.explain(x[:0], head.detach(), target=target[:0])
 
 
 @pytest.mark.parametrize("tokens", [256, 512])

@@ -16,7 +16,7 @@ def precompile(
         str | None,
         Argument(
             metavar="FILE",
-            help="A lockfile, or a model as for `workload` (default: GEMMERY_LOCK, or else gemmery.lock).",
+            help="A lockfile, a model or a workload (default: GEMMERY_LOCK, or else gemmery.lock).",
         ),
     ] = None,
     gpu: Annotated[

@@ -287,6 +287,8 @@ class Dense(Operation):
                 role: a.new_empty(shape, dtype=torch.float32)
                 for role, shape in zip(SCALES, shapes, strict=True)
             }
+        elif "a_scale" in p.epilogue:
+            inputs["scale_a"] = a.new_empty((), dtype=torch.float32)
         for role in (role for role in ADDENDS if role in p.epilogue):
             inputs[role] = a.new_empty((p.n,) if role == "bias" else (*a.shape[:-1], p.n), dtype=out_dtype)
         return cls(Settings(p.kind, out_dtype, p.precision, p.activation, "alpha" in p.epilogue), inputs)

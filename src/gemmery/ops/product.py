@@ -13,7 +13,7 @@ from gemmery.values.problem import LAYOUTS, Gemm, Problem, shape_text
 
 LARGEST = 10**15  # of any size, stride or count
 # What may follow a product, in the order in which it is applied.
-EPILOGUE = ("scales", "row_scales", "block_scales", "alpha", "c", "bias", *ACTIVATIONS, "residual")
+EPILOGUE = ("a_scale", "scales", "row_scales", "block_scales", "alpha", "c", "bias", *ACTIVATIONS, "residual")
 
 
 class Skip(Exception):
@@ -58,8 +58,10 @@ class Product(NamedTuple):
         blocks = problem.b.scales if problem.b.scales and problem.b.scales.block_k else None
         if blocks:
             words.append("block_scales")
+        elif any(any(x.strides) for x in scales):
+            words.append("row_scales")
         elif scales:
-            words.append("row_scales" if any(any(x.strides) for x in scales) else "scales")
+            words.append("scales" if problem.b.scales else "a_scale")
         return cls(
             problem.a.dtype,
             *(problem.batch, problem.m, problem.n, problem.k),

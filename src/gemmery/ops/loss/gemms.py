@@ -88,7 +88,7 @@ class LossGemm(Operation):
             inputs["row_targets"] = _blank("row_targets", m, 2)
             inputs["sums"] = _blank("sums", m, 2 * ceil_div(n, SUMMED_CLASSES))
             out = a.new_empty(m, logits_pitch(n), dtype=settings.out_dtype)[:, :n]
-        extras = {"scales": ("scale_a",), "row_scales": ("scale_a", m), "c": ("c", m, n)}
+        extras = {"a_scale": ("scale_a",), "row_scales": ("scale_a", m), "c": ("c", m, n)}
         inputs |= {x[0]: _blank(*x) for x in map(extras.__getitem__, product.epilogue)}
         return cls(settings, inputs, out)
 
@@ -144,7 +144,7 @@ class InputGradient(LossGemm):
 class HeadGradient(LossGemm):
     PROBLEM = DeviceKGemm
     FUNCTIONS: ClassVar = {PROBLEM.op: Signature()}
-    EPILOGUE = ("scales", "c")
+    EPILOGUE = ("a_scale", "c")
 
     @staticmethod
     def compute(mm: Matmul, _: float, beta: float, **x: Tensor) -> Tensor:
