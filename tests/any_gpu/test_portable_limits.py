@@ -36,7 +36,7 @@ def test_every_partial_of_a_deep_product_is_added(k):
         if name == "i32"
     )
     out = torch.zeros(1, dtype=torch.bfloat16, device=DEVICE)
-    replay.bind_triton(adder, gpu)((out, out, out, torch.ones(64, device=DEVICE)), 1, 0)
+    replay.bind([adder.on(*range(4))], range(4), gpu)((out, out, out, torch.ones(64, device=DEVICE)), 1, 0)
     assert out.item() == 64
 
 

@@ -63,11 +63,6 @@ def bind(steps: Steps, roles: Sequence[Any], gpu: Gpu, device: torch.device | No
     return lambda tensors, *scalars: call(tensors, None, *scalars)
 
 
-def bind_triton(call: Any, gpu: Gpu, device: torch.device | None = None) -> Launch:
-    """For a single `triton_kernel.Call`, whose own tensors it takes."""
-    return bind([call.on(*(roles := range(len(call.tensors))))], roles, gpu, device)
-
-
 def _in_python(program: Program, allocators: list[Allocate], returned: int | slice) -> Call:
     thread = threading.local()
 
