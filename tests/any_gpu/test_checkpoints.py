@@ -5,7 +5,7 @@ import torch
 from helpers import DEVICE, random
 
 import gemmery
-from gemmery.ops.quantized import checkpoints
+from gemmery.ops.quantized import writing
 
 N, K = 24, 192
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], device=DEVICE)
@@ -92,7 +92,7 @@ def test_a_layer_is_read_exactly_and_survives_being_written(make, arguments):
     weight = gemmery.Quantized.from_checkpoint(format, tensors)
     assert torch.equal(weight.dequantize(torch.float32), values)
     weight, values = (weight[1], values[1]) if weight.ndim == 3 else (weight, values)
-    again = gemmery.Quantized.from_checkpoint("compressed-tensors", checkpoints.write(weight))
+    again = gemmery.Quantized.from_checkpoint("compressed-tensors", writing.write(weight))
     assert torch.equal(again.dequantize(torch.float32), values)
     x = random(2, K, dtype=torch.float16)
     exact = x.double() @ values.double().T
@@ -103,7 +103,7 @@ def test_a_layer_is_read_exactly_and_survives_being_written(make, arguments):
 @pytest.mark.parametrize("k", [192, 131])
 def test_every_scheme_can_be_written(scheme, k):
     weight = gemmery.quantize(random(13, k, dtype=torch.bfloat16), scheme)
-    again = gemmery.Quantized.from_checkpoint("compressed-tensors", checkpoints.write(weight))
+    again = gemmery.Quantized.from_checkpoint("compressed-tensors", writing.write(weight))
     assert torch.equal(again.dequantize(torch.float32), weight.dequantize(torch.float32))
 
 

@@ -15,7 +15,7 @@ from torch._inductor import config
 import gemmery
 from gemmery.integration.inductor import float8, rewriting
 from gemmery.integration.quantized_linear import Holder
-from gemmery.ops.quantized import checkpoints, layout
+from gemmery.ops.quantized import layout, writing
 
 hf = pytest.importorskip("transformers")
 files = pytest.importorskip("safetensors.torch")
@@ -106,7 +106,7 @@ def rewrite_checkpoint(model, folder, settings, pack):
 def as_gptq(key, x):
     if "experts" not in key and "_proj.weight" not in key:
         return None
-    written = checkpoints.write(gemmery.quantize(x.half(), "int4", group_size=16))
+    written = writing.write(gemmery.quantize(x.half(), "int4", group_size=16))
     parts = {"qweight": "weight_packed", "qzeros": "weight_zero_point", "scales": "weight_scale"}
     return {key.removesuffix("weight") + name: written[part].T for name, part in parts.items()}
 

@@ -18,12 +18,10 @@ def named(name):
 
 
 @pytest.mark.parametrize("x", mfma.instructions(), ids=lambda x: f"{x.arch} {x.name}")
-def test_each_map_is_a_bijection_and_the_other_its_inverse(x):
+def test_each_element_has_one_place(x):
     for layout in map(x.layout, mfma.OPERANDS):
         elements = list(itertools.product(*map(range, layout.shape)))
-        places = [layout.place(*element) for element in elements]
-        assert sorted(places) == list(layout.places())
-        assert [layout.element(place) for place in places] == elements
+        assert sorted(map(layout.element, layout.places())) == elements
 
 
 # Triton's layouts are linear: each bit of an element's number within its lane, and then each bit of the
@@ -72,7 +70,7 @@ def test_each_map_is_the_one_that_tritons_compiler_uses():
     ],
 )
 def test_amds_own_examples(name, operand, element, place):
-    assert named(name).layout(operand).place(*element) == place
+    assert named(name).layout(operand).element(mfma.Place(*place)) == element
 
 
 @pytest.mark.parametrize("gpu", [x for x in known_gpus().values() if x.lanes == 64], ids=lambda x: x.name)
@@ -92,8 +90,6 @@ def test_what_does_not_exist_is_refused():
     for place in (Place(64, 0), Place(0, 2), Place(0, 0, 8), Place(0, -1)):
         with pytest.raises(IndexError):
             x.layout("A").element(place)
-    with pytest.raises(IndexError):
-        x.layout("C").place(16, 0)
     with pytest.raises(ValueError, match="shape"):
         replace(x, k=8)
 

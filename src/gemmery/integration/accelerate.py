@@ -1,4 +1,4 @@
-"""Routes an existing model's products through gemmery.
+"""Routes an existing model's GEMMs through gemmery.
 
 Modules stay the objects that they were, with the same parameters, hooks and names. Only their class
 changes, to a subclass with another `forward`.
@@ -31,7 +31,7 @@ def _obstacle(module: nn.Module, base: type) -> str | None:
 
 
 def _install(name: str, module: nn.Module, reporter: reporting.Reporter) -> None:
-    """Takes over the module's own products, if it has any that gemmery knows."""
+    """Takes over the module's own GEMMs, if it has any that gemmery knows."""
     cls = classes.own_class(module)
     if isinstance(module, Holder):
         reporter.tried(name, None, f"gemmery multiplies its {module.scheme} weights")
@@ -45,7 +45,7 @@ def _install(name: str, module: nn.Module, reporter: reporting.Reporter) -> None
     elif not (base := layer_class(module)):
         reporter.passed_over(name, module)
     elif obstacle := _obstacle(module, base):
-        reporter.left_alone(name, module, obstacle)
+        reporter.left_alone(name, obstacle)
     else:
         classes.install(module, Projection if base is nn.Linear else Conv1DProjection)
         reporter.changed(name, module)
@@ -77,24 +77,23 @@ def accelerate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"gemmery.accelerate: model must be a torch.nn.Module, not {type(model).__name__}")
     converting.check_request(weights, activations, undo)
-    named = list(model.named_modules())
+    named, reporter = list(model.named_modules()), reporting.Reporter(model, report)
     if weights:
         converting.check_weights(model, weights)
     for name, module in named:
-        # These could not be installed again: one was asked for, and the other has been wrapped since.
+        # Only `undo` removes these: a later call need not repeat `loss=True`, and cannot redo a wrapped one.
         if not undo and (isinstance(module, causal_lm.FusedLoss) or classes.replaced_forward(module)):
             continue
         fusion.forget(module)
         causal_lm.forget(module)
-        if classes.remove(module) and undo and report:
-            report(Change(name, True, "it has its own class again"))
+        if classes.remove(module) and undo:
+            reporter.tell(name, True, "it has its own class again")
     if undo:
-        converting.warn_of_undo(model, report)
+        converting.warn_of_undo(model, reporter)
         return model
     if weights:
-        converting.quantize_model(model, weights, activations, report)
+        converting.quantize_model(model, weights, activations, reporter)
 
-    reporter = reporting.Reporter(model, report)
     for name, module in named:
         _install(name, module, reporter)
     for name, module in named if fuse else ():

@@ -1,4 +1,4 @@
-"""A layer's product for training. It saves exactly what PyTorch's own saves, and in the same order.
+"""A layer's GEMM for training. It saves exactly what PyTorch's own saves, and in the same order.
 
 Activation checkpointing pairs the tensors of its two passes by position, and each may take either path.
 """
@@ -55,7 +55,7 @@ _Addmm.__name__ = "gemmery::addmm"  # what a profiler's trace calls it
 
 
 def saves_as_pytorch(x: Tensor) -> bool:
-    """For an input that is no matrix in memory PyTorch has other ways, which only hooks would notice."""
+    """PyTorch saves other tensors for an input that does not fold into a matrix. Only hooks can tell."""
     return x.ndim == 2 or (x.ndim > 2 and x.is_contiguous()) or not torch_private.saved_tensors_are_hooked()
 
 

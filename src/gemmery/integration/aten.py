@@ -1,4 +1,4 @@
-"""PyTorch's own products as calls of gemmery's operations. `enable` and the Inductor pass read this."""
+"""PyTorch's own GEMMs as calls of gemmery's operations. `enable` and the Inductor pass read this."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,9 +36,8 @@ def _sum(
     if not (plain and c.dtype == a.dtype and _sound(dims, a, b)):
         return None
     addends = (None, c) if beta == 1 and c.ndim == 1 and b.ndim > 1 else (c,)
-    return Translation(
-        _GEMM if alpha == 1 else _GEMM_WITH_ALPHA, (a, b, None, None, None, *addends), alpha, beta
-    )
+    settings = _GEMM if alpha == 1 else _GEMM_WITH_ALPHA
+    return Translation(settings, (a, b, None, None, None, *addends), alpha, beta)
 
 
 def _activated(
@@ -64,12 +63,9 @@ def _scaled_mm(
     use_fast_accum: bool = False,
 ) -> Translation | None:
     """Only what cuBLAS takes too. Its fast mode gives up accuracy that gemmery's kernels keep."""
-    if (
-        use_fast_accum
-        or scale_result is not None
-        or out_dtype != torch.bfloat16
-        or (a.ndim, b.ndim) != (2, 2)
-    ):
+    if use_fast_accum or scale_result is not None or out_dtype != torch.bfloat16:
+        return None
+    if a.ndim != 2 or b.ndim != 2:
         return None
     (m, k), n = a.shape, b.shape[1]
     scales = [tuple(scale_a.shape), tuple(scale_b.shape)]
@@ -85,14 +81,9 @@ def _scaled_mm(
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Translation | None:
-    """An expert's product and its gradients, in 16 bits. PyTorch pads other widths, and refuses a bias."""
-    if (
-        offs is None
-        or bias is not None
-        or out_dtype not in (None, a.dtype)
-        or a.ndim != 2
-        or b.ndim not in (2, 3)
-    ):
+    """An expert's GEMM and its gradients, in 16 bits. PyTorch pads other widths, and refuses a bias."""
+    plain = offs is not None and bias is None and out_dtype in (None, a.dtype)
+    if not (plain and a.ndim == 2 and b.ndim in (2, 3)):
         return None
     laid_out = a.stride(1) == 1 if b.ndim == 3 else a.stride(0) == b.stride(1) == 1
     taken = laid_out and a.dtype.itemsize == 2 and b.shape[-1] % 8 == 0

@@ -35,19 +35,13 @@ def blank(mixin: Any, original: Any) -> nn.Module:
 @functools.cache
 def _subclass(mixin: Any, original: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Whoever kept the bound method may call it after `undo`.
-        if (
-            len(args) == mixin.arguments
-            and not kwargs
-            and isinstance(self, mixin)
-            and (y := self.shortcut(*args)) is not None
-        ):
-            return y
-        if kwargs and isinstance(self, mixin):
-            y = self.keyword_shortcut(original.forward, args, kwargs)
-            if y is not None:
-                return y
-        return original.forward(self, *args, **kwargs)
+        y = None
+        if isinstance(self, mixin):  # whoever kept the bound method may call it after `undo`
+            if kwargs:
+                y = self.keyword_shortcut(original.forward, args, kwargs)
+            elif len(args) == mixin.arguments:
+                y = self.shortcut(*args)
+        return original.forward(self, *args, **kwargs) if y is None else y
 
     def reduce(self: nn.Module, _: int) -> tuple[Any, ...]:  # pickle cannot find this class by name
         return blank, (mixin, original), self.__getstate__()
@@ -56,13 +50,8 @@ def _subclass(mixin: Any, original: Any) -> Any:
     forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
     if mixin.fx_traceable:
         forward.__wrapped__ = original.forward  # type: ignore[attr-defined]
-    members = {
-        "__module__": original.__module__,
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        _ORIGINAL: original,
-    }
-    return type(original.__name__, (mixin, original), members)
+    members = {"__module__": original.__module__, "forward": forward, "__reduce_ex__": reduce}
+    return type(original.__name__, (mixin, original), members | {_ORIGINAL: original})
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Reaches every product of the process, by taking the place of PyTorch's kernels for its operators.
+"""Reaches every GEMM of the process, by taking the place of PyTorch's kernels for its operators.
 
 That is below autograd, autocast, tensor subclasses and dispatch modes, which therefore see no change.
 """
@@ -24,7 +24,7 @@ from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter
 
 _lock = threading.Lock()
-_claims: set["_Claim"] = set()  # one for each `enable` since the last `disable` whose block has not ended
+_claims: set["_Claim"] = set()  # the calls of `enable` that are still in force
 _installed: dict[str, "_Kernels"] = {}  # by dispatch key
 _removed: list[Any] = []  # the last kernels to go, kept alive for a thread that was just entering one
 
@@ -87,7 +87,7 @@ class _Kernels:
 
 
 def _others_wait() -> bool:
-    """A thread whose innermost frame is the standard library's is waiting, unless that runs its target."""
+    """Whether all other threads are blocked in the standard library. `Thread.run` may be calling PyTorch."""
     return all(
         frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
         and frame.f_code.co_name != "run"
@@ -98,7 +98,7 @@ def _others_wait() -> bool:
 
 
 def _follow_claims() -> None:
-    """PyTorch would free a kernel that is running. So while one may be, they stay, and pass calls on."""
+    """Removing a running kernel would free it. So while another thread is busy, they stay and fall back."""
     if _claims:
         keys = ["XPU" if torch.xpu.is_available() else "CUDA"] if devices.present() else []
         keys += ["CPU"] if interpreter.active() or dispatch.observer else []

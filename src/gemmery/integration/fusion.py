@@ -3,8 +3,10 @@
 import dis
 import functools
 import inspect
+import itertools
 import math
 import operator
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +25,8 @@ _FUNCTIONS: dict[Any, str] = {
     F.gelu: "gelu",
 }
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by `approximate`
-_TORCH, _TRANSFORMERS, _TIMM = (
-    "torch.nn.modules.activation",
-    "transformers.activations",
-    "timm.layers.activations",
-)
+_TORCH, _TIMM = "torch.nn.modules.activation", "timm.layers.activations"
+_TRANSFORMERS = "transformers.activations"
 # By exact class: the activation that a module is, or a function of the module that says which.
 _MODULES: dict[tuple[str, str], Any] = {
     (_TORCH, "ReLU"): "relu",
@@ -52,6 +51,8 @@ _METHODS = {
     (_TRANSFORMERS, "GELUTanh._gelu_tanh_python"): "gelu_tanh",
 }
 _CHAIN = "_gemmery_chain"
+# Bytecode that branches or has a side effect
+_UNSAFE = re.compile("JUMP|FOR_ITER|STORE_(ATTR|SUBSCR|GLOBAL|DEREF)|DELETE|POP_TOP|WITH|SPECIAL")
 
 
 class Step(NamedTuple):
@@ -89,38 +90,48 @@ def _is_straight(module: nn.Module) -> bool:
 
     A trace shows one path. This reads the bytecode for other paths and for side effects.
     """
-
     forward = type(module).forward
     if forward is nn.Sequential.forward:
         return True
-    if (
-        classes.replaced_forward(module)
-        or not inspect.isfunction(forward)
-        or forward.__code__.co_argcount != 2
-    ):
+    if classes.replaced_forward(module) or not inspect.isfunction(forward):
         return False
-    if forward.__code__.co_kwonlyargcount or forward.__code__.co_flags & (
-        inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-    ):
+    code, variadic = forward.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & variadic:
         return False
-    instructions = list(dis.get_instructions(forward))
-    unsafe = (
-        "JUMP",
-        "FOR_ITER",
-        "STORE_ATTR",
-        "STORE_SUBSCR",
-        "STORE_GLOBAL",
-        "STORE_DEREF",
-        "DELETE",
-        "POP_TOP",
-        "WITH",
-        "SPECIAL",
-    )
     # Only children, and the functions that can be fused, may be named: any other call could hide a branch.
     known = {*module._modules, "torch", "nn", "functional", "F", "relu", "sigmoid", "silu", "gelu"}
-    return set(forward.__code__.co_names) <= known and not any(
-        word in x.opname for x in instructions for word in unsafe
-    )
+    return {*code.co_names} <= known and not any(_UNSAFE.search(x.opname) for x in dis.get_instructions(code))
+
+
+def _child(children: dict[str, Any], node: fx.Node, source: fx.Node) -> str | None:
+    """The name of the child, if `node` is a call of one on `source` alone."""
+    called = node.op == "call_module" and node.args == (source,) and not node.kwargs
+    return str(node.target) if called and node.target in children else None
+
+
+def _activation(children: dict[str, Any], node: fx.Node, source: fx.Node) -> tuple[str | None, str | None]:
+    """The activation that `node` applies to `source`, and the child that does so."""
+    if name := _child(children, node, source):
+        return identify(children[name]), name
+    plain = node.op == "call_function" and node.args == (source,) and not any(node.kwargs.values())
+    return _FUNCTIONS.get(node.target) if plain else None, None
+
+
+def _step(children: dict[str, Any], source: fx.Node) -> tuple[Step, list[fx.Node]] | None:
+    """The step that consumes `source`, and its nodes."""
+    calls = {user: name for user in source.users if (name := _child(children, user, source))}
+    if len(calls) != len(source.users) or len(calls) not in (1, 2):
+        return None
+    layers = all(isinstance(children[name], Projection) for name in calls.values())
+    for first, *up in itertools.permutations(calls):
+        after, fusable = next(iter(first.users), first), layers and len(first.users) == 1
+        activation, activator = _activation(children, after, first) if fusable else (None, None)
+        step, product = Step(calls[first], activation, activator), next(iter(after.users), after)
+        if not up:
+            return (step, [first, after]) if activation else (Step(step.child), [first])
+        if activation and product.target is operator.mul and {*product.args} == {after, *up}:
+            return step._replace(up=calls[up[0]]), [first, after, *up, product]
+    return None
 
 
 def _chain(module: nn.Module) -> tuple[Step, ...] | None:
@@ -134,55 +145,8 @@ def _chain(module: nn.Module) -> tuple[Step, ...] | None:
         node, *rest, end = _ChildrenAreLeaves().trace(unshared).nodes
     except Exception:  # whatever stops the trace, the module stays as it is
         return None
-
-    def child_of(candidate: fx.Node, source: fx.Node) -> str | None:
-        called = candidate.op == "call_module" and candidate.args == (source,) and not candidate.kwargs
-        return str(candidate.target) if called and candidate.target in module._modules else None
-
-    def activation_of(candidate: fx.Node, source: fx.Node) -> tuple[str | None, str | None]:
-        if name := child_of(candidate, source):
-            return identify(module._modules[name]), name
-        plain = (
-            candidate.op == "call_function"
-            and candidate.args == (source,)
-            and not any(candidate.kwargs.values())
-        )
-        return _FUNCTIONS.get(candidate.target) if plain else None, None
-
-    def step_from(source: fx.Node) -> tuple[Step, list[fx.Node]] | None:
-        """The step that consumes `source`, and its nodes."""
-        calls = {user: child_of(user, source) for user in source.users}
-        if not all(calls.values()):
-            return None
-        for first, name in calls.items():
-            others, after = [user for user in calls if user is not first], next(iter(first.users), first)
-            projecting = all(isinstance(module._modules[str(n)], Projection) for n in calls.values())
-            activation, activator = (
-                activation_of(after, first) if projecting and len(first.users) == 1 else (None, None)
-            )
-            if not others:
-                return (
-                    (Step(str(name), activation, activator), [first, after])
-                    if activation
-                    else (Step(str(name)), [first])
-                )
-            product = next(iter(after.users), after)
-            if (
-                activation
-                and len(others) == 1
-                and product.target is operator.mul
-                and {*product.args} == {after, *others}
-            ):
-                return Step(str(name), activation, activator, calls[others[0]]), [
-                    first,
-                    after,
-                    *others,
-                    product,
-                ]
-        return None
-
     steps, covered = [], 0
-    while covered < len(rest) and (found := step_from(node)):
+    while covered < len(rest) and (found := _step(module._modules, node)):
         steps.append(found[0])
         node, covered = found[1][-1], covered + len(found[1])
     whole = covered == len(rest) and end.args == (node,)

@@ -1,4 +1,4 @@
-"""Counts a program's products, with who ran each and why, for `gemmery run`."""
+"""Counts a program's GEMMs, with who ran each and why, for `gemmery run`."""
 
 import threading
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Entry:
 
 
 class Ledger:
-    """Sees the calls that are prepared from now on. A CUDA graph's replays pass it by."""
+    """Sees the calls that are prepared from now on. It does not see a CUDA graph's replays."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[str, ...], Entry] = {}
@@ -53,16 +53,13 @@ class Ledger:
         runner = "PyTorch" if choice.plan.family == VENDOR else "gemmery"
         products = Product.all_of(choice.description) if choice.operation.IS_PRODUCT else []
         named = (x.canonical() for x in products if x.flops)
-        return self._counting(
-            [Entry(x.shape, x.manner, runner, choice.plan.reason, x.flops) for x in named], call
-        )
+        entries = [Entry(x.shape, x.manner, runner, choice.plan.reason, x.flops) for x in named]
+        return self._counting(entries, call)
 
     def refused(self, inputs: Inputs, refusal: Exception, call: dispatch.Call) -> dispatch.Call:
         a, b = inputs[:2]
         batch, m, k = (1, 1, *a.shape)[-3:]
         n = b.shape[-1] if b.ndim > 1 else 1
         reason = str(refusal).partition(": ")[2]
-        entry = Entry(
-            shape_text(batch, m, n, k), dtype_name(a.dtype), "PyTorch", reason, 2 * batch * m * n * k
-        )
-        return self._counting([entry], call)
+        shape, flops = shape_text(batch, m, n, k), 2 * batch * m * n * k
+        return self._counting([Entry(shape, dtype_name(a.dtype), "PyTorch", reason, flops)], call)

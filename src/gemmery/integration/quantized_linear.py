@@ -11,7 +11,7 @@ from gemmery.integration import classes
 from gemmery.integration.modules import Projection, tracing_model
 from gemmery.ops.gated import gated_linear
 from gemmery.ops.gemm import linear
-from gemmery.ops.quantized import checkpoints
+from gemmery.ops.quantized import writing
 from gemmery.ops.quantized.weight import Quantized
 
 Layers = dict[str, Quantized]  # matrices, by their names in a checkpoint
@@ -49,7 +49,7 @@ def _copy(source: Quantized, target: Quantized, name: str) -> None:
 
 
 class Holder(nn.Module):
-    """Keeps each weight's tensors as buffers, so that tools move them and compilers know that they stay."""
+    """Keeps each weight's tensors as buffers, so that tools move them and compilers take them as static."""
 
     _held: dict[str, _Facts]
 
@@ -80,9 +80,8 @@ class Holder(nn.Module):
         """A change of dtype must leave codes and scales as they are, so they go through it as integers."""
         own = (f"{name}_{part}" for name in self._held for part in _PARTS)
         floats = {key: x for key in own if (x := self._buffers[key]) is not None and x.is_floating_point()}
-        self._buffers.update(
-            {key: x.view(getattr(torch, f"int{8 * x.itemsize}")) for key, x in floats.items()}
-        )
+        for key, x in floats.items():
+            self._buffers[key] = x.view(getattr(torch, f"int{8 * x.itemsize}"))
         try:
             super()._apply(fn, recurse)
         finally:
@@ -95,7 +94,7 @@ class Holder(nn.Module):
         """All but float8 are repacked copies. They go to the CPU, since a GPU may have no room for them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self.layers().items():
-            for part, x in checkpoints.write(weight).items():
+            for part, x in writing.write(weight).items():
                 destination[prefix + name + part] = x if weight.scheme == "float8" or x.is_meta else x.cpu()
 
     def _load_from_state_dict(
@@ -105,7 +104,7 @@ class Holder(nn.Module):
         present, loaded, read = self.layers(), {}, set()
         for name, old in present.items():
             start = prefix + name
-            tensors = {part: state[start + part] for part in checkpoints.WRITTEN if start + part in state}
+            tensors = {part: state[start + part] for part in writing.WRITTEN if start + part in state}
             read |= {start + part for part in tensors}
             if not tensors:
                 missing.append(f"{start}weight_scale")
@@ -141,7 +140,7 @@ class QuantizedLinear(Holder, Projection, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
-            tracing_model()  # which has the graph rewritten
+            tracing_model()  # marks the graph for gemmery's Inductor pass
         return linear(input, self.weight, self.bias)
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:

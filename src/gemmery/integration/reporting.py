@@ -1,4 +1,4 @@
-"""What `accelerate` tells its caller: who will run each layer's product, and which products it misses."""
+"""What `accelerate` tells its caller: who will run each layer's GEMM, and which GEMMs it misses."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from gemmery.planner import VENDOR
 _ROWS = (1, 16, 256, 4096)
 _ELSEWHERE = "gemmery.enable() reaches its products"
 _UNCALLED = "its parent multiplies its weight without calling it; " + _ELSEWHERE
-# They have matrices or more for parameters, and no product that gemmery could take.
+# These have parameters of two or more dimensions, but no GEMM that gemmery could take.
 _OTHER_WORK = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm, nn.RMSNorm, Projection)
 
 
@@ -64,8 +64,15 @@ class Reporter:
     def _parent(self, name: str) -> nn.Module:
         return self._model.get_submodule(name.rpartition(".")[0])
 
+    def tell(self, name: str, changed: bool, reason: str) -> None:
+        if self._report:
+            self._report(Change(name, changed, reason))
+
+    def tried(self, name: str, obstacle: str | None, change: str) -> None:
+        self.tell(name, obstacle is None, obstacle or change)
+
     def changed(self, name: str, layer: Any) -> None:
-        if self._report is None:
+        if self._report is None:  # planning its GEMM takes time
             return
         weight = layer.weight
         n, k = weight.shape[::-1] if layer.by_columns else weight.shape
@@ -74,30 +81,20 @@ class Reporter:
             reason += ", while its weight is gathered"
         if isinstance(self._parent(name), nn.TransformerEncoderLayer):
             reason += "; its parent's fast path for inference does not call it"
-        self._report(Change(name, True, reason))
+        self.tell(name, True, reason)
 
-    def left_alone(self, name: str, layer: nn.Module, obstacle: str) -> None:
-        if self._report:
-            uncalled = isinstance(self._parent(name), nn.MultiheadAttention)
-            self._report(Change(name, False, _UNCALLED if uncalled else obstacle))
+    def left_alone(self, name: str, obstacle: str) -> None:
+        self.tell(
+            name, False, _UNCALLED if isinstance(self._parent(name), nn.MultiheadAttention) else obstacle
+        )
 
     def passed_over(self, name: str, module: nn.Module) -> None:
         if self._report is None or isinstance(module, _OTHER_WORK):
             return
         own = module.named_parameters(recurse=False)
-        if matrices := [key for key, x in own if x.ndim > 1 and min(x.shape) > 1]:
-            names = " and ".join(matrices)
-            self._report(
-                Change(name, False, f"it is no linear layer, and may multiply by its {names}; {_ELSEWHERE}")
-            )
-
-    def tried(self, name: str, obstacle: str | None, change: str) -> None:
-        if self._report:
-            self._report(Change(name, obstacle is None, obstacle or change))
+        if names := " and ".join(key for key, x in own if x.ndim > 1 and min(x.shape) > 1):
+            self.tell(name, False, f"it is no linear layer, and may multiply by its {names}; {_ELSEWHERE}")
 
     def fused(self, name: str, steps: Sequence[Step]) -> None:
-        if self._report:
-            calls = (
-                f"{x.activation}({x.child})" + (f" * {x.up}" if x.up else "") for x in steps if x.activation
-            )
-            self._report(Change(name, True, f"it fuses {' and '.join(calls)}"))
+        calls = (f"{x.activation}({x.child})" + (f" * {x.up}" if x.up else "") for x in steps if x.activation)
+        self.tell(name, True, f"it fuses {' and '.join(calls)}")

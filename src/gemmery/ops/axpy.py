@@ -49,9 +49,8 @@ class AxpyOperation(Operation):
         return (self.shape,)
 
     def describe(self, options: Options) -> Description:
-        views = {
-            role: x.expand(self.shape) for role, x in (self.inputs | {"out": self.out_or_stand_in()}).items()
-        }
+        tensors = self.inputs | {"out": self.out_or_stand_in()}
+        views = {role: x.expand(self.shape) for role, x in tensors.items()}
         found = axes.merged([Axis.of(views, dim) for dim in range(len(self.shape))])
         batch, rows, cols = last = ([Axis(1, dict.fromkeys(views, 0))] * 3 + found)[-3:]
         operands = {role: operand_of(x, *(axis.strides[role] for axis in last)) for role, x in views.items()}

@@ -37,15 +37,19 @@ _FLOAT8S = frozenset(getattr(torch, name) for name in dtypes.FLOAT8S)
 
 def applies(a: Any, b: Any, scale_a: Any, scale_b: Any) -> bool:
     """Whether `gemm`'s scales are meant for blocks. With one block of K and of N, either reading is right."""
-    if not (
-        isinstance(scale_a, Tensor) and isinstance(scale_b, Tensor) and scale_a.ndim == scale_b.ndim == 2
-    ):
+    if not (isinstance(scale_a, Tensor) and isinstance(scale_b, Tensor) and isinstance(a, Tensor)):
         return False
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype in _FLOAT8S and b.ndim == 2):
+    if not (isinstance(b, Tensor) and scale_a.ndim == scale_b.ndim == b.ndim == 2 and a.dtype in _FLOAT8S):
         return False
     if b.shape[0] > BLOCK:
         return scale_a.shape[1] > 1 or scale_b.shape[0] > 1
     return 1 < scale_b.shape[1] < b.shape[1]
+
+
+def spread(scales: Tensor, block: tuple[int, int], shape: Shape) -> Tensor:
+    """Each block's scale at each of its elements, for matrices of this shape."""
+    (rows, cols), (height, width) = shape[-2:], block
+    return scales.repeat_interleave(height, -2)[..., :rows, :].repeat_interleave(width, -1)[..., :cols]
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +61,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class BlockScaledOperation(Operation):
-    """It shares its type of problem and its operator with the other dense products."""
+    """It shares its type of problem and its operator with the other dense GEMMs."""
 
     PROBLEM = Gemm
     FUNCTIONS: ClassVar = {FUNCTION: Signature()}
@@ -66,13 +70,9 @@ class BlockScaledOperation(Operation):
     def error(self, message: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"gemmery.gemm: {message}")
 
-    def _gemm(
-        self, inputs: dict[str, Tensor], out_dtype: torch.dtype | None, out: Tensor | None = None
-    ) -> Operation:
+    def _gemm(self, inputs: dict[str, Tensor], out_dtype: Any, out: Tensor | None = None) -> Operation:
         settings = self.settings._replace(function="gemm", out_dtype=out_dtype)
-        return BY_FUNCTION["gemm"](
-            settings, {role: x for role, x in inputs.items() if role not in SCALES}, out
-        )
+        return BY_FUNCTION["gemm"](settings, {x: inputs[x] for x in inputs if x not in SCALES}, out)
 
     def check(self) -> None:
         if self.inputs["a"].ndim != 2 or self.inputs["b"].ndim != 2:
@@ -80,15 +80,13 @@ class BlockScaledOperation(Operation):
         self._unscaled = self._gemm(self.inputs, self.settings.out_dtype, self.out)
         (m, n), blocks = self.shapes[0], ceil_div(self.inputs["a"].shape[1], BLOCK)
         by_blocks, by_columns = (blocks, ceil_div(n, BLOCK)), (blocks, n)
-        if self.inputs["scale_a"].shape != (m, blocks) or self.inputs["scale_b"].shape not in (
-            by_blocks,
-            by_columns,
-        ):
+        shape_a, shape_b = (self.inputs[role].shape for role in SCALES)
+        if shape_a != (m, blocks) or shape_b not in (by_blocks, by_columns):
             raise self.error(
                 f"{self.show(*SCALES)} must have the shapes {(m, 1)} and {(1, n)}, "
                 f"or for blocks of {BLOCK}, {(m, blocks)} and {by_blocks} or {by_columns}"
             )
-        self._block_n = BLOCK if self.inputs["scale_b"].shape == by_blocks else 1
+        self._block_n = BLOCK if shape_b == by_blocks else 1
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -108,13 +106,10 @@ class BlockScaledOperation(Operation):
         return Description(replace(problem, a=a, b=b))
 
     def _widened(self, inputs: dict[str, Tensor], dtype: torch.dtype) -> Operation:
-        """The same product of operands that have been multiplied by their scales."""
-        wide, (k, n) = {role: x.to(dtype) for role, x in inputs.items()}, inputs["b"].shape
-        wide["a"] = wide["a"] * wide["scale_a"].repeat_interleave(BLOCK, 1)[:, :k]
-        wide["b"] = (
-            wide["b"]
-            * wide["scale_b"].repeat_interleave(self._block_n, 1).repeat_interleave(BLOCK, 0)[:k, :n]
-        )
+        """The same GEMM, of operands that have been multiplied by their scales."""
+        wide = {role: x.to(dtype) for role, x in inputs.items()}
+        for role, block in ("a", (1, BLOCK)), ("b", (BLOCK, self._block_n)):
+            wide[role] = wide[role] * spread(wide[f"scale_{role}"], block, wide[role].shape)
         return self._gemm(wide, None)
 
     def reference(self, alpha: float, beta: float) -> Tensor:
@@ -132,9 +127,8 @@ class BlockScaledOperation(Operation):
             and a.dtype == b.dtype == torch.float8_e4m3fn
             and self._block_n == BLOCK
             and min(m, n, k) > 0
-            and not (
-                m % 4 or n % BLOCK or k % (4 * BLOCK) or any(x.data_ptr() % 16 for x in self.inputs.values())
-            )
+            and not (m % 4 or n % BLOCK or k % (4 * BLOCK))
+            and not any(x.data_ptr() % 16 for x in self.inputs.values())
             and (a.stride(), b.stride()) == ((k, 1), (1, k))
             and (scale_a.stride(), scale_b.stride()) == ((1, m), (1, k // BLOCK))
         )
@@ -149,9 +143,7 @@ class BlockScaledOperation(Operation):
                 wide = call._widened(x, torch.float32)
                 way = wide.pytorch(options._replace(precision="ieee"), traced)
                 return way.compute(call.in_order(wide.inputs), alpha, beta).to(call.dtype)
-            y = torch_private.scaled_mm(
-                x["a"], x["b"], x.pop("scale_a"), x.pop("scale_b"), out_dtype=call.dtype
-            )
+            y = torch_private.scaled_mm(x["a"], x["b"], *map(x.pop, SCALES), out_dtype=call.dtype)
             alpha = alpha if call.settings.has_alpha else 1
             return vendor_gemm.epilogue(y, x, alpha, beta, call.settings.activation).to(call.dtype)
 
@@ -167,15 +159,14 @@ class BlockScaledOperation(Operation):
         wanted: Collection[str],
         run: Run,
     ) -> dict[str, Tensor]:
-        """Those of the widened product."""
+        """Those of the widened GEMM."""
         call, again = cls(settings, inputs), torch.is_grad_enabled()
         with torch.enable_grad():
             leaves = {role: x.float().view_as(x) for role, x in inputs.items()}  # one may depend on another
             wide = call._widened(leaves, torch.float32)
             y = run(wide.settings, cls.in_order(wide.inputs), None, *scalars)
-            found = torch.autograd.grad(
-                y, [leaves[role] for role in wanted], grad.float(), create_graph=again
-            )
+            sources = [leaves[role] for role in wanted]
+            found = torch.autograd.grad(y, sources, grad.float(), create_graph=again)
         return dict(zip(wanted, found, strict=True))
 
     @classmethod

@@ -18,13 +18,8 @@ def gesummv(
     a: Tensor, b: Tensor, x: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None
 ) -> Tensor:
     """alpha * a @ x + beta * b @ x, in one pass."""
-    return run(
-        Settings("gesummv"),
-        (x, a, b),
-        out,
-        real_number("gesummv", "alpha", alpha),
-        real_number("gesummv", "beta", beta),
-    )
+    scalars = real_number("gesummv", "alpha", alpha), real_number("gesummv", "beta", beta)
+    return run(Settings("gesummv"), (x, a, b), out, *scalars)
 
 
 def _benchmark(p: Product) -> Product:

@@ -1,4 +1,4 @@
-"""A product in PyTorch whose accumulators are not rounded, for calls that PyTorch has no kernel for."""
+"""A GEMM in PyTorch whose accumulators are not rounded, for calls that PyTorch has no kernel for."""
 
 import torch
 from torch import Tensor

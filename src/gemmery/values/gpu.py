@@ -130,16 +130,5 @@ def identify(
         rates = {kind: slowed.get(kind) or h100.flops_per_cycle(kind) for kind in rates}
         rated_mhz *= h100.rated_mhz / h100.max_mhz
     peaks = {kind: rate * sms * rated_mhz / 1e6 for kind, rate in rates.items()}
-    dram_gb_per_s = dram_gb_per_s or 16.0 * sms
-    return Gpu(
-        name,
-        arch,
-        sms,
-        shared_bytes,
-        l2_bytes,
-        dram_gb_per_s,
-        rated_mhz,
-        max_mhz,
-        peaks,
-        _typical_clusters(sms),
-    )
+    dram_gb_per_s, clusters = dram_gb_per_s or 16.0 * sms, _typical_clusters(sms)
+    return Gpu(name, arch, sms, shared_bytes, l2_bytes, dram_gb_per_s, rated_mhz, max_mhz, peaks, clusters)

@@ -59,9 +59,8 @@ class Ratio(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return (
-            (math.exp(self.log - self.half), math.exp(self.log + self.half)) if self.half < math.inf else None
-        )
+        low, high = self.log - self.half, self.log + self.half
+        return (math.exp(low), math.exp(high)) if self.half < math.inf else None
 
     def verdict(self, tolerance: float = TOLERANCE) -> Verdict:
         """A difference counts when the interval excludes equality and it exceeds `tolerance`.

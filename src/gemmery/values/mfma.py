@@ -51,15 +51,6 @@ class Layout:
         for lane in range(LANES):
             yield from (Place(lane, *divmod(bit, 32)) for bit in range(0, 32 * self.registers, self.bits))
 
-    def place(self, row: int, col: int) -> Place:
-        """Where an element is."""
-        line, along = (row, col) if self.by_rows else (col, row)
-        if not (0 <= line < self.lines and 0 <= along < self.length):
-            raise IndexError(f"a matrix of shape {self.shape} has no element ({row}, {col})")
-        turn, offset = divmod(along, self.run)
-        own_turn, group = divmod(turn, self._groups)
-        return Place(group * self.lines + line, *divmod((own_turn * self.run + offset) * self.bits, 32))
-
     def element(self, place: Place) -> tuple[int, int]:
         """The row and column of what starts at `place`."""
         index, stray_bits = divmod(32 * place.register + place.bit, self.bits)

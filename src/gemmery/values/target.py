@@ -1,6 +1,7 @@
 """The architectures that gemmery compiles for: what an SM can hold, and what multiplies each dtype."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from gemmery.values.gpu import Gpu, identify, known_gpus
 from gemmery.values.problem import Problem
 from gemmery.values.space import Numbers, round_up
 
+_MULTIPLIED_AS = {"bf16x6": "bfloat16", "fp16x3": "float16", "tf32": "tf32", "ozaki": "int8"}  # by precision
 SIMDS = 4  # of an SM or a compute unit. A warp stays on one, and uses its registers.
 
 
@@ -50,27 +52,23 @@ class Target:
 # compares. gfx908 has a second file of 256 registers, for accumulators. MIOpen's "MI200 MFMA behavior
 # specifics" tells of the flushing. On RDNA a workgroup processor of two compute units counts as an SM, as it
 # does for HIP. Sizes are from XLA's records and from published reports of PyTorch's environment.
-_FMA_ONLY, _RDNA_FMA_ONLY = ("float32", "float64"), ("tf32", "float32", "float64")
+_datacenter = partial(Target, reserved_bytes=1024, fma_only=("float32",))
+_graphics = partial(Target, reserved_bytes=1024, fma_only=("float32", "float64"))
 _RDNA: dict[str, Any] = {"register_step": 24, "shared_step_bytes": 512, "block_shared_kib": 64}
+_radeon = partial(Target, fma_only=("tf32", "float32", "float64"), **_RDNA)
 TARGETS = {
-    "sm_80": Target("NVIDIA A100-SXM4-80GB", 164, 16, 32, reserved_bytes=1024, fma_only=("float32",)),
-    "sm_86": Target("NVIDIA RTX A6000", 100, 12, 16, reserved_bytes=1024, fma_only=_FMA_ONLY, size=(84, 6)),
-    "sm_89": Target("NVIDIA L40S", 100, 12, 24, reserved_bytes=1024, fma_only=_FMA_ONLY),
-    "sm_90": Target("NVIDIA H100 80GB HBM3", 228, 16, 32, reserved_bytes=1024, fma_only=("float32",)),
-    "sm_100": Target("NVIDIA B200", 228, 16, 32, reserved_bytes=1024, fma_only=("float32",)),
-    "sm_120": Target(
-        "NVIDIA GeForce RTX 5090", 100, 12, 24, reserved_bytes=1024, fma_only=_FMA_ONLY, size=(170, 96)
-    ),
+    "sm_80": _datacenter("NVIDIA A100-SXM4-80GB", 164, 16, 32),
+    "sm_86": _graphics("NVIDIA RTX A6000", 100, 12, 16, size=(84, 6)),
+    "sm_89": _graphics("NVIDIA L40S", 100, 12, 24),
+    "sm_90": _datacenter("NVIDIA H100 80GB HBM3", 228, 16, 32),
+    "sm_100": _datacenter("NVIDIA B200", 228, 16, 32),
+    "sm_120": _graphics("NVIDIA GeForce RTX 5090", 100, 12, 24, size=(170, 96)),
     "gfx908": Target("AMD Instinct MI100", 64, 10, 40, 256, 4, shared_step_bytes=512, fma_only=("float64",)),
     "gfx90a": Target("AMD Instinct MI210", 64, 8, 32, shared_step_bytes=512, flushes_halves=True),
     "gfx942": Target("AMD Instinct MI300X", 64, 8, 32, shared_step_bytes=512),
     "gfx950": Target("AMD Instinct MI355X", 160, 8, 32, shared_step_bytes=1280),
-    "gfx1100": Target(
-        "Radeon RX 7900 XTX", 128, 16, 32, 1536, fma_only=_RDNA_FMA_ONLY, size=(48, 6), **_RDNA
-    ),
-    "gfx1201": Target(
-        "AMD Radeon RX 9070 XT", 128, 16, 32, 1536, fma_only=_RDNA_FMA_ONLY, size=(32, 8), **_RDNA
-    ),
+    "gfx1100": _radeon("Radeon RX 7900 XTX", 128, 16, 32, 1536, size=(48, 6)),
+    "gfx1201": _radeon("AMD Radeon RX 9070 XT", 128, 16, 32, 1536, size=(32, 8)),
 }
 
 
@@ -91,9 +89,7 @@ def matrix_instructions(problem: Problem, gpu: Gpu) -> tuple[mfma.Mfma, ...]:
 
     A float8 encoding that is not the chip's own is widened to float16, and TF32 may be plain float32.
     """
-    plane = {"bf16x6": "bfloat16", "fp16x3": "float16", "tf32": "tf32", "ozaki": "int8"}.get(
-        problem.precision or ""
-    )
+    plane = _MULTIPLIED_AS.get(problem.precision or "")
     own = mfma.find(gpu.arch, plane or problem.a.dtype, plane or problem.b.dtype)
     wide = "float16" if problem.a.dtype in dtypes.FLOAT8S else problem.a.dtype
     return own or mfma.find(gpu.arch, wide, wide)

@@ -6,7 +6,7 @@ import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +17,14 @@ from gemmery.integration.huggingface import experts, saving
 from gemmery.integration.huggingface.quantized_layers import is_float8_linear, make_experts
 from gemmery.integration.modules import Linear, is_conv1d, ordinary
 from gemmery.integration.quantized_linear import Holder, QuantizedLinear, make_linear
-from gemmery.integration.reporting import Change
+from gemmery.integration.reporting import Reporter
 from gemmery.ops.options import check_choice
 from gemmery.ops.quantized import rounding
 from gemmery.values.quantized import SCHEMES
 
-Report = Callable[[Change], Any] | None
-
 _DESCRIPTIONS = ("device", "dtype", "ndim", "shape")  # which a `Quantized` has too
 _WEIGHT_READ = re.compile(r"(\w[\w.]*)\.weight\.(\w*)")
+_TIED = "its weight is tied to another module's"
 _HEADS = ("lm_head", "head", "output", "classifier", "score")  # as models other than Transformers' call them
 # Layers of one module that vLLM and SGLang join into one matrix
 _JOINED = (
@@ -46,17 +45,13 @@ def check_request(weights: str | None, activations: str | None, undo: bool) -> N
         raise ValueError("gemmery.accelerate: undo takes no weights")
 
 
-def warn_of_undo(model: nn.Module, report: Report) -> None:
+def warn_of_undo(model: nn.Module, reporter: Reporter) -> None:
     names = [name for name, module in model.named_modules() if isinstance(module, Holder)]
-    for name in names if report else ():
-        report(Change(name, False, "it stays quantized, since undo cannot bring its weights back"))  # type: ignore[misc]
+    for name in names:
+        reporter.tell(name, False, "it stays quantized, since undo cannot bring its weights back")
     if names:
         message = f"gemmery.accelerate: undo cannot bring back the weights of {len(names)} quantized modules"
         warnings.warn(f"{message}, which stay as they are; load the original model again", stacklevel=3)
-
-
-def expert_weights(module: Any) -> list[str]:
-    return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
 def _pretrained(model: nn.Module) -> list[Any]:
@@ -66,7 +61,7 @@ def _pretrained(model: nn.Module) -> list[Any]:
 
 @functools.cache
 def _weights_read_by(cls: Any) -> frozenset[str]:
-    """The paths, as its code spells them, whose `weight` a class takes for more than its description."""
+    """The attribute paths whose `weight` its methods read, other than for its shape, dtype or device."""
     found = set()
     for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
         if inspect.isfunction(member) and "init" not in name and "reset" not in name:
@@ -87,15 +82,17 @@ def read_directly(model: nn.Module) -> Iterator[nn.Module]:
                 yield child
 
 
-def _exempt(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Modules whose layers keep their precision, and why."""
-    yield from ((x, "it is the model's head") for name, x in model.named_children() if name in _HEADS)
+def _heads(model: nn.Module) -> Iterator[Any]:
+    yield from (x for name, x in model.named_children() if name in _HEADS)
     for whole in _pretrained(model):
         inside = set(whole.base_model.modules())
-        outside = (x for x in whole.modules() if x not in inside and not [*x.children()])
-        yield from (
-            (x, "it is the model's head") for x in (*outside, whole.get_output_embeddings()) if x is not None
-        )
+        yield from (x for x in whole.modules() if x not in inside and not [*x.children()])
+        yield whole.get_output_embeddings()
+
+
+def _exempt(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Modules whose layers keep their precision, and why."""
+    yield from ((x, "it is the model's head") for x in _heads(model) if x is not None)
     for parent in model.modules():
         for name in getattr(type(parent), "adapter_layer_names", ()):  # PEFT's
             if isinstance(adapter := getattr(parent, name, None), nn.Module):
@@ -106,13 +103,14 @@ def _exempt(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     yield from ((x, "its parent uses its weight without calling it") for x in read_directly(model))
 
 
-def _matrices(module: Any) -> dict[str, Tensor]:
+def matrices(module: Any) -> dict[str, Tensor]:
     """Its weights, each with a row for each output, if it is of a class that can be quantized."""
     if classes.replaced_forward(module):
         return {}
     kind = classes.unaccelerated(module)
     if experts.recognises(kind):
-        names, transposed = expert_weights(module), module.is_transposed
+        names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+        transposed = module.is_transposed
     elif kind in (Linear, nn.Linear) or is_conv1d(kind):
         names, transposed = ["weight"], not isinstance(module, nn.Linear)
     else:
@@ -128,17 +126,13 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
     reasons = {x: reason for module, reason in _exempt(model) for x in module.modules()}
     holders = Counter(id(x) for module in model.modules() for x in module._parameters.values())
     for name, module in model.named_modules():
-        if keys := _matrices(module).keys():
+        if keys := matrices(module).keys():
             tied = any(holders[id(module._parameters[key])] > 1 for key in keys)
-            yield (
-                name,
-                module,
-                reasons.get(module, "its weight is tied to another module's" if tied else None),
-            )
+            yield name, module, reasons.get(module, _TIED if tied else None)
 
 
 def check_weights(model: nn.Module, scheme: str) -> None:
-    """So that nothing changes unless every weight can be quantized."""
+    """Raises before anything has changed, unless every weight can be quantized."""
     exempt = {x for module, _ in _exempt(model) for x in module.modules()}
     for name, module in model.named_modules():
         present = module.scheme if isinstance(module, Holder) else scheme
@@ -149,7 +143,7 @@ def check_weights(model: nn.Module, scheme: str) -> None:
                 f"become {scheme}; load the original model again, or give only its unquantized modules"
             )
     for name, module, reason in _survey(model):
-        for key, x in () if reason else _matrices(module).items():
+        for key, x in () if reason else matrices(module).items():
             rounding.check(x, scheme, name=f"{name}.{key}".lstrip("."))
             if x.is_meta:
                 raise ValueError(
@@ -162,22 +156,21 @@ def _joined_name(name: str) -> str:
     return next((f"{parent}.{names[0]}" for names in _JOINED if child in names), name)
 
 
-def quantize_model(model: nn.Module, scheme: str, activations: str | None, report: Report) -> None:
+def quantize_model(model: nn.Module, scheme: str, activations: str | None, reporter: Reporter) -> None:
     chosen = defaultdict(list)
     for name, module, reason in _survey(model):
         if not reason:
             chosen[_joined_name(name)].append(module)
-        elif report:
-            report(Change(name, False, f"unquantized, since {reason}"))
+        else:
+            reporter.tell(name, False, f"unquantized, since {reason}")
     for group in chosen.values():
-        if "weight" in _matrices(group[0]):
-            weights = rounding.quantize_together([_matrices(x)["weight"] for x in group], scheme)
+        if "weight" in matrices(group[0]):
+            weights = rounding.quantize_together([matrices(x)["weight"] for x in group], scheme)
             for module, weight in zip(group, weights, strict=True):
                 make_linear(module, weight)
         else:
-            make_experts(
-                group[0], {key: rounding.quantize(x, scheme) for key, x in _matrices(group[0]).items()}
-            )
+            (module,) = group
+            make_experts(module, {key: rounding.quantize(x, scheme) for key, x in matrices(module).items()})
     for module in model.modules() if activations else ():  # those of an earlier call too
         if isinstance(module, QuantizedLinear) and module.scheme == scheme:
             module.hold("weight", replace(module.weight, activations=activations))

@@ -19,7 +19,7 @@ from gemmery.runtime import inductor_private, torch_private
 
 # Of input and output together. PEFT's passes over fewer take less time than the host needs for the planes.
 _LEAST_ELEMENTS, _LEAST_COMPILED_ELEMENTS = 2**24, 2**21
-# Which of three planes is the low one. Against each other these give all but low times low.
+# Where the low plane lies. (low, high, high) times (high, low, high) has every term but low times low.
 _OF_WEIGHTS, _OF_ACTIVATIONS = 0, 1
 
 
@@ -28,7 +28,7 @@ def _planes(x: Tensor, low_at: int) -> Tensor:
     if torch.compiler.is_compiling():  # by bits, since it would drop a cast to bfloat16 and back
         high = ((x.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
         return torch.cat([x - high if i == low_at else high for i in range(3)], 1).bfloat16()
-    # In two launches, since the host sets the pace of an eager step.
+    # In two launches, since an eager step is launch-bound.
     planes = x.new_empty(x.shape[0], 3, x.shape[1], dtype=torch.bfloat16).copy_(x.unsqueeze(1))
     torch.sub(x, low := planes.select(1, low_at), out=low)
     return planes.flatten(1)
@@ -85,15 +85,11 @@ def _least_elements(device: torch.device, compiling: bool, open_blocks: str) -> 
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Whether a call of it is no more than a product with its weight."""
+    """Whether a call of it is no more than a GEMM with its weight."""
     parameters = layer._parameters
     linear = (type(layer).__module__, type(layer).__name__) == (nn.Linear.__module__, "Linear")
-    return (
-        linear
-        and not observed(layer)
-        and ordinary(parameters.get("weight"))
-        and parameters.get("bias") is None
-    )
+    unbiased = parameters.get("bias") is None
+    return linear and unbiased and ordinary(parameters.get("weight")) and not observed(layer)
 
 
 def _drop_rate(dropout: nn.Module) -> float | None:
@@ -120,10 +116,8 @@ class Lora(classes.Shortcut):
         if self.disable_adapters or self.merged or len(names) != 1 or names[0] in self.lora_variant:
             return None
         down, up, dropout = self.lora_A[names[0]], self.lora_B[names[0]], self.lora_dropout[names[0]]
-        if (
-            not (ordinary(x) and x.ndim and _is_plain(down) and _is_plain(up))
-            or (rate := _drop_rate(dropout)) is None
-        ):
+        rate = _drop_rate(dropout)
+        if rate is None or not (ordinary(x) and x.ndim and _is_plain(down) and _is_plain(up)):
             return None
         down, up, device = down.weight, up.weight, x.device
         elements = x.numel() // (x.shape[-1] or 1) * (down.shape[1] + up.shape[0])

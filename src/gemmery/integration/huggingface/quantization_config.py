@@ -63,9 +63,8 @@ class _Modules:
             if name.startswith("re:"):
                 self._patterns.append(re.compile(name.removeprefix("re:")))
             elif "*" in name:
-                self._patterns.append(
-                    re.compile(rf"(.*\.)?{'.*'.join(map(re.escape, name.split('*')))}(\.|$)")
-                )
+                pattern = ".*".join(map(re.escape, name.split("*")))
+                self._patterns.append(re.compile(rf"(.*\.)?{pattern}(\.|$)"))
             else:
                 self._parts.add(name.strip(".").removesuffix(".weight"))
 
@@ -76,9 +75,8 @@ class _Modules:
             for j in range(len(parts) + 1)
             for i in range(j)
         )
-        return not self._parts.isdisjoint(runs) or any(
-            x.match(alias) for x in self._patterns for alias in aliases
-        )
+        matches = (x.match(alias) for x in self._patterns for alias in aliases)
+        return not self._parts.isdisjoint(runs) or any(matches)
 
 
 def _block(settings: Config) -> tuple[int, int] | None:
@@ -101,9 +99,8 @@ def _scheme(settings: Config) -> Scheme | None:
     if re.search("fp4|float4", words) or (floating and bits == 4):
         return _NVFP4 if "nv" in words or block == _NVFP4.block else MXFP4
     if re.search(r"fp8|float8", words) or (floating and bits == 8):
-        return Scheme(
-            "float8", block or ((1, 32) if "mx" in words else (128, 128) if "_pb" in words else None)
-        )
+        usual = (1, 32) if "mx" in words else (128, 128) if "_pb" in words else None
+        return Scheme("float8", block or usual)
     if not bits and (width := re.search(r"int(\d)|w(\d)a", words)):
         bits = width[1] or width[2]
     if bits:
@@ -154,9 +151,8 @@ class Quantization:
     def _read(self, settings: Config) -> None:
         exempt = [name for key in _EXEMPTIONS for name in settings.get(key) or ()]
         # GPTQModel's patterns begin with "-:" to exempt.
-        self._add_rule(
-            [*exempt, *(f"re:{x[2:]}" for x in settings.get("dynamic") or () if x[:2] == "-:")], None
-        )
+        exempt += (f"re:{x[2:]}" for x in settings.get("dynamic") or () if x[:2] == "-:")
+        self._add_rule(exempt, None)
         exceptions: dict[Scheme | None, list[str]] = {}
         for key in ("quantized_layers", "extra_config", "layer_quant_config"):
             for name, own in (settings.get(key) or {}).items():
@@ -191,9 +187,8 @@ class Quantization:
         settings = self._settings
         if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
             return "bitsandbytes"
-        return str(
-            settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "none")
-        ).lower()
+        unnamed = "modelopt" if "quant_algo" in settings else "none"
+        return str(settings.get("quant_method") or unnamed).lower()
 
     @property
     def activations(self) -> str | None:

@@ -13,21 +13,25 @@ from gemmery.integration.huggingface import experts
 from gemmery.integration.modules import tracing_model
 from gemmery.integration.quantized_linear import Holder, Layers
 from gemmery.ops.gemm import linear
-from gemmery.ops.quantized.rounding import joined, stacked
+from gemmery.ops.quantized.rounding import concatenated, stacked
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values.quantized import BLOCK, ROW_STEP
 
 MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
+def _has_whole_steps(weight: Quantized, rows: int) -> bool:
+    """Whether its scales allow it to be cut, or joined to another, after this many rows."""
+    return weight.scales is None or rows % (ROW_STEP if weight.four_bit else BLOCK) == 0
+
+
 def _side_by_side(gate: Quantized, up: Quantized) -> Quantized:
-    n = gate.shape[0]
-    if gate.scales is not None and n % (ROW_STEP if gate.four_bit else BLOCK):
+    if not _has_whole_steps(gate, n := gate.shape[0]):
         raise ValueError(
             f"an expert's gate and up weights cannot be joined in {gate.scheme}, since each has {n} rows"
         )
     by_rows = [x if x.scales_n is None else replace(x, scales_n=x.scales_n.expand(n)) for x in (gate, up)]
-    return joined(by_rows, lambda tensors, name: torch.cat(tensors, -1 if name == "scales_n" else -2))
+    return concatenated(by_rows)
 
 
 class QuantizedExperts(Holder):
@@ -41,18 +45,12 @@ class QuantizedExperts(Holder):
         found = {}
         for name in self._held:
             weights = self.held(name)
-            (count, n, _), step = weights.shape, ROW_STEP if weights.four_bit else BLOCK
-            halves = (
-                name == "gate_up_proj"
-                and self.is_concatenated
-                and (weights.scales is None or n % (2 * step) == 0)
-            )
+            count, n, _ = weights.shape
+            halves = name == "gate_up_proj" and self.is_concatenated and _has_whole_steps(weights, n // 2)
             for i in range(count):
                 if halves:
-                    found[f"{i}.gate_proj."], found[f"{i}.up_proj."] = (
-                        weights[i].rows(0, n // 2),
-                        weights[i].rows(n // 2, n),
-                    )
+                    found[f"{i}.gate_proj."] = weights[i].rows(0, n // 2)
+                    found[f"{i}.up_proj."] = weights[i].rows(n // 2, n)
                 else:
                     found[f"{i}.{name}."] = weights[i]
         return found
@@ -120,7 +118,7 @@ class Float8Projection(classes.Shortcut):
         if float8_obstacle(layer):
             return None
         if torch.compiler.is_dynamo_compiling():
-            tracing_model()  # which has the graph rewritten
+            tracing_model()  # marks the graph for gemmery's Inductor pass
         scales = layer.weight_scale_inv.detach().float()
         parts: tuple[Any, Any] = (None, scales.flatten()) if layer.block_size is None else (scales, None)
         weight = Quantized(layer.in_features, x.dtype, layer.weight.detach(), *parts, None, "float8")

@@ -5,6 +5,7 @@ Those weights are then read one module at a time, so that the model is never hel
 """
 
 import contextlib
+import functools
 import math
 import re
 from collections import defaultdict
@@ -23,7 +24,6 @@ from gemmery.integration.huggingface import converting, experts, saving
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.integration.huggingface.quantization_config import Quantization
 from gemmery.integration.huggingface.quantized_layers import assemble_experts, make_experts
-from gemmery.integration.modules import layer_class
 from gemmery.integration.quantized_linear import Holder, Layers, make_linear
 from gemmery.ops.quantized.checkpoints import UNUSED
 from gemmery.ops.quantized.weight import Quantized
@@ -79,10 +79,8 @@ def _quantized_layers(model: Any, files: list[str]) -> dict[str, _Layer]:
         if layer.has_codes or _MARKS & layer.sources.keys():
             if not _EXPERT.search(name) and conversions.converts(f"{name}.weight"):
                 raise _refusal(name, "Transformers rearranges this model's weights as it loads them")
-            renamed, prefix = (
-                conversions.own_key(f"{name}.weight").removesuffix(".weight"),
-                model.base_model_prefix,
-            )
+            renamed = conversions.own_key(f"{name}.weight").removesuffix(".weight")
+            prefix = model.base_model_prefix
             names = (y for x in (renamed, name) for y in (x, f"{prefix}.{x}", x.removeprefix(f"{prefix}.")))
             layers[next((x for x in names if _owner(x, known) in known), renamed)] = layer
     return layers
@@ -112,14 +110,6 @@ def check_unread(model: nn.Module, keys: Iterable[str]) -> None:
             )
 
 
-def _weight_names(name: str, module: nn.Module) -> list[str]:
-    if experts.recognises(type(module)):
-        return converting.expert_weights(module)
-    if type(module) is not layer_class(module):
-        raise _refusal(name, f"it is a {type(module).__name__}, and not a linear layer or experts")
-    return ["weight"]
-
-
 @register_quantizer(saving.METHOD)
 class Quantizer(HfQuantizer):
     requires_calibration = is_trainable = is_compileable = True
@@ -139,7 +129,7 @@ class Quantizer(HfQuantizer):
         self._layers: dict[str, dict[str, _Layer]] = defaultdict(dict)  # by module, and by name within it
         self._shapes: dict[str, dict[str, torch.Size]] = defaultdict(dict)
         for name, layer in layers.items():
-            if (owner := _owner(name, known)) in known:  # `check_unread` sees to the others
+            if (owner := _owner(name, known)) in known:  # `check_unread` deals with the others
                 inner = name[len(owner) + 1 :]
                 self._layers[owner][f"{inner}." if inner else ""] = layer
                 if inner and "bias" in layer.sources:
@@ -158,13 +148,13 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *read}
 
     def _stand_in(self, name: str, module: Any, size_bytes: int) -> None:
-        """The module's weights become buffers that share that size, and that nothing is loaded into."""
-        names = _weight_names(name, module)
-        transposed = getattr(module, "is_transposed", not isinstance(module, nn.Linear))
-        for key in names:
-            old = module._parameters.pop(key)
-            self._shapes[name][key] = (old.mT if transposed else old).shape
-            blank = old.new_empty(1, size_bytes // (len(names) * old.itemsize))
+        """Swaps the weights for empty buffers of that total size, by which Transformers places them."""
+        if not (weights := converting.matrices(module)):
+            raise _refusal(name, f"it is a {type(module).__name__}, and not a linear layer or experts")
+        for key, old in weights.items():
+            del module._parameters[key]
+            self._shapes[name][key] = old.shape
+            blank = old.new_empty(1, size_bytes // (len(weights) * old.itemsize))
             module.register_buffer(key, blank.detach(), persistent=False)
         module._is_hf_initialized = True
 
@@ -172,14 +162,11 @@ class Quantizer(HfQuantizer):
         quantization = Quantization(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
         format, activations = quantization.checkpoint_format(), quantization.activations
         plain = set(converting.read_directly(model))
-        files = {
-            file for own in self._layers.values() for x in own.values() for file, _ in x.sources.values()
-        }
         with contextlib.ExitStack() as stack:
-            opened = {file: stack.enter_context(safe_open(file, "pt")) for file in files}
+            opened = functools.cache(lambda file: stack.enter_context(safe_open(file, "pt")))
 
             def read(name: str, layer: _Layer, like: torch.Tensor) -> Quantized:
-                tensors = {part: opened[file].get_tensor(key) for part, (file, key) in layer.sources.items()}
+                tensors = {part: opened(file).get_tensor(key) for part, (file, key) in layer.sources.items()}
                 moved = {part: x.to(like.device, copy=True) for part, x in tensors.items()}
                 return replace(Quantized.from_checkpoint(format, moved, name), dtype=like.dtype)
 

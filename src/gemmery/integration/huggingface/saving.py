@@ -10,7 +10,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import wrapt
@@ -21,10 +21,9 @@ from gemmery.integration.huggingface import experts
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.integration.huggingface.quantized_layers import MIXTRAL_NAMES, QuantizedExperts
 from gemmery.integration.quantized_linear import Holder
-from gemmery.ops.quantized import checkpoints
+from gemmery.ops.quantized import writing
 
 METHOD = "gemmery"  # as one of Transformers' quantizers
-_MODELS = "transformers.modeling_utils"
 
 
 def _modules(model: nn.Module) -> dict[str, Any]:
@@ -33,13 +32,10 @@ def _modules(model: nn.Module) -> dict[str, Any]:
     return {name.removesuffix(".base_layer"): module for name, module in named}
 
 
-def _holders(model: nn.Module) -> dict[str, Holder]:
-    return {name: module for name, module in _modules(model).items() if isinstance(module, Holder)}
-
-
 def _conversions(model: Any, original_format: bool = True) -> Conversions:
     """Those of the model's own that leave each quantized layer's tensors together and as they are."""
-    holders, loading = _holders(model), Conversions.for_loading(model)
+    holders = {name: module for name, module in _modules(model).items() if isinstance(module, Holder)}
+    loading = Conversions.for_loading(model)
     conversions = Conversions.for_saving(model) if original_format else Conversions([])
     conversions = conversions.sparing([name for name, x in holders.items() if isinstance(x, nn.Linear)])
     stacks = (name for name, x in holders.items() if isinstance(x, QuantizedExperts))
@@ -60,14 +56,14 @@ def _obstacles(model: Any, saving: Conversions) -> Iterator[str]:
             yield "these experts"
         for inner, weight in module.layers().items() if isinstance(module, Holder) else ():
             key = saving.stored_key(f"{name}.{inner}weight")
-            if weight.order is not None or (weight.four_bit and weight.k % checkpoints.written_group(weight)):
+            if weight.order is not None or (weight.four_bit and weight.k % writing.written_group(weight)):
                 yield "uneven groups"
             if getattr(module, "was_conv1d", False):
                 yield "Conv1D layers"
             if not inner and loading.converts(key):
                 yield "rearranged layers"
             if inner:
-                kinds.add(json.dumps(checkpoints.description(weight)))
+                kinds.add(json.dumps(writing.description(weight)))
                 if weight.scheme in ("int4", "nvfp4"):  # it drops their zero points and global scales
                     yield f"{weight.scheme} experts"
                 if not loading.converts(key):
@@ -92,7 +88,7 @@ def _description(model: Any, conversions: Conversions) -> dict[str, Any]:
                 layer = inner.partition(".")[2][:-1]
                 spellings = "|".join([layer, *(x for x, ours in MIXTRAL_NAMES.items() if ours == layer)])
                 patterns = {rf"re:{re.escape(x)}\.\d+\.({spellings})$" for x in names} if inner else names
-                targets[json.dumps(checkpoints.description(weight))] |= patterns
+                targets[json.dumps(writing.description(weight))] |= patterns
         elif experts.recognises(classes.unaccelerated(module)):
             ignored |= {rf"re:{re.escape(x)}\." for x in names}
         elif _is_linear_in_servers(module):
@@ -130,7 +126,10 @@ def describe(model: Any) -> None:
             module.config = own
 
 
-def _describing(save: Callable[..., Any]) -> Callable[..., Any]:
+@wrapt.when_imported("transformers.modeling_utils")
+def _wrap_saving(library: Any) -> None:
+    save = library.PreTrainedModel.save_pretrained
+
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(module, Holder) for module in self.modules()):
@@ -148,10 +147,4 @@ def _describing(save: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             self.config, self._weight_conversions = kept
 
-    return save_pretrained
-
-
-@wrapt.when_imported(_MODELS)
-def _wrap_saving(module: Any) -> None:
-    base = module.PreTrainedModel
-    base.save_pretrained = _describing(base.save_pretrained)
+    library.PreTrainedModel.save_pretrained = save_pretrained

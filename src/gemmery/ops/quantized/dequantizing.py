@@ -1,4 +1,4 @@
-"""Products of a dequantized weight, a slab of rows at a time: PyTorch's way, and every backward pass."""
+"""GEMMs with a weight that is dequantized a slab of rows at a time: the fallback, and backward passes."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,7 @@ def grouped_mm(inputs: dict[str, Tensor], weight: Quantized, options: Options, t
 
 
 def as_float8(x: Tensor, weight: Quantized) -> Inputs:
-    """The inputs of the block-scaled product that stands for x @ weight.T."""
+    """The inputs of the block-scaled GEMM that stands for x @ weight.T."""
     a, scale_a = block_scaled.quantize_rows(x.reshape(-1, weight.k))
     scales = weight.scales
     if scales is None:

@@ -1,4 +1,4 @@
-"""Quantized products as the tools describe them, and operands for those."""
+"""Quantized GEMMs as the tools describe them, and operands for those."""
 
 import math
 from typing import Any
@@ -15,6 +15,7 @@ from gemmery.values.problem import GatedGemm, Gemm
 from gemmery.values.quantized import BLOCK, LEAST_GROUP, SCHEMES, QuantizedGemm
 from gemmery.values.space import ceil_div
 
+PARTS = {"b": "codes", "scales": "scales", "scales_n": "scales_n"}  # of a `Quantized`, by role
 _TYPICAL_CODES = {"int4": 4, "mxfp4": 3, "nvfp4": 3, "float8": 1, "int8": 74}  # the size of a random one
 
 
@@ -37,11 +38,7 @@ def blank_inputs(p: Product) -> dict[str, Any]:
     weight = quantize(x.new_empty(p.n, p.k), str(p.weights), group_size=group_size)
     inputs: dict[str, Any] = {"a": x}
     for suffix in ("", "2") if p.kind == GatedGemm.op else ("",):
-        inputs |= {
-            f"b{suffix}": weight.codes,
-            f"scales{suffix}": weight.scales,
-            f"scales_n{suffix}": weight.scales_n,
-        }
+        inputs |= {role + suffix: getattr(weight, part) for role, part in PARTS.items()}
     addends = {"bias": (p.n,), "residual": (p.m, p.n)}
     return inputs | {role: x.new_empty(shape) for role, shape in addends.items() if role in p.epilogue}
 
@@ -58,24 +55,20 @@ def as_given(problem: QuantizedGemm, role: str, x: Tensor) -> Tensor:
     return stack if problem.offs else stack[0]
 
 
-def products(problem: QuantizedGemm) -> list[Product]:
-    """Dense ones, with the weights' scheme."""
-    found = []
-    for suffix, n in list(problem.widths.items())[: len(problem.outputs)]:
-        present = f"bias{suffix}" in problem.operands and "bias", problem.epilogue.activation
-        words = *present, problem.epilogue.residual and "residual"
-        found.append(
-            Product(
-                *(problem.a.dtype, problem.batch, ceil_div(problem.m, problem.batch), n, problem.k),
-                epilogue=tuple(word for word in words if isinstance(word, str)),
-                kind=(GroupedGemm if problem.offs else GatedGemm if problem.gated else Gemm).op,
-                out_dtype=problem.out.dtype,
-                precision=problem.precision,
-                weights=problem.scheme,
-                scale_block=_scale_block(problem.scheme, problem.group_size),
-            )
-        )
-    return found
+def as_product(problem: QuantizedGemm, suffix: str) -> Product:
+    """The dense GEMM of one result, with the weights' scheme."""
+    epilogue, rows = problem.epilogue, ceil_div(problem.m, problem.batch)
+    biased = f"bias{suffix}" in problem.operands
+    words = biased and "bias", epilogue.activation, epilogue.residual and "residual"
+    return Product(
+        *(problem.a.dtype, problem.batch, rows, problem.widths[suffix], problem.k),
+        epilogue=tuple(word for word in words if isinstance(word, str)),
+        kind=(GroupedGemm if problem.offs else GatedGemm if problem.gated else Gemm).op,
+        out_dtype=problem.out.dtype,
+        precision=problem.precision,
+        weights=problem.scheme,
+        scale_block=_scale_block(problem.scheme, problem.group_size),
+    )
 
 
 def randomize_codes(x: Tensor) -> None:
@@ -86,7 +79,7 @@ def randomize_codes(x: Tensor) -> None:
 
 
 def randomize_scales(problem: QuantizedGemm, x: Tensor) -> None:
-    """They have so few bits that each weight is exact in 16, and a result is rounded only once."""
+    """The scales have so few bits that each weight is exact in 16 bits, and a result is rounded only once."""
     typical_sum = 1 if x.dtype == torch.float8_e4m3fn else _TYPICAL_CODES[problem.scheme] * problem.k**0.5
     eighths = torch.empty(x.shape, dtype=torch.int32, device=x.device).random_(6, 10)
     scales = eighths * 2.0 ** (-round(math.log2(typical_sum)) - 3)

@@ -14,9 +14,8 @@ Fields = dict[str, Any]  # of a `Quantized`
 
 def regrouped(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The bytes of each row as that dtype. `view` alone would refuse some strides of dimensions of size 1."""
-    return (
-        x.reshape(-1).contiguous().view(dtype).view(*x.shape[:-1], x.shape[-1] * x.itemsize // dtype.itemsize)
-    )
+    columns = x.shape[-1] * x.itemsize // dtype.itemsize
+    return x.reshape(-1).contiguous().view(dtype).view(*x.shape[:-1], columns)
 
 
 def nibbles(packed: Tensor) -> Tensor:
@@ -30,15 +29,15 @@ def octets(codes: Tensor) -> Tensor:
     return (codes[..., ::2] | (codes[..., 1::2] << 4)).contiguous()
 
 
-def _by_blocks(x: Tensor, per_block: int) -> Tensor:
-    """(..., N, columns) as (..., blocks, N, per_block), filled up with zeros."""
-    return F.pad(x, (0, -x.shape[-1] % per_block)).unflatten(-1, (-1, per_block)).transpose(-3, -2)
+def groups(x: Tensor, size: int) -> Tensor:
+    """(..., columns) as (..., groups, size), filled up with zeros."""
+    return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
 
 
 def pack_codes(codes: Tensor) -> Tensor:
     """From (..., N, K) bytes below 16."""
     j, i, t, h = -4, -3, -2, -1
-    fields = _by_blocks(codes, BLOCK).unflatten(-1, (4, 4, 4, 2))
+    fields = groups(codes, BLOCK).transpose(-3, -2).unflatten(-1, (4, 4, 4, 2))
     return octets(fields.movedim((t, j, h, i), (-4, -3, -2, -1)).flatten(-4))
 
 
@@ -50,7 +49,7 @@ def unpack_codes(packed: Tensor, k: int) -> Tensor:
 
 def pack_scales(scales: Tensor, group_size: int) -> Tensor:
     """From (..., N, groups) integers, for groups that divide a block."""
-    blocks = _by_blocks(scales, BLOCK // group_size)
+    blocks = groups(scales, BLOCK // group_size).transpose(-3, -2)
     return F.pad(blocks, (0, 0, 0, -scales.shape[-2] % ROW_STEP)).contiguous()
 
 
@@ -83,7 +82,7 @@ def split_zeros(words: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def e2m1_values(codes: Tensor) -> Tensor:
-    """As float32. This is arithmetic and no table, which a graph's capture could not copy to the device."""
+    """As float32. A lookup table could not be copied to the GPU while a CUDA graph is captured."""
     magnitude = codes & 7
     value = torch.where(magnitude < 4, magnitude * 0.5, torch.where(magnitude < 7, magnitude - 2.0, 6.0))
     return torch.where(codes < 8, value, -value).float()

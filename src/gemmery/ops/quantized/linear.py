@@ -1,4 +1,4 @@
-"""`linear`, `gated_linear`, `multi_linear` and the products of `moe`, given a quantized weight."""
+"""`linear`, `gated_linear`, `multi_linear` and the GEMMs of `moe`, given a quantized weight."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _MULTI, _GROUPED = Settings(MULTI), Settings(GROUPED)
 
 
 def _input(x: Any, weight: Any, function: str) -> Tensor:
-    """x with its columns in the order of the weight's. Only here is a weight's own K known."""
+    """x with its columns in the weight's order. K is checked here, since packed codes do not show it."""
     if not isinstance(x, Tensor):
         raise TypeError(f"gemmery.{function}: x must be a tensor, not {type(x).__name__}")
     if x.shape[-1:] != (weight.k,) or weight.ndim != 2:

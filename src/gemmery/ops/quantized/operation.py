@@ -1,4 +1,4 @@
-"""Every product with quantized weights, as one operation on their stored tensors."""
+"""Every GEMM with quantized weights, as one operation on their stored tensors."""
 
 import math
 from collections.abc import Collection
@@ -40,7 +40,7 @@ from gemmery.values.space import ceil_div, round_up
 LINEAR, GATED, MULTI = "quantized_linear", "quantized_gated_linear", "quantized_multi_linear"
 GROUPED = "quantized_grouped_mm"
 FLOAT8_LINEAR = "quantized_float8_linear"  # which quantizes its input too
-_SUFFIXES, _PARTS = QuantizedGemm.SUFFIXES, ("b", "scales", "scales_n")
+_SUFFIXES, _PARTS = QuantizedGemm.SUFFIXES, examples.PARTS
 
 
 def _benchmark(scheme: str) -> Any:
@@ -69,9 +69,8 @@ class QuantizedOperation(Operation):
         return self.settings.function == GATED
 
     def error(self, message: str, kind: type[Exception] = ValueError) -> Exception:
-        return kind(
-            f"gemmery.{self.settings.function.removeprefix('quantized_').removeprefix('float8_')}: {message}"
-        )
+        function = self.settings.function.removeprefix("quantized_").removeprefix("float8_")
+        return kind(f"gemmery.{function}: {message}")
 
     def allowed_dtypes(self, role: str, first: str) -> tuple[str, ...]:
         if role == "offs":
@@ -95,36 +94,30 @@ class QuantizedOperation(Operation):
         experts = self.inputs["offs"].shape if "offs" in self.inputs else ()
         for suffix, weight in weights.items():
             self._check_stored(suffix, weight, experts)
-            if (bias := self.inputs.get(f"bias{suffix}")) is not None and bias.shape != weight.shape[:-1]:
-                raise self.error(
-                    f"{self.show(f'bias{suffix}')} must have the shape {tuple(weight.shape[:-1])}"
-                )
+            bias, wanted = f"bias{suffix}", tuple(weight.shape[:-1])
+            if bias in self.inputs and self.inputs[bias].shape != wanted:
+                raise self.error(f"{self.show(bias)} must have the shape {wanted}")
         if self.gated and len({x.shape for x in weights.values()}) > 1:
-            shapes = " and ".join(
-                f"{self.name(f'b{suffix}')} {tuple(x.shape)}" for suffix, x in weights.items()
-            )
-            raise self.error(f"{shapes} must have the same shape")
+            shapes = (f"{self.name(f'b{suffix}')} {tuple(x.shape)}" for suffix, x in weights.items())
+            raise self.error(f"{' and '.join(shapes)} must have the same shape")
         shape = self.shapes[0]
         if "residual" in self.inputs and broadcast(self.inputs["residual"].shape, shape) != shape:
             raise self.error(f"{self.show('residual')} does not broadcast to the result {shape}")
 
     def _check_stored(self, suffix: str, weight: Quantized, experts: Shape) -> None:
-        """A kernel trusts these shapes."""
+        """The kernels index the tensors by these shapes, without checking them."""
         n, blocks, scales = weight.codes.shape[-2], ceil_div(weight.k, BLOCK), weight.scales
         if weight.scheme not in SCHEMES:
             sound = False
         elif weight.four_bit and scales is not None:
-            groups = (
-                (1, 2, 4, 8) if weight.scheme == "int4" else (BLOCK // SCHEMES[weight.scheme].group_size,)
-            )
+            groups = (1, 2, 4, 8) if weight.scheme == "int4" else [BLOCK // SCHEMES[weight.scheme].group_size]
             sound = weight.codes.shape == (*experts, blocks, n, BLOCK_BYTES) and scales.shape[-1] in groups
             sound &= scales.shape[:-1] == (*experts, blocks, round_up(n, ROW_STEP))
         else:
             sound = weight.codes.shape == (*experts, n, weight.k)
             sound &= scales is None or scales.shape == (*experts, ceil_div(n, BLOCK), blocks)
-        if not sound or not (
-            weight.scales_n is None or weight.scales_n.shape in ((*experts, 1), (*experts, n))
-        ):
+        sound &= weight.scales_n is None or weight.scales_n.shape in ((*experts, 1), (*experts, n))
+        if not sound:
             parts = self.show(*(name + suffix for name in _PARTS if name + suffix in self.inputs))
             raise self.error(f"{parts} are not the tensors of a quantized weight with K = {weight.k}")
 
@@ -140,9 +133,8 @@ class QuantizedOperation(Operation):
         if "residual" in self.inputs:
             by_rows["residual"] = self.inputs["residual"].expand(self.shapes[0])
         m, sizes = math.prod(x.shape[:-1]), enumerate(x.shape[:-1])
-        rows = axes.merged(
-            [Axis(size, {role: t.stride(dim) for role, t in by_rows.items()}) for dim, size in sizes]
-        )
+        found = [Axis(size, {role: t.stride(i) for role, t in by_rows.items()}) for i, size in sizes]
+        rows = axes.merged(found)
 
         def operand(role: str, tensor: Tensor) -> Operand:
             tensor = by_rows.get(role, tensor)
@@ -173,12 +165,8 @@ class QuantizedOperation(Operation):
             batch_invariant=options.batch_invariant,
         )
         # 4-bit experts must follow each other as their blocks do.
-        stacks = (
-            role
-            for role, t in self.inputs.items()
-            if t.ndim == 4 and role not in by_rows and min(t.shape[:2]) > 1
-        )
-        apart = {role for role in stacks if (t := self.inputs[role]).stride(0) != t.shape[1] * t.stride(1)}
+        stacks = {role: t for role, t in self.inputs.items() if t.ndim == 4 and min(t.shape[:2]) > 1}
+        apart = {role for role, t in stacks.items() if t.stride(0) != t.shape[1] * t.stride(1)} - {*by_rows}
         return Description(problem, scattered=axes.scattered(rows) | apart)
 
     def gathered(self, role: str, x: Tensor) -> Tensor:
@@ -186,12 +174,9 @@ class QuantizedOperation(Operation):
 
     def _finished(self, products: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
         def finish(suffix: str, **accumulators: Tensor) -> Tensor:
-            addends = {
-                role: inputs[role + suffix] for role in ("bias", "residual") if role + suffix in inputs
-            }
-            return evaluate(
-                named(addends, self.settings.activation, gated=self.gated), accumulators | addends
-            )[0]
+            addends = {x: inputs[x + suffix] for x in ("bias", "residual") if x + suffix in inputs}
+            formula = named(addends, self.settings.activation, gated=self.gated)
+            return evaluate(formula, accumulators | addends)[0]
 
         if self.gated:
             return [finish("", acc=products[0], acc2=products[1])]
@@ -199,21 +184,15 @@ class QuantizedOperation(Operation):
 
     def reference(self, alpha: float, beta: float) -> list[Tensor]:
         x, weights = self.inputs["a"], self.weights(self.inputs).values()
-        if self.settings.function == GROUPED:
-            (weight,), bias = weights, self.inputs.get("bias")
-            wide = (
-                x.double(),
-                weight.dequantize(torch.float64).mT,
-                self.inputs["offs"],
-                bias if bias is None else bias.double(),
-            )
-            return [Operation.of(Settings("grouped_mm"), wide).reference(1, 1)]
         if self.settings.function == FLOAT8_LINEAR:
             scaled = Operation.of(Settings(block_scaled.FUNCTION), dequantizing.as_float8(x, *weights))
             return self._finished([scaled.reference(1, 1).view(self.shapes[0])], self.inputs)
-        return self._finished(
-            [F.linear(x.double(), w.dequantize(torch.float64)) for w in weights], self.inputs
-        )
+        values = [w.dequantize(torch.float64) for w in weights]
+        if self.settings.function == GROUPED:
+            bias = self.inputs["bias"].double() if "bias" in self.inputs else None
+            wide = x.double(), values[0].mT, self.inputs["offs"], bias
+            return [Operation.of(Settings("grouped_mm"), wide).reference(1, 1)]
+        return self._finished([F.linear(x.double(), w) for w in values], self.inputs)
 
     def pytorch(self, options: Options, traced: bool = False) -> Way:
         call, function = self if traced else self.hollow(), self.settings.function
@@ -276,10 +255,8 @@ class QuantizedOperation(Operation):
 
     @classmethod
     def example(cls, product: Product) -> Self:
-        function, out_dtype = (
-            GATED if product.kind == GatedGemm.op else LINEAR,
-            getattr(torch, product.result_dtype),
-        )
+        function = GATED if product.kind == GatedGemm.op else LINEAR
+        out_dtype = getattr(torch, product.result_dtype)
         settings = Settings(function, out_dtype, product.precision, product.activation)
         return cls(settings, cls.by_role(cls.in_order(examples.blank_inputs(product))))
 
@@ -287,20 +264,16 @@ class QuantizedOperation(Operation):
     def of_problem(cls, problem: Problem, tensors: dict[str, Tensor]) -> Self:
         assert isinstance(problem, QuantizedGemm)
         inputs = {role: examples.as_given(problem, role, x) for role, x in tensors.items()}
-        functions = {
-            GROUPED: problem.offs,
-            GATED: problem.gated,
-            MULTI: problem.n2,
-            FLOAT8_LINEAR: problem.activations,
-        }
-        function = next((name for name, applies in functions.items() if applies), LINEAR)
+        special = {GROUPED: problem.offs, GATED: problem.gated, MULTI: problem.n2}
+        plain = FLOAT8_LINEAR if problem.activations else LINEAR
+        function = next((name for name, applies in special.items() if applies), plain)
         out_dtype = getattr(torch, problem.out.dtype)
         return cls(Settings(function, out_dtype, problem.precision, problem.epilogue.activation), inputs)
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
         assert isinstance(problem, QuantizedGemm)
-        return examples.products(problem)
+        return [examples.as_product(problem, suffix) for suffix in problem.results]
 
     @classmethod
     def randomize(cls, problem: Problem, role: str, x: Tensor) -> None:

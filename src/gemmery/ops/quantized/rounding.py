@@ -18,11 +18,6 @@ _E2M1_MAX = 6.0
 _SLAB_ELEMENTS = 1 << 25  # quantized at a time, which bounds the float32 temporaries
 
 
-def _groups(x: Tensor, size: int) -> Tensor:
-    """(N, groups, size), filled up with zeros."""
-    return F.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
-
-
 def _divided(x: Tensor, scales: Tensor) -> Tensor:
     return x / scales.where(scales > 0, 1)
 
@@ -43,41 +38,41 @@ def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
 def _e2m1_codes(x: Tensor) -> Tensor:
     """The nearest, with ties to even."""
     size = x.abs()
-    codes = torch.where(
-        size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
-    )
+    codes = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
+    codes = torch.where(size < 2, (2 * size).round(), codes)
     return codes.clamp(max=7).byte() | ((x < 0).byte() << 3)
 
 
+def _packed(codes: Tensor, scales: Tensor, k: int, dtype: torch.dtype) -> Quantized:
+    """From 4-bit codes of (N, groups, size) and scales of (N, groups, 1)."""
+    return Quantized(**layout.four_bit(codes.flatten(1)[:, :k], scales[..., 0], codes.shape[2], dtype))
+
+
 def _int4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
-    groups = _groups(x, group_size)
+    groups = layout.groups(x, group_size)
     low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
     scales = _rounded_up(high / 15 - low / 15, dtype)
     zeros = _divided(-low, scales).round().clamp(max=15)
     most = (_limit(dtype) / scales).floor()
     steps = _divided(groups, scales).round().clamp(-most, most)
-    codes = (steps + zeros).clamp(0, 15).byte().flatten(1)[:, : x.shape[1]]
-    return Quantized(**layout.four_bit(codes, layout.join_zeros(scales, zeros)[..., 0], group_size, dtype))
+    return _packed((steps + zeros).clamp(0, 15).byte(), layout.join_zeros(scales, zeros), x.shape[1], dtype)
 
 
 def _mxfp4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     """The largest value lands in [3.5, 7), so that it is never clipped by more than a rounding."""
-    groups = _groups(x, group_size)
+    groups = layout.groups(x, group_size)
     exponents = ((groups.abs().amax(2, True) / 3.5).view(torch.int32) >> 23).byte()
     scales = layout.powers_of_two(exponents)
     codes = _e2m1_codes(_divided(groups, scales))
     codes -= (layout.e2m1_values(codes).abs() * scales > _limit(dtype)).byte()
-    return Quantized(
-        **layout.four_bit(codes.flatten(1)[:, : x.shape[1]], exponents[..., 0], group_size, dtype)
-    )
+    return _packed(codes, exponents, x.shape[1], dtype)
 
 
 def _nvfp4(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     """`x` has been divided by the tensor's scale."""
-    groups = _groups(x, group_size)
+    groups = layout.groups(x, group_size)
     scales = (groups.abs().amax(2, True) / _E2M1_MAX).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn)
-    codes = _e2m1_codes(_divided(groups, scales.float())).flatten(1)[:, : x.shape[1]]
-    return Quantized(**layout.four_bit(codes, scales[..., 0], group_size, dtype))
+    return _packed(_e2m1_codes(_divided(groups, scales.float())), scales, x.shape[1], dtype)
 
 
 def _float8(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
@@ -91,21 +86,14 @@ def _float8(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
 
 def _int8(x: Tensor, dtype: torch.dtype, group_size: int) -> Quantized:
     scales = x.abs().amax(1, True).clamp(max=_limit(dtype)) / 127
-    return Quantized(
-        x.shape[1], dtype, _divided(x, scales).round().clamp(-127, 127).char(), None, scales[:, 0]
-    )
+    codes = _divided(x, scales).round().clamp(-127, 127).char()
+    return Quantized(x.shape[1], dtype, codes, None, scales[:, 0])
 
 
-_ROUND: dict[str, Callable[[Tensor, torch.dtype, int], Quantized]] = {
-    "int4": _int4,
-    "mxfp4": _mxfp4,
-    "nvfp4": _nvfp4,
-    "float8": _float8,
-    "int8": _int8,
-}
+_ROUND = {"int4": _int4, "mxfp4": _mxfp4, "nvfp4": _nvfp4, "float8": _float8, "int8": _int8}
 
 
-def joined(parts: list[Quantized], join: Callable[[list[Tensor], str], Tensor]) -> Quantized:
+def _joined(parts: list[Quantized], join: Callable[[list[Tensor], str], Tensor]) -> Quantized:
     """`join` takes the parts' tensors of one name, and that name."""
     kinds = {
         tuple((name, x.dtype, x.shape[-1] * (name == "scales")) for name, x in w.tensors.items())
@@ -117,10 +105,15 @@ def joined(parts: list[Quantized], join: Callable[[list[Tensor], str], Tensor]) 
     return replace(parts[0], **tensors)  # type: ignore[arg-type]
 
 
+def concatenated(parts: list[Quantized]) -> Quantized:
+    """Their rows, one part after another."""
+    return _joined(parts, lambda tensors, name: torch.cat(tensors, -1 if name == "scales_n" else -2))
+
+
 def stacked(experts: list[Quantized]) -> Quantized:
     if len({x.shape for x in experts}) > 1:
         raise ValueError("experts of different shapes cannot be stacked")
-    return joined(experts, lambda tensors, _: torch.stack(tensors))
+    return _joined(experts, lambda tensors, _: torch.stack(tensors))
 
 
 def _global_scale(weights: list[Tensor]) -> Tensor:
@@ -137,35 +130,28 @@ def _matrix(weight: Tensor, scheme: str, group_size: int, overall: Tensor | None
     for rows in weight.split(BLOCK * max(1, _SLAB_ELEMENTS // (BLOCK * weight.shape[1]))):
         x = rows.contiguous().float()
         slabs.append(_ROUND[scheme](x if overall is None else _divided(x, overall), weight.dtype, group_size))
-    whole = joined(slabs, lambda tensors, name: torch.cat(tensors, -1 if name == "scales_n" else -2))
+    whole = concatenated(slabs)
     return whole if overall is None else replace(whole, scales_n=overall)
 
 
 def check(weight: Tensor, scheme: str, group_size: int | None = None, name: str = "weight") -> None:
     """Raises what `quantize` would."""
     check_choice("scheme", scheme or repr(scheme), tuple(SCHEMES))
+    subject = f"gemmery.quantize: {name}"
     if not isinstance(weight, Tensor) or dtype_name(weight.dtype) not in dtypes.FLOATS:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
-        raise TypeError(
-            f"gemmery.quantize: {name} must be a tensor of 16-, 32- or 64-bit floats, not {found}"
-        )
+        raise TypeError(f"{subject} must be a tensor of 16-, 32- or 64-bit floats, not {found}")
     if weight.ndim not in (2, 3) or not weight.numel():
-        raise ValueError(
-            f"gemmery.quantize: {name} must be a non-empty (N, K) or (E, N, K), not {tuple(weight.shape)}"
-        )
-    if group_size is not None and scheme != "int4" and group_size != SCHEMES[scheme].group_size:
+        raise ValueError(f"{subject} must be a non-empty (N, K) or (E, N, K), not {tuple(weight.shape)}")
+    if scheme != "int4" and group_size not in (None, SCHEMES[scheme].group_size):
         raise ValueError(f"gemmery.quantize: only int4 has a choice of group_size, and {scheme} has none")
-    if group_size is not None and scheme == "int4":
-        whole_row = group_size in (-1, weight.shape[-1])
-        if type(group_size) is not int or not (
-            whole_row or (group_size > 0 and group_size % LEAST_GROUP == 0)
-        ):
-            raise ValueError(
-                f"gemmery.quantize: group_size must be a multiple of {LEAST_GROUP}, or -1 for whole rows; "
-                f"not {group_size!r}"
-            )
+    if scheme == "int4" and group_size is not None:
+        usual = type(group_size) is int and group_size > 0 and group_size % LEAST_GROUP == 0
+        if not (usual or (type(group_size) is int and group_size in (-1, weight.shape[-1]))):
+            allowed = f"a multiple of {LEAST_GROUP}, or -1 for whole rows"
+            raise ValueError(f"gemmery.quantize: group_size must be {allowed}; not {group_size!r}")
     if not weight.is_meta and not torch.stack(weight.detach().aminmax()).float().isfinite().all():
-        raise ValueError(f"gemmery.quantize: {name} has values that are not finite, which no code can hold")
+        raise ValueError(f"{subject} has values that are not finite, which no code can hold")
 
 
 @torch.no_grad()

@@ -7,9 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gemmery.ops.block_scaled import spread
 from gemmery.ops.operation import dtype_name
 from gemmery.ops.quantized import checkpoints, layout
-from gemmery.values.quantized import BLOCK, ROW_STEP, SCHEMES, scheme_of
+from gemmery.values.quantized import BLOCK, ROW_STEP, scheme_of
 from gemmery.values.space import ceil_div
 
 
@@ -26,7 +27,7 @@ class Quantized:
     scales: Tensor | None = None  # of groups or blocks
     scales_n: Tensor | None = None  # float32, of each row or of all
     order: Tensor | None = None  # the column of the weight that each stored one is, if they are shuffled
-    activations: str | None = None  # "float8" has products of many rows round their input to that
+    activations: str | None = None  # "float8" rounds the input of a GEMM with many rows to that
 
     @classmethod
     def from_checkpoint(cls, format: str, tensors: Mapping[str, Tensor], name: str = "") -> Self:
@@ -75,9 +76,8 @@ class Quantized:
         return sum(x.nbytes for x in self.tensors.values())
 
     def __repr__(self) -> str:
-        return (
-            f"Quantized({self.scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
-        )
+        shape = tuple(self.shape)
+        return f"Quantized({self.scheme}, shape={shape}, dtype={self.dtype}, device='{self.device}')"
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, **{name: function(x) for name, x in self.tensors.items()})  # type: ignore[arg-type]
@@ -103,30 +103,24 @@ class Quantized:
             scales_n = scales_n[..., start:stop]
         return replace(self, codes=self.codes[..., start:stop, :], scales=scales, scales_n=scales_n)
 
+    def _four_bit_values(self, packed_scales: Tensor) -> Tensor:
+        scheme, codes = self.scheme, layout.unpack_codes(self.codes, BLOCK * self.codes.shape[-3])
+        scales = layout.unpack_scales(packed_scales, codes.shape[-2])[..., None]
+        codes = codes.unflatten(-1, (-1, self.group_size))
+        if scheme == "int4":
+            scales, zeros = layout.split_zeros(scales)
+            return (codes - zeros) * scales
+        return layout.e2m1_values(codes) * (scales if scheme == "nvfp4" else layout.powers_of_two(scales))
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, rounded to `dtype`, or else to the one that the weight was made from."""
-        (n, k), scheme, scales = self.shape[-2:], self.scheme, self.scales
-        if SCHEMES[scheme].bits == 8:
+        if (scales := self.scales) is None:
             values = self.codes.float()
-            if scales is not None:
-                values = (
-                    values
-                    * scales.repeat_interleave(BLOCK, -2)[..., :n, :].repeat_interleave(BLOCK, -1)[..., :k]
-                )
+        elif self.four_bit:
+            scales = scales.float() if scales.is_floating_point() else scales
+            values = self._four_bit_values(scales).flatten(-2)[..., : self.k]
         else:
-            assert scales is not None
-            scales = layout.unpack_scales(scales.float() if scheme == "nvfp4" else scales, n)[..., None]
-            codes = layout.unpack_codes(self.codes, BLOCK * self.codes.shape[-3]).unflatten(
-                -1, (-1, self.group_size)
-            )
-            if scheme == "int4":
-                scales, zeros = layout.split_zeros(scales)
-                values = (codes - zeros) * scales
-            else:
-                values = layout.e2m1_values(codes) * (
-                    scales if scheme == "nvfp4" else layout.powers_of_two(scales)
-                )
-            values = values.flatten(-2)[..., :k]
+            values = self.codes.float() * spread(scales, (BLOCK, BLOCK), self.shape)
         if self.scales_n is not None:
             values = values * self.scales_n[..., None]
         if self.order is not None:
