@@ -21,6 +21,7 @@ from gemmery.families import FAMILIES
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.operation import Operation
 from gemmery.ops.options import BACKENDS, current_options, overridden
+from gemmery.ops.product import Product
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR
 from gemmery.planner import ahead, races, stored
 from gemmery.runtime import background, cache, guards, interpreter, nvrtc
@@ -31,6 +32,7 @@ from gemmery.runtime.sensors import sensors_of
 from gemmery.runtime.watch import Watch
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
+from gemmery.values.grouped import RoutingStep
 from gemmery.values.problem import Problem
 
 _PLAIN = Case("matmul", "float16", "nt", 1, 72, 136, 200)  # no tile divides it
@@ -59,6 +61,14 @@ class _Float8Activations(Case):
         return type(layer)(layer.settings._replace(function=FLOAT8_LINEAR), layer.inputs)
 
 
+class _Routing(Case):
+    """Each token is copied to the row of its one expert. The indices must be a permutation."""
+
+    def draw(self, device: torch.device | str) -> list[torch.Tensor]:
+        order = torch.arange(self.m, dtype=torch.int32, device=device).flip(0)
+        return [torch.randn(self.m, self.k, device=device), order, order[:, None]]
+
+
 def _trials(gpu: Gpu) -> Iterator[Case]:
     """A small case of each benchmark. A family is checked on the first that it takes."""
     plain = replace(_PLAIN, m=5, n=8, k=24) if gpu is devices.INTERPRETER else _PLAIN  # it pays for each row
@@ -69,6 +79,7 @@ def _trials(gpu: Gpu) -> Iterator[Case]:
             (case := replace(plain, op=op, dtype=dtype, m=m, n=n, k=k)).check_dtypes()
             yield case
     yield replace(plain, dtype="float64", precision="ozaki")
+    yield _Routing.of(Product("float32", 1, plain.m, 1, 64, kind=RoutingStep.op, details="step=spread top=1"))
     yield _Float8Activations("float8", "float16", "nt", 1, plain.m, 128, 256)
 
 

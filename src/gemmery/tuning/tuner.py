@@ -35,7 +35,7 @@ class Outcome:
     record: Record
     plan: Plan  # gemmery's own plan that is now in force
     found: Plan  # the best of this search
-    replaced: bool  # whether that beat the incumbent
+    replaced: bool  # whether that beat the plan that was in force
     result: Result
     kernels: int  # that were compiled, or found in the cache
     elapsed_s: float
@@ -73,14 +73,14 @@ def _final(evaluator: Evaluator, plans: Sequence[Plan], result: Result) -> Plan:
     return finalists[0]
 
 
-def _challenge(
-    evaluator: Evaluator, found: Plan, incumbent: Plan, failed: Sequence[Plan]
+def _better_of(
+    evaluator: Evaluator, found: Plan, current: Plan, failed: Sequence[Plan]
 ) -> tuple[Plan, Measurement]:
-    """The plan to keep, and its time. An incumbent that fails its check has lost."""
-    if incumbent.choice in {plan.choice for plan in (found, *failed)} or not _passes(evaluator, incumbent):
+    """The plan to keep, and its time. The current plan is dropped if it fails its check."""
+    if current.choice in {plan.choice for plan in (found, *failed)} or not _passes(evaluator, current):
         return found, _compare(evaluator, found)[0]
-    new, old = _compare(evaluator, found, incumbent)
-    return (found, new) if new.against(old) == "faster" else (incumbent, old)
+    new, old = _compare(evaluator, found, current)
+    return (found, new) if new.against(old) == "faster" else (current, old)
 
 
 def _against_vendor(
@@ -123,17 +123,17 @@ def search(
         from gemmery.search import loop  # SciPy loads while the workers' server does
 
         plans, table = candidates(problem, gpu)
-        incumbent = policy.choose(problem, gpu, "own")
+        current = policy.choose(problem, gpu, "own")
         sources = {plan.family: stored.fingerprint(plan.family) for plan in plans}
         subject = {"problem": problem.as_json(), "gpu": gpu.name, "sources": sources}
-        closing_s = min(rules.timeout / 4, _CLOSING_S + _CLOSING_CALLS * (incumbent.estimate_us or 0) / 1e6)
+        closing_s = min(rules.timeout / 4, _CLOSING_S + _CLOSING_CALLS * (current.estimate_us or 0) / 1e6)
 
         evaluator = Evaluator(pool, problem, device, gpu, plans)
         spent_s = time.monotonic() - start_s + closing_s
         result = loop.search(table, evaluator.evaluate, rules, seed, subject, spent_s, watch)
         found = _final(evaluator, plans, result)
         failed = [plans[trial.row] for trial in result.trials if trial.failure]
-        plan, own = _challenge(evaluator, found, incumbent, failed)
+        plan, own = _better_of(evaluator, found, current, failed)
         prefers_vendor, vendor = False, None
         if not problem.batch_invariant and device.type != "cpu":  # the interpreter is not worth comparing
             so_far = policy.choose(problem, gpu, "auto").family == VENDOR
@@ -153,7 +153,7 @@ def search(
         )
         if keep:
             stored.keep(problem, gpu, record)
-    replaced, elapsed_s = plan.choice != incumbent.choice, time.monotonic() - start_s
+    replaced, elapsed_s = plan.choice != current.choice, time.monotonic() - start_s
     return Outcome(record, plan, found, replaced, result, len(evaluator.compilations), elapsed_s)
 
 
