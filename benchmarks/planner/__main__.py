@@ -25,7 +25,7 @@ from rich.progress import track
 from gemmery import planner
 from gemmery.bench import shapes
 from gemmery.bench.calibration import Calibrator, compiled, picks
-from gemmery.planner import calibration, races
+from gemmery.planner import calibration, speedups
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
 
@@ -121,7 +121,8 @@ def race(arguments: argparse.Namespace) -> None:
     for _ in calibrator.run(cases, arguments.seconds):
         pass
     calibrator.write(
-        arguments.file or races.SHIPPED / f"{races.local_path(calibrator.gpu).stem}-{arguments.seed}.json"
+        arguments.file
+        or speedups.SHIPPED / f"{speedups.local_path(calibrator.gpu).stem}-{arguments.seed}.json"
     )
     for row in calibrator.summary()["kinds"]:
         print("{kind:36} {races:4} races, {won:4} won, median {median_speedup:.2f}×".format(**row))
@@ -141,7 +142,7 @@ def report_regrets(found: list[records.Record]) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     kinds = defaultdict(list)
-    for data in races.shipped():
+    for data in speedups.shipped():
         for kind, rows in data.kinds.items():
             kinds[data.gpu, data.sms, kind] += rows
     print(f"{'':60} races  losses  kept  kept losses  speed-up  if all were kept")

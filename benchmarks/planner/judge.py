@@ -7,7 +7,7 @@ from typing import NamedTuple
 from records import Record
 
 from gemmery import planner
-from gemmery.planner.races import Neighbourhood, Race
+from gemmery.planner.speedups import Benchmark, Neighbourhood
 from gemmery.values.gpu import known_gpus
 
 LOSS = 0.96  # a speed-up below this is beyond the scatter of measurements
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
     speedup_of_all: float  # if gemmery kept everything
 
 
-def leave_one_out(races: Sequence[Race], sms: int) -> Verdict:
+def leave_one_out(races: Sequence[Benchmark], sms: int) -> Verdict:
     """What `auto` would do with each race's problem, knowing only the other races."""
     whole, kept = Neighbourhood.of(list(races), sms), []
     for i, race in enumerate(races):

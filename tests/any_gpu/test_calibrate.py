@@ -1,4 +1,4 @@
-"""`gemmery calibrate` checks what it races, and `doctor` suggests it."""
+"""`gemmery calibrate` checks what it times, and `doctor` suggests it."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from helpers import DEVICE
 from gemmery.bench import calibration, doctor
 from gemmery.bench.cases import Case
 from gemmery.ops.dispatch import gpu_for
-from gemmery.planner import races
+from gemmery.planner import speedups
 from gemmery.values.gpu import known_gpus
 
 CASES = [
@@ -19,14 +19,14 @@ CASES = [
 def calibrator(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMERY_STORE", str(tmp_path / "plans.db"))
     yield calibration.Calibrator(torch.device(DEVICE), gpu_for(torch.device(DEVICE), "own"))
-    races.forget()
+    speedups.forget()
 
 
-def test_the_races_are_stored_by_kind(calibrator):
+def test_the_benchmarks_are_stored_by_kind(calibrator):
     assert sum(1 for _ in calibrator.run(CASES, seconds=300)) == 3
     calibrator.write(calibrator.destination())
-    stored = races.local(calibrator.gpu)
-    assert stored == calibrator.races and not stored.outdated and not stored.failures
+    stored = speedups.local(calibrator.gpu)
+    assert stored == calibrator.data and not stored.outdated and not stored.failures
     assert {kind: len(rows) for kind, rows in stored.kinds.items()} == {
         "float16 aligned plain": 2,
         "float16 aligned fused": 1,
@@ -41,11 +41,11 @@ def test_one_wrong_result_disqualifies_its_kind(calibrator, monkeypatch):
     assert not calibrator.kinds and "is wrong" in calibrator.failures["float16 aligned plain"]
 
 
-def test_nothing_is_stored_without_a_race(calibrator):
+def test_nothing_is_stored_without_a_benchmark(calibrator):
     assert not list(calibrator.run(CASES, seconds=0))
     with pytest.raises(ValueError, match="nothing was measured"):
         calibrator.write(calibrator.destination())
-    assert races.local(calibrator.gpu) is None
+    assert speedups.local(calibrator.gpu) is None
 
 
 def test_doctor_suggests_it_for_a_gpu_that_was_never_measured():

@@ -1,4 +1,4 @@
-"""The shipped calibrations pick good plans, and the races leave to PyTorch what it wins."""
+"""The shipped calibrations pick good plans, and the calibration data leaves to PyTorch what it wins."""
 
 import json
 import statistics
@@ -14,8 +14,8 @@ from helpers import H100
 from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import FAMILIES, hopper
-from gemmery.planner import VENDOR, calibration, policy, races
-from gemmery.planner.races import Kind, Neighbourhood, Race, Races
+from gemmery.planner import VENDOR, calibration, policy, speedups
+from gemmery.planner.speedups import Benchmark, CalibrationData, Kind, Neighbourhood
 from gemmery.runtime import nvrtc
 from gemmery.search.cost import SERIAL, TRAITS, Table
 from gemmery.values.gpu import identify, known_gpus
@@ -142,7 +142,7 @@ def test_hoppers_races_do_not_speak_for_the_portable_kernel(monkeypatch):
 
 def test_auto_avoids_most_losses_at_little_cost():
     rows = [
-        x for s in races.shipped() if s.gpu == H100.name for x in s.kinds.get("float16 aligned plain", ())
+        x for s in speedups.shipped() if s.gpu == H100.name for x in s.kinds.get("float16 aligned plain", ())
     ]
     verdict = judge.leave_one_out(rows, H100.sms)
     assert verdict.kept_losses <= 0.01 * verdict.races < 0.3 * verdict.losses
@@ -150,49 +150,51 @@ def test_auto_avoids_most_losses_at_little_cost():
 
 
 def test_a_forecast_follows_the_neighbours_their_scatter_and_the_plans_efficiency():
-    def race(size, speedup=1.0, efficiency=0.5):
-        return Race(1, size, size, size, 0, 1, efficiency, speedup)
+    def benchmark(size, speedup=1.0, efficiency=0.5):
+        return Benchmark(1, size, size, size, 0, 1, efficiency, speedup)
 
     steady = Neighbourhood.of(
-        [race(60 + i, 1.5) for i in range(10)] + [race(4000 + i, 0.8) for i in range(10)], 100
+        [benchmark(60 + i, 1.5) for i in range(10)] + [benchmark(4000 + i, 0.8) for i in range(10)], 100
     )
-    assert steady.forecast(race(80), 100) == pytest.approx((1.5, 1.5))
-    assert steady.forecast(race(3000), 100) == pytest.approx((0.8, 0.8))
-    assert steady.forecast(race(80, efficiency=0.25), 100)[0] < 1
-    likely, cautious = Neighbourhood.of([race(60 + i, (0.8, 1.5)[i % 2]) for i in range(10)], 100).forecast(
-        race(200), 100
-    )
+    assert steady.forecast(benchmark(80), 100) == pytest.approx((1.5, 1.5))
+    assert steady.forecast(benchmark(3000), 100) == pytest.approx((0.8, 0.8))
+    assert steady.forecast(benchmark(80, efficiency=0.25), 100)[0] < 1
+    likely, cautious = Neighbourhood.of(
+        [benchmark(60 + i, (0.8, 1.5)[i % 2]) for i in range(10)], 100
+    ).forecast(benchmark(200), 100)
     assert cautious == pytest.approx(0.8) and likely == pytest.approx(1.5)
 
 
 @pytest.fixture
 def calibrated(tmp_path, monkeypatch):
-    """Stores races for the A100, as `gemmery calibrate` would."""
+    """Stores calibration data for the A100, as `gemmery calibrate` would."""
     monkeypatch.setenv("GEMMERY_STORE", str(tmp_path / "plans.db"))
 
-    def store(speedups, failures=None, **changes):
+    def store(measured, failures=None, **changes):
         kinds = {}
-        for line, speedup in speedups.items():
+        for line, speedup in measured.items():
             problem = problem_of(line)
-            race = Race.of(problem, A100, planner.own_plan(problem, A100), speedup)
-            kinds.setdefault(str(Kind.of(problem)), []).append(race)
-        found = Races(A100.name, A100.sms, "2.11", {"portable": "an old one"}, kinds, failures or {})
-        races.local_path(A100).parent.mkdir(exist_ok=True)
-        races.local_path(A100).write_text(json.dumps(found.as_json() | changes))
-        races.forget()
+            benchmark = Benchmark.of(problem, A100, planner.own_plan(problem, A100), speedup)
+            kinds.setdefault(str(Kind.of(problem)), []).append(benchmark)
+        found = CalibrationData(
+            A100.name, A100.sms, "2.11", {"portable": "an old one"}, kinds, failures or {}
+        )
+        speedups.local_path(A100).parent.mkdir(exist_ok=True)
+        speedups.local_path(A100).write_text(json.dumps(found.as_json() | changes))
+        speedups.forget()
 
     yield store
-    races.forget()
+    speedups.forget()
 
 
-def test_auto_follows_this_machines_races(calibrated):
+def test_auto_follows_this_machines_calibration(calibrated):
     calibrated({"matmul bf16 nt 16x4096x4096": 1.3, "matmul bf16 nt 4096": 0.8})
     assert auto("matmul bf16 nt 16x4096x4096", A100).family == "portable"
     assert auto("linear bf16 nt 16x4096x4096", A100).family == "portable"
     assert auto("gated_linear bf16 nt 8x64x64", A100).family == "portable", "it saves two launches"
     assert "0.82×" in auto("matmul bf16 nt 4096", A100).reason
     assert "such products" in auto("matmul int8 nt 4096", A100).reason
-    assert races.local(A100).outdated and not races.exist_for(replace(A100, name="another"))
+    assert speedups.local(A100).outdated and not speedups.exist_for(replace(A100, name="another"))
 
 
 def test_a_kind_that_failed_its_check_stays_with_pytorch(calibrated):
@@ -201,9 +203,16 @@ def test_a_kind_that_failed_its_check_stays_with_pytorch(calibrated):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"version": 2}, {"kinds": {"x": [[0] * 8]}}, {"kinds": 3}, {"failures": 1}]
+    "damage",
+    [
+        {"version": 2},
+        {"kinds": {"x": [[0] * 8]}},
+        {"kinds": 3},
+        {"failures": 1},
+        {"pytorch": "2" * (4 << 20)},
+    ],
 )
-def test_damaged_races_cost_a_warning(damage, calibrated):
+def test_damaged_calibration_data_costs_a_warning(damage, calibrated):
     calibrated({"matmul bf16 nt 16x4096x4096": 1.3}, **damage)
     with pytest.warns(UserWarning, match="gemmery calibrate"):
         assert auto("matmul bf16 nt 16x4096x4096", A100).family == VENDOR

@@ -271,7 +271,7 @@ def test_every_hopper_part_has_its_own_rates(name, sms, mhz, float16, float64, m
     gpu = devices._whole.__wrapped__(torch.device("cuda", 0))
     assert (gpu.sms, round(gpu.dram_gb_per_s)) == (sms, 2039)
     assert [gpu.peak_tflops[x] for x in ("float16", "float64")] == pytest.approx([float16, float64], rel=0.05)
-    # Only those with the H100's tensor cores can go by its races.
+    # Only those with the H100's tensor cores can use its calibration data.
     chosen = policy.untuned(Case.parse("matmul bf16 nt 4095").problem, gpu, "auto")
     assert (chosen.family == planner.VENDOR) == ("H20-" in name or not nvrtc.version())
 

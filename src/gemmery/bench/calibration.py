@@ -14,9 +14,9 @@ import torch
 from gemmery import planner
 from gemmery.bench import shapes
 from gemmery.bench.cases import Case
-from gemmery.planner import Plan, ahead, races
-from gemmery.planner.races import Kind, Race, Races
+from gemmery.planner import Plan, ahead, speedups
 from gemmery.planner.records import fingerprint
+from gemmery.planner.speedups import Benchmark, CalibrationData, Kind
 from gemmery.runtime import background, files
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import adapter_of, out_of_memory
@@ -92,7 +92,7 @@ class Calibrator:
 
     device: torch.device
     gpu: Gpu
-    kinds: dict[str, list[Race]] = field(default_factory=dict)
+    kinds: dict[str, list[Benchmark]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     families: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
@@ -106,7 +106,7 @@ class Calibrator:
     def destination(self) -> Path:
         """Where `auto` looks. Call it first, so that a read-only folder does not waste the run."""
         try:
-            file = races.local_path(self.gpu)
+            file = speedups.local_path(self.gpu)
             file.parent.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home folder
             raise ValueError(
@@ -135,36 +135,38 @@ class Calibrator:
                 self.kinds.pop(kind, None)
             else:
                 speedup = _speedup(case, plan, operands)
-                self.kinds.setdefault(kind, []).append(Race.of(case.problem, self.gpu, plan, speedup))
+                self.kinds.setdefault(kind, []).append(Benchmark.of(case.problem, self.gpu, plan, speedup))
         except RuntimeError as error:
             adapter_of(self.device).synchronize()  # raises if a kernel has taken the device down
             self.warnings.append(f"{case} was left out: {cause(error)}")
 
     @property
-    def races(self) -> Races:
+    def data(self) -> CalibrationData:
         kernels = {family: fingerprint(family) for family in sorted(self.families)}
         kinds = dict(sorted(self.kinds.items()))
-        return Races(self.gpu.name, self.gpu.sms, str(torch.__version__), kernels, kinds, self.failures)
+        return CalibrationData(
+            self.gpu.name, self.gpu.sms, str(torch.__version__), kernels, kinds, self.failures
+        )
 
     def write(self, file: Path) -> None:
         if not self.kinds and not self.failures:
             raise ValueError("nothing was measured; allow more time, or see `gemmery doctor`")
-        files.write(file, json.dumps(self.races.as_json()) + "\n")
-        races.forget()
+        files.write(file, json.dumps(self.data.as_json()) + "\n")
+        speedups.forget()
 
     def summary(self) -> dict[str, Any]:
         kinds = [
             {
                 "kind": kind,
                 "races": len(rows),
-                "won": sum(race.speedup > 1 for race in rows),
-                "median_speedup": statistics.median(race.speedup for race in rows),
-                "best_speedup": max(race.speedup for race in rows),
+                "won": sum(row.speedup > 1 for row in rows),
+                "median_speedup": statistics.median(row.speedup for row in rows),
+                "best_speedup": max(row.speedup for row in rows),
             }
             for kind, rows in sorted(self.kinds.items())
         ]
         return {
-            "version": races.VERSION,
+            "version": speedups.VERSION,
             "gpu": self.gpu.name,
             "kinds": kinds,
             "failures": self.failures,

@@ -23,7 +23,7 @@ from gemmery.ops.operation import Operation
 from gemmery.ops.options import BACKENDS, current_options, overridden
 from gemmery.ops.product import Product
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR
-from gemmery.planner import ahead, races, stored
+from gemmery.planner import ahead, speedups, stored
 from gemmery.runtime import background, cache, guards, interpreter, nvrtc
 from gemmery.runtime import device as devices
 from gemmery.runtime.adapters import adapter_of
@@ -195,9 +195,9 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
 
 def _calibration_findings(gpu: Gpu) -> Iterator[Finding]:
     fix = "Run `gemmery calibrate`, which takes under three minutes."
-    if gpu is not devices.INTERPRETER and not races.exist_for(gpu):
+    if gpu is not devices.INTERPRETER and not speedups.exist_for(gpu):
         yield Finding(f"gemmery's kernels have not been measured on {gpu.name}, so PyTorch's run.", fix)
-    elif (here := races.local(gpu)) and here.outdated:
+    elif (here := speedups.local(gpu)) and here.outdated:
         yield Finding(f"gemmery's kernels have changed since {gpu.name} was calibrated.", fix)
 
 

@@ -75,7 +75,7 @@ class Way(NamedTuple):
     compute: Callable[..., Any]  # takes the inputs and the scalars
     direct: bool = True  # PyTorch has a kernel for the product, so that nothing is widened first
     into: Callable[[Inputs, Tensor], object] | None = None  # the same without a temporary result
-    # What tools race against, if `compute` pays for promises that PyTorch's own call does not make.
+    # What tools time against, if `compute` pays for promises that PyTorch's own call does not make.
     unguarded: Callable[[Inputs, float, float], Any] | None = None
 
     @property

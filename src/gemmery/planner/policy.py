@@ -1,6 +1,6 @@
 """The one place that chooses between gemmery's kernels and PyTorch's. `explain` shows each of its answers.
 
-In order: the backend, a search's result from the lockfile or the store, then the calibration's races.
+In order: the backend, a search's result from the lockfile or the store, then the calibration data.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gemmery import planner
 from gemmery.families import FAMILIES
-from gemmery.planner import VENDOR, Plan, races, stored
+from gemmery.planner import VENDOR, Plan, speedups, stored
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
@@ -18,7 +18,7 @@ _LONG_FLOPS, _LONG_FLOAT32_FLOPS = 2**37, 2**33
 
 
 def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) -> Plan:
-    """`rival` is whether PyTorch has a kernel for the problem. Without one it widens, and loses any race."""
+    """`rival` is whether PyTorch has a kernel for the problem. Without one it upcasts, and is slower."""
     ranking = planner.Ranking(problem, gpu) if gpu else None
     if ranking and backend != VENDOR and not problem.empty and (found := stored.searched(ranking)):
         plan, record = found
@@ -49,14 +49,14 @@ def untuned(
         problem.RIVALLED
         and backend == "auto"
         and not problem.batch_invariant
-        and (rival or not races.vouch_for(gpu))
+        and (rival or not speedups.shipped_for(gpu))
     )
-    if contested and not races.exist_for(gpu):
+    if contested and not speedups.exist_for(gpu):
         return Plan(
             VENDOR, f"gemmery's kernels have not been measured on {gpu.name}; `gemmery calibrate` does that"
         )
     if found := (ranking or planner.Ranking(problem, gpu, only)).best:
-        if contested and (reason := races.case_for_vendor(problem, gpu, found)):
+        if contested and (reason := speedups.case_for_vendor(problem, gpu, found)):
             return Plan(VENDOR, reason)
         return found if rival else replace(found, reason=f"PyTorch has no kernel for it, and {found.reason}")
     lacking = {
@@ -71,7 +71,7 @@ def may_choose_own(gpu: Gpu | None, backend: str, batch_invariant: bool) -> bool
     """False if `choose` would give every problem to PyTorch, so that callers need not describe any."""
     if gpu is None or backend == VENDOR:
         return False
-    return backend == "own" or batch_invariant or races.exist_for(gpu) or stored.knows(gpu)
+    return backend == "own" or batch_invariant or speedups.exist_for(gpu) or stored.knows(gpu)
 
 
 def hides_host(flops: int, on_tensor_cores: bool) -> bool:
@@ -99,7 +99,7 @@ def takes_whole_loss(gpu: Gpu | None, element_bytes: int) -> bool:
 
     PyTorch's would need a copy to fill padded rows, and two more passes to add to float32 accumulators.
     """
-    return element_bytes == 2 and gpu is not None and races.vouch_for(gpu)
+    return element_bytes == 2 and gpu is not None and speedups.shipped_for(gpu)
 
 
 def may_retreat(backend: str, batch_invariant: bool) -> bool:

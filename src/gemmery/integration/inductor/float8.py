@@ -18,7 +18,7 @@ from gemmery.ops.block_scaled import BlockScaledOperation
 from gemmery.ops.operation import Settings, unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR, QuantizedOperation
-from gemmery.planner import races
+from gemmery.planner import speedups
 from gemmery.runtime import device as devices
 from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
 
@@ -45,7 +45,9 @@ def _runs_own(device: torch.device) -> bool:
     backend = current_options().backend
     if (gpu := dispatch.gpu_for(device, backend)) is None:
         return False
-    return gpu is devices.INTERPRETER or (gpu.generation >= 89 and (backend == "own" or races.vouch_for(gpu)))
+    return gpu is devices.INTERPRETER or (
+        gpu.generation >= 89 and (backend == "own" or speedups.shipped_for(gpu))
+    )
 
 
 def _suits(call: Node) -> bool:

@@ -1,6 +1,6 @@
-"""Races of the planner's picks against PyTorch, and what they foretell for another problem.
+"""Calibration data: measured speed-ups of the planner's picks over PyTorch, and forecasts from them.
 
-Some ship with gemmery, and `gemmery calibrate` adds those of the GPU at hand.
+Some data ships with gemmery, and `gemmery calibrate` adds that of the GPU at hand.
 """
 
 import bisect
@@ -20,26 +20,28 @@ from gemmery.families import FAMILIES
 from gemmery.planner import Plan, stored
 from gemmery.planner.calibration import FOLDER
 from gemmery.planner.records import fingerprint
+from gemmery.runtime import files
 from gemmery.search.family import Confident
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu, known_gpus
 from gemmery.values.problem import Gemm, Problem
 
 VERSION = 1
-SHIPPED = FOLDER / "races"
+SHIPPED = FOLDER / "speedups"
+_LONGEST_FILE = 4 << 20  # characters; a calibration takes under 100,000
 
 # `python benchmarks/planner judge` shows what these cost and prevent.
 _NEIGHBOURS = 10
 _LAYOUT_DISTANCE = 0.7  # a transposed operand is as far off as one of twice the size
 _RISK = 0.1  # the share of the neighbours, by weight, that may be worse than the forecast
-_TIE = 0.98  # measurements of large products scatter by this much
-_BORROWED_MARGIN = 1.02  # for races that were run on another GPU
+_TIE = 0.98  # measurements of large GEMMs scatter by this much
+_BORROWED_MARGIN = 1.02  # for data from another GPU
 _LAUNCH_US = 2
 _K_MAJOR_ONLY = ("tf32", "int8", "float8")  # tensor cores take these in one layout alone
 
 
 class Kind(NamedTuple):
-    """Problems of one kind differ only in shape and layout, as far as a race goes."""
+    """Benchmarks are filed by kind. Within one, only shape and layout affect the speed-up."""
 
     operands: str
     epilogue: str = "plain"
@@ -72,7 +74,7 @@ class Kind(NamedTuple):
         return f"{self.operands} {self.epilogue}"
 
 
-class Race(NamedTuple):
+class Benchmark(NamedTuple):
     batch: int
     m: int
     n: int  # of all the Bs together
@@ -83,7 +85,7 @@ class Race(NamedTuple):
     speedup: float
 
     @classmethod
-    def of(cls, problem: Problem, gpu: Gpu, plan: Plan, speedup: float = 1) -> "Race":
+    def of(cls, problem: Problem, gpu: Gpu, plan: Plan, speedup: float = 1) -> "Benchmark":
         arithmetic_us = problem.flops * problem.mma.passes / gpu.flops_per_us(problem.mma.unit)
         # Rounded at the ridge, where no kernel hides all of its traffic behind its arithmetic.
         roofline_us = _LAUNCH_US + math.hypot(arithmetic_us, problem.total_bytes / gpu.dram_bytes_per_us)
@@ -104,43 +106,37 @@ class Race(NamedTuple):
 
     @property
     def merit(self) -> float:
-        """The logarithm of PyTorch's time in rooflines."""
+        """The logarithm of PyTorch's time over the roofline's."""
         return math.log(self.speedup / self.efficiency)
 
 
 @dataclass(frozen=True)
-class Races:
-    """One sitting on one GPU. A kind in `failures` gave a wrong result or an error, and is never used."""
+class CalibrationData:
+    """One run on one GPU. A kind in `failures` gave a wrong result or an error, and is never used."""
 
     gpu: str
     sms: int
     pytorch: str
     kernels: dict[str, str]  # the fingerprint of each family that ran
-    kinds: dict[str, list[Race]]
+    kinds: dict[str, list[Benchmark]]
     failures: dict[str, str]
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
 
     @classmethod
-    def read(cls, file: Path) -> "Races":
+    def read(cls, file: Path) -> "CalibrationData":
         try:
-            data = json.loads(file.read_text(encoding="utf-8"))
+            data = json.loads(files.read_text(file, _LONGEST_FILE))
             if (version := data.pop("version")) != VERSION:
                 raise ValueError(f"it has version {version!r}, not {VERSION}")
-            kinds = {kind: [Race(*row) for row in rows] for kind, rows in data.pop("kinds").items()}
-            for race in (race for rows in kinds.values() for race in rows):
-                if not (all(0 < x < math.inf for x in (*race[:4], *race[6:])) and {*race[4:6]} <= {0, 1}):
-                    raise ValueError(f"{race} is out of range")
-            return cls(
-                data["gpu"],
-                data["sms"],
-                data["pytorch"],
-                dict(data["kernels"]),
-                kinds,
-                dict(data["failures"]),
-            )
-        except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+            kinds = {kind: [Benchmark(*row) for row in rows] for kind, rows in data.pop("kinds").items()}
+            for row in itertools.chain(*kinds.values()):
+                if not (all(0 < x < math.inf for x in (*row[:4], *row[6:])) and {*row[4:6]} <= {0, 1}):
+                    raise ValueError(f"{row} is out of range")
+            kernels, failures = dict(data["kernels"]), dict(data["failures"])
+            return cls(data["gpu"], data["sms"], data["pytorch"], kernels, kinds, failures)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"{file} is not a calibration that this gemmery can read: {error}") from None
 
     @property
@@ -156,10 +152,10 @@ def local_path(gpu: Gpu) -> Path:
 
 
 @functools.cache
-def local(gpu: Gpu) -> Races | None:
+def local(gpu: Gpu) -> CalibrationData | None:
     """What `gemmery calibrate` has stored. A damaged file costs a warning."""
     try:
-        return Races.read(local_path(gpu)) if local_path(gpu).exists() else None
+        return CalibrationData.read(local_path(gpu)) if local_path(gpu).exists() else None
     except (RuntimeError, OSError):  # the user has no home folder, or may not look into it
         return None
     except ValueError as error:
@@ -168,93 +164,90 @@ def local(gpu: Gpu) -> Races | None:
 
 
 @functools.cache
-def shipped() -> tuple[Races, ...]:
-    return tuple(map(Races.read, sorted(SHIPPED.glob("*.json"))))
+def shipped() -> tuple[CalibrationData, ...]:
+    return tuple(map(CalibrationData.read, sorted(SHIPPED.glob("*.json"))))
 
 
-def _lenders(gpu: Gpu, arithmetic: str = "float16") -> list[Races]:
-    """The shipped races from GPUs with this SM, if the families that ran them can run here."""
+def _of_similar_gpus(gpu: Gpu, arithmetic: str = "float16") -> list[CalibrationData]:
+    """The shipped data from GPUs with this SM, if the families that were measured can run here."""
     return [
-        races
-        for races in shipped()
-        if gpu.resembles(known_gpus()[races.gpu], arithmetic)
-        and all(name in FAMILIES and not FAMILIES[name].missing(gpu) for name in races.kernels)
+        data
+        for data in shipped()
+        if gpu.resembles(known_gpus()[data.gpu], arithmetic)
+        and all(name in FAMILIES and not FAMILIES[name].missing(gpu) for name in data.kernels)
     ]
 
 
 @functools.cache
-def vouch_for(gpu: Gpu) -> bool:
+def shipped_for(gpu: Gpu) -> bool:
     """Whether gemmery was released with measurements from this GPU, or from one with its SM."""
-    return bool(_lenders(gpu))
+    return bool(_of_similar_gpus(gpu))
 
 
 def exist_for(gpu: Gpu) -> bool:
-    return vouch_for(gpu) or local(gpu) is not None
+    return shipped_for(gpu) or local(gpu) is not None
 
 
 class Neighbourhood(NamedTuple):
-    """The races of one kind, with a row for each."""
+    """The benchmarks of one kind, with a row for each."""
 
     places: np.ndarray
-    norms: np.ndarray  # their squares, with which one product gives every distance
+    norms: np.ndarray  # their squares, with which one matmul gives every distance
     merits: np.ndarray
     sms: int
     least_speedup: float
-    plain: bool = False  # they stand in for a fused kind that has no races
+    plain: bool = False  # these are plain GEMMs, used for a fused kind that has no benchmarks
 
     @classmethod
-    def of(cls, races: list[Race], sms: int, least_speedup: float = _TIE) -> "Neighbourhood":
-        places, merits = np.array([x.place for x in races]), np.array([x.merit for x in races])
+    def of(cls, rows: list[Benchmark], sms: int, least_speedup: float = _TIE) -> "Neighbourhood":
+        places, merits = np.array([x.place for x in rows]), np.array([x.merit for x in rows])
         return cls(places, np.square(places).sum(axis=1), merits, sms, least_speedup)
 
-    def forecast(self, race: Race, sms: int) -> tuple[float, float]:
+    def forecast(self, query: Benchmark, sms: int) -> tuple[float, float]:
         """The likely speed-up, and a cautious one that few of the neighbours fell short of."""
-        place = race.place
-        # With fewer SMs a product has as many waves as a longer one had in the races.
-        place[1 if race.m > race.n else 2] += math.log(self.sms / sms)
+        place = query.place
+        # With fewer SMs, a GEMM has as many waves as a larger one had on the measured GPU.
+        place[1 if query.m > query.n else 2] += math.log(self.sms / sms)
         squares = self.norms + self.places @ [-2 * x for x in place]
         nearest = squares.argpartition(min(_NEIGHBOURS, len(squares)) - 1)[:_NEIGHBOURS]
         norm = math.hypot(*place) ** 2
         closeness = [(abs(x + norm) ** 0.5 + 0.05) ** -2 for x in squares[nearest].tolist()]
-        merits, weights = zip(
-            *sorted(zip(self.merits[nearest].tolist(), closeness, strict=True)), strict=True
-        )
+        by_merit = sorted(zip(self.merits[nearest].tolist(), closeness, strict=True))
+        merits, weights = zip(*by_merit, strict=True)
         totals = list(itertools.accumulate(weights))
         likely, cautious = (merits[bisect.bisect_left(totals, share * totals[-1])] for share in (0.5, _RISK))
-        return race.efficiency * math.exp(likely), race.efficiency * math.exp(cautious)
+        return query.efficiency * math.exp(likely), query.efficiency * math.exp(cautious)
 
 
 @functools.cache
 def _neighbourhood(gpu: Gpu, kind: Kind, arithmetic: str) -> Neighbourhood | None:
     """From the best source that has any: this machine, this model of GPU, then another with its SM.
 
-    A kind without races takes those of the plain product.
+    A kind without benchmarks takes those of the plain GEMM.
     """
-    lenders, here = _lenders(gpu, arithmetic), local(gpu)
+    similar, here = _of_similar_gpus(gpu, arithmetic), local(gpu)
     sources = [
         ([here] if here else [], _TIE),
-        ([races for races in lenders if races.gpu == gpu.name], _TIE),
-        (lenders, _BORROWED_MARGIN),
+        ([data for data in similar if data.gpu == gpu.name], _TIE),
+        (similar, _BORROWED_MARGIN),
     ]
     for name in map(str, (kind, Kind(kind.operands))):
-        for sittings, least_speedup in sources:
-            if rows := [race for races in sittings for race in races.kinds.get(name, ())]:
-                return Neighbourhood.of(rows, sittings[0].sms, least_speedup)._replace(
-                    plain=name != str(kind)
-                )
+        for runs, least_speedup in sources:
+            if rows := [row for data in runs for row in data.kinds.get(name, ())]:
+                return Neighbourhood.of(rows, runs[0].sms, least_speedup)._replace(plain=name != str(kind))
     return None
 
 
 def forget() -> None:
-    """After the races on disk have changed."""
-    for cached in (local, shipped, vouch_for, _neighbourhood):
+    """After the data on disk has changed."""
+    for cached in (local, shipped, shipped_for, _neighbourhood):
         cached.cache_clear()
 
 
 def _gain_under_load(problem: Problem, gpu: Gpu) -> float:
-    """Races are short bursts, and a model's constant load meets the power limit.
+    """Benchmarks are short bursts, and a model's constant load meets the power limit.
 
-    There the manual's suites put gemmery's long products a little further ahead, but float8 ones behind.
+    There the manual's suites put gemmery's long GEMMs a little further ahead, but float8 ones behind.
     """
     arithmetic_us = problem.flops / gpu.flops_per_us(problem.mma.unit)
     if problem.mma.unit == "float8":
@@ -263,11 +256,11 @@ def _gain_under_load(problem: Problem, gpu: Gpu) -> float:
 
 
 def _saved_us(problem: Problem, gpu: Gpu, kind: Kind) -> float:
-    """What PyTorch needs beyond one plain product, at the least: launches, and passes over the output."""
+    """What PyTorch needs beyond one plain GEMM, at the least: launches, and passes over the output."""
     pass_us = problem.size_bytes("out") / gpu.dram_bytes_per_us
     if kind.epilogue == "multi":
         return (len(problem.by_output) - 1) * _LAUNCH_US
-    if kind.epilogue == "gated":  # both products are written and read again
+    if kind.epilogue == "gated":  # both GEMMs are written and read again
         return 2 * _LAUNCH_US + 3 * pass_us
     return _LAUNCH_US + 2 * pass_us if kind.epilogue == "fused" else 0
 
@@ -278,7 +271,7 @@ def case_for_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> str | None:
     if here and here.failures.keys() & {str(kind), str(Kind(kind.operands))}:
         return f"`gemmery calibrate` found a fault in such products ({kind})"
     confident = cast(Confident, family) if hasattr(family, "wins") else None  # `isinstance` is slow
-    if confident and vouch_for(gpu) and (wins := confident.wins(problem, gpu)) is not None:
+    if confident and shipped_for(gpu) and (wins := confident.wins(problem, gpu)) is not None:
         return None if wins else f"the {plan.family} family does not expect to beat it on this shape"
     neighbours = _neighbourhood(gpu, kind, problem.mma.unit)
     if neighbours is None:
@@ -289,7 +282,8 @@ def case_for_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> str | None:
         if neighbours.plain and plan.estimate_us and not plan.children
         else 0
     )
-    likely, cautious = (gain * x + saving for x in neighbours.forecast(Race.of(problem, gpu, plan), gpu.sms))
+    forecast = neighbours.forecast(Benchmark.of(problem, gpu, plan), gpu.sms)
+    likely, cautious = (gain * x + saving for x in forecast)
     if cautious >= neighbours.least_speedup:
         return None
     return f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
