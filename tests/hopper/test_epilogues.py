@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_rounded_once, exact_product, following, plans_for, random, varied_plans
+from helpers import HALVES, assert_rounded_once, exact_product, following, plans_for, random, varied_plans
 
 import gemmery
 from gemmery.ops import operator
@@ -99,3 +99,49 @@ def test_operands_of_every_shape_under_every_kind_of_plan(m, n, k, dual):
             (result,) = run(formula, inputs)
         assert_rounded_once(result, exact, 16 * magnitude)
         result.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2900, 3336, 1160), (4000, 2056, 520), (70, 264, 512)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_preloaded_tile(m, n, k, in_place):
+    """With more stages than the steps need, and with fewer."""
+    a, b = random(2, m, k, dtype=torch.float16), random(n, k, dtype=torch.float16).mT
+    c = random(2, m, n + 8, dtype=torch.float16)[..., :n]
+    product, magnitude = exact_product(a, b)
+    for plan in varied_plans(lambda: gemmery.gemm(a, b, c), each=2):
+        if plan.config["width"] > 128 and plan.config["cluster_k"] == 1:
+            copy = c.clone()
+            with following(plan):
+                result = gemmery.gemm(a, b, copy, out=copy) if in_place else gemmery.gemm(a, b, c)
+            assert_rounded_once(result, product + c, magnitude + 8)
+            result.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_rough_tanh_hides_in_a_16_bit_result(dtype):
+    """A difference would magnify its error, and gets the exact one."""
+    a, b = torch.zeros(2048, 8, dtype=dtype, device="cuda"), torch.zeros(8, 2048, dtype=dtype, device="cuda")
+    x = torch.arange(2**22, device="cuda").view(2048, 2048) * 2.0**-18
+    for operand in (x, -x * 2.0**-20):
+        exact = operand.double().tanh()
+        result = gemmery.fused_mm(a, b, lambda acc, x: (acc + x).tanh(), operand)
+        assert_rounded_once(result, exact, exact.abs(), summing=2.0**-16)
+        result = gemmery.fused_mm(a, b, lambda acc, x: 0.75 - (acc + x).tanh(), operand)
+        assert_rounded_once(result, 0.75 - exact, 1)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2901, 3336, 1160), (3001, 2051, 136), (999, 2051, 520)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_preloaded_vectors(m, n, k, dtype):
+    def function(acc, row, column, gate):
+        return (acc + row) * column + gate
+
+    a, b = random(m, k, dtype=torch.bfloat16), random(n, k, dtype=torch.bfloat16).mT
+    vectors = random(n, dtype=dtype), random(m, 1, dtype=dtype), random(n, dtype=dtype)
+    product, magnitude = exact_product(a, b)
+    for plan in varied_plans(lambda: gemmery.fused_mm(a, b, function, *vectors)):
+        if plan.config["width"] > 128 and plan.config["cluster_k"] == 1:
+            with following(plan):
+                result = gemmery.fused_mm(a, b, function, *vectors)
+            assert_rounded_once(result, function(product, *vectors), 8 * magnitude)
+            result.fill_(torch.nan)

@@ -166,7 +166,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "floor": Primitive("floorf({0})", "tl.floor({0})", "floor", 4),
     "sqrt": Primitive("math::sqrt({0})", "sqrt({0})", "sqrt", 6, lambda g, y, x: (0.5 * g / y,)),
     "rsqrt": Primitive("rsqrtf({0})", "1 / sqrt({0})", "rsqrt", 6, lambda g, y, x: (-0.5 * g * y * y * y,)),
-    "exp": Primitive("exp2f(1.44269504f * {0})", "tl.exp({0})", "exp", 6, lambda g, y, x: (g * y,)),
+    "exp": Primitive("math::exp({0})", "tl.exp({0})", "exp", 6, lambda g, y, x: (g * y,)),
     "expm1": Primitive("expm1f({0})", "expm1({0})", "expm1", 24, lambda g, y, x: (g * (y + 1),)),
     "log": Primitive("logf({0})", "tl.log({0})", "log", 24, lambda g, y, x: (g / x,)),
     "log1p": Primitive("log1pf({0})", "log1p({0})", "log1p", 28, lambda g, y, x: (g / (1 + x),)),

@@ -51,12 +51,15 @@ _SOLE_TILES = {
 }
 
 
+def in_whole_vectors(problem: Problem, role: str, dtype: str) -> bool:
+    """Whether a tensor as large as the output has this 16-bit dtype, and moves in 16-byte vectors."""
+    x = problem.operands[role]
+    return x.dtype == dtype and problem.n % 8 == 0 and x.col_stride == 1 and x.rows_aligned_to(16)
+
+
 def _can_overlap(problem: Problem, tiles: tuple[str, ...]) -> bool:
     """Tiles must be of full height, which leaves shared memory for two staging buffers."""
-    whole_vectors = problem.n % 8 == 0 and all(
-        x.dtype == problem.a.dtype and x.col_stride == 1 and x.rows_aligned_to(16)
-        for x in map(problem.operands.__getitem__, tiles)
-    )
+    whole_vectors = all(in_whole_vectors(problem, role, problem.a.dtype) for role in tiles)
     plain = problem.a.dtype in dtypes.HALVES and problem.batch == 1 and not problem.batch_invariant
     return plain and whole_vectors and problem.m >= 128 and not packed_bytes(problem)
 

@@ -75,6 +75,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         + bool(problem.tile_operands)
         + any(part.fused for part in problem.by_output.values()) / 4
     )
+    shallow = problem.k <= 128
 
     # Tiles in flight share their operands in L2, but each wave fetches its own rows and columns.
     a_size, b_size = problem.size_bytes("a"), sum(problem.size_bytes(x.role) for x in weights)
@@ -157,7 +158,14 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
             "cached": cached_us / 8,
             "output": out_us,
         },
-        RISKS: {"no spare SMs": needs_every_sm * min(0.055 * operand_us, _SPARING_US)},
+        RISKS: {
+            "no spare SMs": needs_every_sm * min(0.055 * operand_us, _SPARING_US),
+            # With little K the formula is most of the work, and a third warpgroup hides more of its latency.
+            "bare formula": (t.warpgroups < 3)
+            * later_store_us
+            * (shallow and not problem.formula.linear)
+            / 4,
+        },
         TRAITS: {
             "warpgroups": t.warpgroups,
             "width": np.minimum(t.a_tiles * t.width, 256) * (1 / 128),

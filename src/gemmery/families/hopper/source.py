@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmery.families.hopper import packing, printing
+from gemmery.families.hopper import epilogue, packing
 from gemmery.families.hopper.arguments import arguments_type
 from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, Widths, kernel_widths
 from gemmery.families.hopper.operands import element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import PIECE_BYTES, Prefetch
+from gemmery.families.hopper.printing import constants
 from gemmery.families.hopper.structs import layout_checks
 from gemmery.families.hopper.tiling import Tiling, can_transpose
 from gemmery.families.hopper.variants import VARIANTS
@@ -67,16 +68,12 @@ def _layouts(*structs: type) -> str:
     return "".join(dict.fromkeys(f"{check}\n" for kind in structs for check in layout_checks(kind)))
 
 
-def _constants(**values: float) -> str:
-    return "".join(f"constexpr {type(v).__name__} {name} = {str(v).lower()};\n" for name, v in values.items())
-
-
 def _planes(problem: Problem) -> str:
     scaled = int(problem.precision == "fp16x3")
     signs = problem.signs
     negative = sum((sign < 0) << i for i, sign in enumerate(signs))
-    constants = _constants(PLANES=problem.mma.planes, EMBEDDED_B=bool(signs), NEGATIVE_IN_BLOCK=negative)
-    return f"{constants}#define SCALED_PLANES {scaled}\n"
+    planes = constants(PLANES=problem.mma.planes, EMBEDDED_B=bool(signs), NEGATIVE_IN_BLOCK=negative)
+    return f"{planes}#define SCALED_PLANES {scaled}\n"
 
 
 @functools.cache
@@ -98,40 +95,6 @@ def _wgmma(types: str, size_bytes: int, k_major: tuple[bool, bool], widths: Sequ
             f': {accumulators} : "l"(a), "l"(b), "r"(accumulate)); }}'
         )
     return "namespace wgmma {\n" + "\n".join(lines) + "\n}\n"
-
-
-def _operand(problem: Problem, role: str) -> tuple[int, str, str]:
-    """An epilogue operand's index among the tensors, its dtype, and an `Access` that suits every output's."""
-    found = {role + suffix: part for suffix, part in problem.by_output.items() if role in part.operands}
-    operands = [(part.operands[role], part.n) for part in found.values()]
-    # By role where possible, so that a single row needs no kernel of its own.
-    has_rows = role in ("scale_a", "c", "residual") or any(x.row_stride for x, _ in operands)
-    has_cols = any(x.col_stride for x, _ in operands)
-    paired = all(
-        x.col_stride == 1 and n % 2 == 0 and x.rows_aligned_to(2 * x.element_bytes) for x, n in operands
-    )
-    tensor = list(problem.operands).index(next(iter(found)))
-    return tensor, operands[0][0].dtype, f"Access{{{f'{tensor}, {has_rows}, {has_cols}, {paired}'.lower()}}}"
-
-
-def _epilogue(problem: Problem, formula: Formula) -> str:
-    """What `epilogues/formula.cuh` needs."""
-    operands = {role: _operand(problem, role) for role in sorted(problem.formula.operands)}
-    bias, bias_dtype, _ = operands.get("bias", (-1, "float32", ""))
-    visits = (
-        f"f.template operator()<{dtype}, {access}>({i});"
-        for i, (_, dtype, access) in enumerate(operands.values())
-    )
-    return (
-        printing.function(formula, tuple(sorted(formula.operands)))
-        + f"template <class F> INLINE void for_each_operand(F f) {{ {' '.join(visits)} }}\n"
-        + f"using BiasType = {bias_dtype};\n"
-        + _constants(
-            BIAS=bias,
-            FUSED=any(part.fused for part in problem.by_output.values()),
-            EXACT_OUTPUT=problem.out.dtype == "int32",
-        )
-    )
 
 
 def _register_shares(tiling: Tiling) -> tuple[int, int]:
@@ -178,6 +141,9 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
     needed_registers = (
         accumulator_registers + output_registers + _WORKING_REGISTERS + kind.block_scaled * _SCALE_REGISTERS
     )
+    defers = needed_registers <= (consumer_registers or even_share)
+    roomy = parts.main_loop == "mainloops/wgmma.cuh" and tiling.splits == 1 and not tiling.light
+    preloaded = epilogue.preloaded(problem, defers) if roomy and kind.finish == "elementwise" else {}
     config = (
         f'#define SCHEDULER "{parts.scheduler}"\n'
         f'#define MAIN_LOOP "{parts.main_loop}"\n'
@@ -187,7 +153,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         f"using Out = {problem.out.dtype};\n"
         f"using Word = {'u32' if problem.out.element_bytes == 2 else 'Out'};\n"
     )
-    config += _constants(
+    config += constants(
         ELEMENT_BYTES=element_bytes(problem),
         A_K_MAJOR=a.k_major,
         B_K_MAJOR=b.k_major,
@@ -203,7 +169,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         RESIDENT_BLOCKS=resident_blocks,
         PRODUCER_REGISTERS=producer_registers,
         CONSUMER_REGISTERS=consumer_registers,
-        DEFER_STORES=needed_registers <= (consumer_registers or even_share),
+        DEFER_STORES=defers,
         CAN_TRANSPOSE=can_transpose(problem),
         PIECE_BYTES=PIECE_BYTES,
         MIRRORED=kind.mirrored,
@@ -211,10 +177,14 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"
     if problem.mma.unit == "float8":
-        config += _constants(
+        config += constants(
             SCALE_BLOCK_N=problem.b.scales.block_mn if problem.b.scales and problem.block_scaled else 0
         )
-    config += _planes(problem) + _epilogue(problem, parts.formula or problem.formula) + parts.config
+    config += (
+        _planes(problem)
+        + epilogue.config(problem, parts.formula or problem.formula, preloaded)
+        + parts.config
+    )
     if kind.finish == "residues":
         moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
         config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
@@ -227,12 +197,12 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
 
 
 def prefetch() -> Source:
-    return Source("prefetch.cu", _constants(PIECE_BYTES=PIECE_BYTES), _layouts(Prefetch))
+    return Source("prefetch.cu", constants(PIECE_BYTES=PIECE_BYTES), _layouts(Prefetch))
 
 
 def pack(problem: Problem) -> Source:
     element = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[problem.a.element_bytes]
     plane = "float16" if problem.precision == "fp16x3" else "bfloat16"
     config = f"using Element = {element};\nusing Plane = {plane};\n" + _planes(problem)
-    config += _constants(THREADS=packing.THREADS, EXPONENT_LINES=packing.EXPONENT_LINES)
+    config += constants(THREADS=packing.THREADS, EXPONENT_LINES=packing.EXPONENT_LINES)
     return Source("pack.cu", config, _layouts(packing.PackArguments))

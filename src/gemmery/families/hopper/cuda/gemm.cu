@@ -13,6 +13,7 @@
 //   prefetch(tile)                     before the tile's main loop
 //   store(acc, tile)                   after it
 //   DEFERRED_CHUNKS                    how many calls of store_deferred_chunk() it wants during the next tile
+//   PRELOAD_STEPS                      and how many of preload(tile) after those
 //   OVERLAPS                           or whether it wants beside(stage) while each of that tile's stages is in flight
 //   drain()                            after the last tile
 //   store_quad(args, tile, at, acc)    instead of all those, if K is split; store_square, if CAN_TRANSPOSE or MIRRORED
@@ -25,7 +26,7 @@
 
 // Tile after tile, each one's output leaving while the next is multiplied.
 INLINE void consume(const Arguments& args, Scheduler& scheduler, auto& main_loop, int warp) {
-  constexpr int CHUNKS = Epilogue::DEFERRED_CHUNKS;
+  constexpr int CHUNKS = Epilogue::DEFERRED_CHUNKS, PAUSES = CHUNKS + Epilogue::PRELOAD_STEPS;
   Epilogue epilogue(args, warp);
   Acc acc[ACCUMULATORS] = {};
   ROLLED for (Tile tile; scheduler.next_tile(tile);) {
@@ -34,14 +35,15 @@ INLINE void consume(const Arguments& args, Scheduler& scheduler, auto& main_loop
     if constexpr (!MainLoop::OVERWRITES || CHUNKS == 0)
       UNROLL for (Acc& value : acc) value = 0;
     // Every warp pauses at the same stages, whether or not it has a chunk to store.
-    const int stages_per_chunk = tile.k_blocks >= 2 * CHUNKS ? 2 : 1;
+    const int stages_per_chunk = tile.k_blocks >= 2 * PAUSES ? 2 : 1;
     int done = 0;
     ROLLED for (int chunk = 0; done < tile.k_blocks; ++chunk) {
-      const bool pauses = CHUNKS > 0 && !scheduler.on_first_tile() && chunk < CHUNKS;
+      const bool pauses = PAUSES > 0 && chunk < (scheduler.on_first_tile() ? PAUSES - CHUNKS : PAUSES);
       const int count = pauses ? min(stages_per_chunk, tile.k_blocks - done) : tile.k_blocks - done;
       if constexpr (Epilogue::OVERLAPS) main_loop.multiply(acc, tile, done, count, [&](int i) { epilogue.beside(i); });
       else main_loop.multiply(acc, tile, done, count);
       done += count;
+      epilogue.preload(tile);
       epilogue.store_deferred_chunk();
     }
     epilogue.store(acc, tile);

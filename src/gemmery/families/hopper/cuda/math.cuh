@@ -36,12 +36,24 @@ INLINE float minimum(float x, float y) {
   return x;
 }
 
+// Squaring reaches the subnormals in fewer instructions than a test would.
+INLINE float exp(float x) {
+  const float root = exp2(0.72134752f * x);
+  return root * root;
+}
+
 INLINE float sigmoid(float x) { return reciprocal(1 + exp2(-1.44269504f * x)); }
 
 // Near zero the exponential form cancels, and the series takes over.
 INLINE float tanh(float x) {
   const float square = x * x, series = x + x * square * (square * (2.f / 15) - 1.f / 3);
   return fabsf(x) < 0.125f ? series : 1 - 2 * reciprocal(1 + exp2(2.88539008f * x));
+}
+
+// One instruction. On Hopper its relative error is under 2**-16, which a 16-bit result hides.
+INLINE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Φ(x). The polynomial is a minimax fit of log2 Φ(-t) on [0, 6] that goes on falling beyond. It

@@ -70,7 +70,7 @@ struct StagedStore : EpilogueBase {
     __syncwarp();
     for_each_quarter([&](int i, const auto* four) {
       if constexpr (sizeof(Out) == 2) {
-        store_matrices(staging + swizzled(lane % 16, 32 * i + (lane / 16) * 16), four);
+        store_matrices(staging + quarter(i), four);
       } else {
         store_words(staging + swizzled(lane / 4, 32 * i + (lane % 4) * 8), four);
         store_words(staging + swizzled(lane / 4 + 8, 32 * i + (lane % 4) * 8), four + 2);

@@ -60,7 +60,7 @@ def source(tiling: Tiling) -> Source:
         f"using In = {problem.a.dtype};\nusing Out = {problem.out.dtype};\n"
         f"using Residual = {(residual or problem.out).dtype};\n"
         f"constexpr Scheme SCHEME = Scheme::{problem.scheme};\n"
-        + printing.function(problem.formula, ("bias", "residual"))
+        + printing.function(problem.formula, ("bias", "residual"), problem.out.element_bytes)
         + "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
         + _wgmma(tiling.width, problem.a.dtype)
     )

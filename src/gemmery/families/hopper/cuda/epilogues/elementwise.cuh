@@ -6,11 +6,11 @@
 
 // The words of the output at `at` and to its right.
 INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* acc2,
-                        Word* words) {
+                        Word* words, Preloaded preloaded = {}) {
   if constexpr (EXACT_OUTPUT) {
     words[0] = acc[0], words[1] = acc[1];
   } else {
-    const ResultPair result(args, tile, at, acc, acc2);
+    const ResultPair result(args, tile, at, acc, acc2, preloaded);
     if constexpr (PAIR_WORDS == 1) words[0] = round_pair<Out>(result.x[0], result.y[0]);
     else words[0] = result.x[0], words[1] = result.y[0];
   }
@@ -19,22 +19,54 @@ INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const
 struct Epilogue : StagedStore {
   using StagedStore::StagedStore;
 
+  static constexpr int TILE_STEPS = PRELOADED_TILE < 0 ? 0 : CHUNKS;
+  static constexpr int PRELOAD_STEPS = PRELOADS ? TILE_STEPS + 1 : 0;
+
+  int preload_step = 0;
+
   INLINE void prefetch(const Tile& next) const { prefetch_operands(args, next); }
+
+  // Once the previous tile has left, an operand as large as the output passes through the staging buffer into
+  // `words`, a chunk each step. The last step copies the vectors, which stay in the buffer.
+  INLINE void preload(const Tile& next) {
+    if ((DEFER_STORES && stored_cols < cols) || preload_step == PRELOAD_STEPS) return;
+    const u32 staging = shared_address(staging_at(warp * CHUNK_BYTES));
+    tma::wait_for_stores<0>();
+    wait_for_copies();
+    __syncwarp();
+    UNROLL for (int chunk = 0; chunk < TILE_STEPS; ++chunk)
+      if (preload_step == chunk + 1)
+        UNROLL for (int i = 0; i < 4; ++i) load_matrices(staging + quarter(i), (u32*)words + 16 * chunk + 4 * i);
+    __syncwarp();
+    const Coord at = {next.batch, next.row + 16 * warp, next.col + preload_step * CHUNK_COLS};
+    if (preload_step++ < TILE_STEPS) copy_chunk(staging, PRELOADED_TILE, at, next.m, next.n);
+    else copy_vectors(args, next, warp, staging);
+  }
 
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& finished) {
     constexpr int PER_TILE = ACCUMULATORS / PRODUCTS, PAIRS = PER_TILE / 2;
     const auto coord = [&](int i) {
       return Coord{tile.batch, tile.row + accumulator_row(i), tile.col + accumulator_col(i % PER_TILE)};
     };
+    if constexpr (PRELOADS) {
+      if constexpr (DEFER_STORES) flush();
+      ROLLED while (preload_step < PRELOAD_STEPS) preload(finished);
+      preload_step = 0;
+      wait_for_copies();
+      __syncwarp();
+    }
     begin(finished);
     unscale_planes(args, tile, acc, coord);
-    UNROLL for (Word& word : words) word = 0;
+    if constexpr (TILE_STEPS == 0) UNROLL for (Word& word : words) word = 0;
     UNROLL for (int first = 0; first < PAIRS; first += 16) {
       // Columns that every width of this kernel has are not worth a branch.
       if (FUSED && 4 * first >= max(cols, MIN_WIDTH / B_TILES - 8)) break;
       UNROLL for (int pair = first; pair < min(first + 16, PAIRS); ++pair) {
         const Acc* two = acc + 2 * pair;
-        finish_pair(args, tile, coord(2 * pair), two, two + GATED * PER_TILE, words + pair * PAIR_WORDS);
+        Word* to = words + pair * PAIR_WORDS;
+        const Preloaded preloaded = {u32(*to), staging_at(warp * CHUNK_BYTES), accumulator_row(2 * pair) % 16,
+                                     accumulator_col(2 * pair)};
+        finish_pair(args, tile, coord(2 * pair), two, two + GATED * PER_TILE, to, preloaded);
       }
     }
     if constexpr (!DEFER_STORES) flush();

@@ -12,7 +12,7 @@ template <class T, Access ACCESS> INLINE float2 read_pair(const Arguments& args,
   if (tensor < 0) return {};
   const T* row = args.address<T>(tensor, at.batch, ACCESS.has_rows ? min(at.row, tile.m - 1) : 0, 0);
   if constexpr (ACCESS.paired) {
-    const Pair<T> pair = *(const Pair<T>*)(row + min(at.col, tile.n - 2));
+    const Pair<T> pair = *(const Pair<T>*)(row + (u32)min(at.col, tile.n - 2));
     return {widen(pair.x), widen(pair.y)};
   } else {
     const i64 step = ACCESS.has_cols ? args.strides[tensor].col : 0;
@@ -20,14 +20,31 @@ template <class T, Access ACCESS> INLINE float2 read_pair(const Arguments& args,
   }
 }
 
+// What has been loaded during the main loop.
+struct Preloaded {
+  u32 tile_pair;        // of the tensor PRELOADED_TILE
+  const char* vectors;  // the staging buffer
+  int row, col;         // among the warp's elements of the tile
+
+  template <class T, Access ACCESS> INLINE float2 pair() const {
+    const T* vector = (const T*)(vectors + ACCESS.preloaded_at);
+    if constexpr (ACCESS.has_rows) return {widen(vector[row]), widen(vector[row])};
+    const Pair<T> two = *(const Pair<T>*)(vector + col);
+    return {widen(two.x), widen(two.y)};
+  }
+};
+
 // The results at `at` and to its right.
 struct ResultPair {
   float x[RESULTS], y[RESULTS];
 
-  INLINE ResultPair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* acc2) {
+  INLINE ResultPair(const Arguments& args, const Tile& tile, Coord at, const Acc* acc, const Acc* acc2, Preloaded preloaded = {}) {
     float left[OPERANDS + 1], right[OPERANDS + 1];
     for_each_operand([&]<class T, Access ACCESS>(int i) {
-      const float2 pair = read_pair<T, ACCESS>(args, tile, at);
+      float2 pair;
+      if constexpr (ACCESS.tensor == PRELOADED_TILE) pair = widen_pair<T>(preloaded.tile_pair);
+      else if constexpr (ACCESS.preloaded_at >= 0) pair = preloaded.pair<T, ACCESS>();
+      else pair = read_pair<T, ACCESS>(args, tile, at);
       left[i] = pair.x, right[i] = pair.y;
     });
     formula(acc[0], acc2[0], left, args.scalars, x);
@@ -44,6 +61,20 @@ INLINE void prefetch_operands(const Arguments& args, const Tile& tile) {
       if (row < tile.m)
         ROLLED for (int col = tile.col + (threadIdx.x % 2) * LINE; col < end; col += 2 * LINE)
           l2::prefetch(args.address<T>(ACCESS.tensor, tile.batch, row, col));
+    }
+  });
+}
+
+// Starts to copy the preloaded vectors: a warp's 16 elements of a column, and the tile's elements of a row.
+INLINE void copy_vectors(const Arguments& args, const Tile& tile, int warp, u32 staging) {
+  for_each_operand([&]<class T, Access ACCESS>(int) {
+    if constexpr (ACCESS.preloaded_at >= 0) {
+      constexpr int LENGTH = ACCESS.has_rows ? 16 : MAX_WIDTH, EACH = 16 / sizeof(T);
+      const int first = ACCESS.has_rows ? tile.row + 16 * warp : tile.col;
+      const int count = min(LENGTH, (ACCESS.has_rows ? tile.m : tile.n) - first);
+      const T* from = args.address<T>(ACCESS.tensor, tile.batch, 0, 0) + first;
+      UNROLL for (int done = 0, i = (threadIdx.x % 32) * EACH; done < LENGTH; done += 32 * EACH, i += 32 * EACH)
+        copy_async_if(i < count, staging + ACCESS.preloaded_at + i * sizeof(T), from + i, min(EACH, count - i) * sizeof(T));
     }
   });
 }

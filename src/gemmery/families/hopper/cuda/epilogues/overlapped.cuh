@@ -20,12 +20,6 @@ struct WaitingTile : EpilogueBase {
 
   INLINE u32 staging(int buffer) const { return shared_address(staging_at((2 * warp + buffer) * 16 * ROW_BYTES)); }
 
-  // This lane's address for the matrices of words 4 * i to 4 * i + 3.
-  INLINE u32 quarter(int buffer, int i) const {
-    const u32 lane = threadIdx.x % 32;
-    return staging(buffer) + swizzled(lane % 16, 32 * i + (lane / 16) * 16);
-  }
-
   // Until TMA has read all buffers but those of the latest PENDING calls of `send`.
   template <int PENDING> INLINE void wait_for_buffers() const {
     tma::wait_for_stores<PENDING>();

@@ -36,7 +36,7 @@ struct SeveralOutputs : WaitingTile {
  private:
   INLINE void put(const u32* chunk_words, int buffer, int output, int chunk) const {
     wait_for_buffers<1>();
-    UNROLL for (int i = 0; i < 4; ++i) store_matrices(quarter(buffer, i), chunk_words + 4 * i);
+    UNROLL for (int i = 0; i < 4; ++i) store_matrices(staging(buffer) + quarter(i), chunk_words + 4 * i);
     send(buffer, output, chunk);
   }
 };

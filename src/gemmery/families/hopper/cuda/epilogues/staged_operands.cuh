@@ -27,12 +27,9 @@ struct StagedOperands : WaitingTile {
   }
 
   INLINE void load(int chunk) const {
-    const int lane = threadIdx.x % 32, first = col + chunk * CHUNK_COLS + (lane % 8) * 8;
     wait_for_buffers<0>();
     UNROLL for (int buffer = 0; buffer < OPERANDS; ++buffer)
-      ROLLED for (int line = lane / 8; line < 16; line += 4)
-        copy_async_if(row + line < args.m && first < args.n, staging(buffer) + swizzled(line, (lane % 8) * 16),
-                      args.address<Out>(FIRST + buffer, 0, row + line, first), 16);
+      copy_chunk(staging(buffer), FIRST + buffer, {0, row, col + chunk * CHUNK_COLS}, args.m, args.n);
     prefetch_chunk(chunk + 1);
   }
 
@@ -41,7 +38,7 @@ struct StagedOperands : WaitingTile {
     __syncwarp();
     UNROLL for (int i = 0; i < 4; ++i) {
       u32 staged[2][4];
-      UNROLL for (int buffer = 0; buffer < OPERANDS; ++buffer) load_matrices(quarter(buffer, i), staged[buffer]);
+      UNROLL for (int buffer = 0; buffer < OPERANDS; ++buffer) load_matrices(staging(buffer) + quarter(i), staged[buffer]);
       UNROLL for (int j = 0; j < 4; ++j) {
         float left[OPERANDS], right[OPERANDS], x[RESULTS], y[RESULTS];
         UNROLL for (int buffer = 0; buffer < OPERANDS; ++buffer) {
@@ -53,7 +50,7 @@ struct StagedOperands : WaitingTile {
         formula(acc.y, 0, right, args.scalars, y);
         UNROLL for (int buffer = 0; buffer < RESULTS; ++buffer) staged[buffer][j] = round_pair<Out>(x[buffer], y[buffer]);
       }
-      UNROLL for (int buffer = 0; buffer < RESULTS; ++buffer) store_matrices(quarter(buffer, i), staged[buffer]);
+      UNROLL for (int buffer = 0; buffer < RESULTS; ++buffer) store_matrices(staging(buffer) + quarter(i), staged[buffer]);
     }
     UNROLL for (int buffer = 0; buffer < RESULTS; ++buffer) send(buffer, buffer, chunk);
     drop_chunk();

@@ -1,0 +1,71 @@
+"""The part of `config.cuh` that `epilogues/formula.cuh` needs: the formula, and how to read its operands."""
+
+from gemmery.families.hopper import printing
+from gemmery.families.hopper.kernels import in_whole_vectors
+from gemmery.families.hopper.tiling import ROW_BYTES
+from gemmery.values.formula import Formula
+from gemmery.values.problem import Problem
+
+_DIRECT, _IN_REGISTERS = -1, -2  # the values of `Access::preloaded_at` that are no offset
+_STAGING_BYTES = 16 * ROW_BYTES  # of one warp
+_LEAST_DEFERRED_DEPTH = 512  # a shallower tile spends all its stages on its predecessor's stores
+
+
+def _has_rows(problem: Problem, role: str) -> bool:
+    """By role where possible, so that a single row needs no kernel of its own."""
+    return role in ("scale_a", "c", "residual") or bool(problem.operands[role].row_stride)
+
+
+def preloaded(problem: Problem, defers_stores: bool) -> dict[str, int]:
+    """The operands that can be loaded during the main loop, and where each then waits."""
+    places, used_bytes = dict[str, int](), 0
+    shallow = defers_stores and problem.k < _LEAST_DEFERRED_DEPTH
+    if shallow or problem.out.element_bytes != 2 or len(problem.by_output) > 1:
+        return places
+    for role in problem.formula.operands:
+        x, has_rows = problem.operands[role], _has_rows(problem, role)
+        if has_rows and x.col_stride:
+            registers_free = defers_stores and _IN_REGISTERS not in places.values()
+            if registers_free and in_whole_vectors(problem, role, problem.out.dtype):
+                places[role] = _IN_REGISTERS
+            continue
+        line, size_bytes = x.transposed() if has_rows else x, x.element_bytes * (16 if has_rows else 256)
+        if line.col_stride == 1 and line.rows_aligned_to(16) and used_bytes + size_bytes <= _STAGING_BYTES:
+            places[role], used_bytes = used_bytes, used_bytes + size_bytes
+    return places
+
+
+def _operand(problem: Problem, role: str, place: int) -> tuple[int, str, str]:
+    """An operand's index among the tensors, its dtype, and an `Access` that suits every output's."""
+    found = {role + suffix: part for suffix, part in problem.by_output.items() if role in part.operands}
+    operands = [(part.operands[role], part.n) for part in found.values()]
+    has_rows = any(_has_rows(part, role) for part in found.values())
+    has_cols = any(x.col_stride for x, _ in operands)
+    paired = all(
+        x.col_stride == 1 and n % 2 == 0 and x.rows_aligned_to(2 * x.element_bytes) for x, n in operands
+    )
+    tensor = list(problem.operands).index(next(iter(found)))
+    fields = f"{tensor}, {has_rows}, {has_cols}, {paired}, {place}".lower()
+    return tensor, operands[0][0].dtype, f"Access{{{fields}}}"
+
+
+def config(problem: Problem, formula: Formula, places: dict[str, int]) -> str:
+    roles = sorted(problem.formula.operands)
+    operands = {role: _operand(problem, role, places.get(role, _DIRECT)) for role in roles}
+    bias, bias_dtype, _ = operands.get("bias", (-1, "float32", ""))
+    visits = (
+        f"f.template operator()<{dtype}, {access}>({i});"
+        for i, (_, dtype, access) in enumerate(operands.values())
+    )
+    return (
+        printing.function(formula, tuple(sorted(formula.operands)), problem.out.element_bytes)
+        + f"template <class F> INLINE void for_each_operand(F f) {{ {' '.join(visits)} }}\n"
+        + f"using BiasType = {bias_dtype};\n"
+        + printing.constants(
+            BIAS=bias,
+            PRELOADS=bool(places),
+            PRELOADED_TILE=next((operands[role][0] for role in places if places[role] == _IN_REGISTERS), -1),
+            FUSED=any(part.fused for part in problem.by_output.values()),
+            EXACT_OUTPUT=problem.out.dtype == "int32",
+        )
+    )
