@@ -30,7 +30,9 @@ def preloaded(problem: Problem, defers_stores: bool) -> dict[str, int]:
                 places[role] = _IN_REGISTERS
             continue
         line, size_bytes = x.transposed() if has_rows else x, x.element_bytes * (16 if has_rows else 256)
-        if line.col_stride == 1 and line.rows_aligned_to(16) and used_bytes + size_bytes <= _STAGING_BYTES:
+        # Tiles start at multiples of 8 elements.
+        aligned = line.col_stride == 1 and line.rows_aligned_to(16) and x.element_bytes > 1
+        if aligned and used_bytes + size_bytes <= _STAGING_BYTES:
             places[role], used_bytes = used_bytes, used_bytes + size_bytes
     return places
 
