@@ -7,6 +7,7 @@ import struct
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -18,8 +19,11 @@ from stubbed import CLUSTER, OVERLAP, recorded
 import gemmery
 from gemmery import planner
 from gemmery.bench.cases import Case
+from gemmery.families import hopper
 from gemmery.families.hopper.arguments import arguments_type
-from gemmery.ops import dispatch, planes
+from gemmery.families.hopper.packing import PackArguments
+from gemmery.ops import dispatch, layers, planes
+from gemmery.planner import ranges
 from gemmery.runtime import device as devices
 from gemmery.runtime import guards, replay, torch_private
 from gemmery.values.launches import ONE, Address, Counter, CudaStep, Parameter, Scalar, TensorMap, Workspace
@@ -150,7 +154,51 @@ def test_a_gemm_gets_its_own_tensors():
         *operands, out, bias = kind.from_buffer_copy(found[0].parameters[0]).data
         assert {*operands} == {x.data_ptr(), layer.weight.data_ptr()}
         assert (y.shape, out, bias) == ((2, 2048, 4096), y.data_ptr(), layer.bias.data_ptr())
-    assert len(dispatch.calls) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "linear bf16 nt 24x4096x4096",
+        "matmul bf16 nt 304x1024x4096",
+        "gated_linear bf16 nt 320x14336x4096",
+        "matmul bf16 nt 1024x1024x1001",
+        "matmul fp32 nt 1024x768x768",
+        "matmul fp32 nt 32768x768x3072",
+    ],
+)
+def test_a_longer_list_gets_the_extents_and_boxes_of_one_built_for_the_call(line, monkeypatch):
+    top, memory = Case.parse(line).problem, blank(16)
+    monkeypatch.setattr(devices, "allocator", lambda *_: lambda: memory)
+
+    def extents(plan, problem):
+        with recorded() as found:
+            plan.build(problem, H100)([memory] * len(problem.operands), 1, 1)
+        *_, gemm = (x for x in found if x.name == "gemm")
+        args = arguments_type(hopper.as_launched(plan.applied_to(problem), H100, plan.config)[0])
+        args = args.from_buffer_copy(gemm.parameters[0])
+        jobs = [PackArguments.from_buffer_copy(x.parameters[0]).jobs for x in found if x.name == "pack"]
+        # Shape, strides and box. A single batch's stride is never used, nor a box longer than its operand.
+        maps = [(*x[2:6], x[6] * (x[4] > 1), *x[7:10]) for x in (args.a, *args.b, *args.out, *args.edges)]
+        maps = [x for x in maps if 0 < x[6] <= x[1]]
+        return args.m, args.n, maps, list(args.load.trims_edges), [[x.rows for x in each] for each in jobs]
+
+    plans = [x for x in planner.ranking(top, H100) if x.family == "hopper"]
+    for plan in {(x.config["swapped"], x.config["sliced"], x.precision): x for x in plans[::-1]}.values():
+        ms = ranges.range_of(top.m)
+        for problem in (replace(top, m=m) for m in (ms[0], ms[-2], ms[-1])):
+            assert extents(replace(plan, ms=ms), problem) == extents(plan, problem), (plan, problem.m)
+
+
+def test_a_new_m_in_a_known_range_is_neither_described_nor_built(monkeypatch):
+    weight, bias = blank(512, 256), blank(512)
+    gemmery.linear(blank(2, 500, 256), weight, bias)
+    monkeypatch.delattr(dispatch, "Operation")
+    monkeypatch.delattr(layers, "Program")
+    with recorded() as found:
+        assert gemmery.linear(blank(3, 333, 256), weight, bias).shape == (3, 333, 512)
+    args = arguments_type(Case.parse("linear bf16 nt 8").problem).from_buffer_copy(found[0].parameters[0])
+    assert {args.m, args.n} == {999, 512}
 
 
 def test_threads_without_a_context_share_a_call():

@@ -22,8 +22,8 @@ def launches(monkeypatch):
     """The problems that gemmery's own kernels are launched for."""
     seen, prepare = [], dispatch.Choice.prepare
 
-    def watched(choice):
-        call = prepare(choice)
+    def watched(choice, *layer):
+        call = prepare(choice, *layer)
         return lambda *args: seen.append(choice.description.problem) or call(*args)
 
     monkeypatch.setattr(dispatch.Choice, "prepare", watched)
@@ -186,8 +186,8 @@ def test_blocks_may_overlap(launches):
 
 
 def test_a_kernel_outlives_the_switch_while_another_thread_is_in_it(launches, monkeypatch):
-    entered, leave, run = threading.Event(), threading.Event(), enable._run
-    monkeypatch.setattr(enable, "_run", lambda *args: (entered.set(), leave.wait(60), run(*args))[-1])
+    entered, leave, run = threading.Event(), threading.Event(), dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *args: (entered.set(), leave.wait(60), run(*args))[-1])
     a, b = random(M, K), random(K, N)
     with ThreadPoolExecutor(1) as pool:
         with gemmery.enable():

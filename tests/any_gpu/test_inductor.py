@@ -78,16 +78,17 @@ def test_a_site_keeps_its_launch_only_while_alignment_and_options_stay(monkeypat
     memory, weight, prepared, prepare = random(8 * 16 + 1), random(8, 16), [], dispatch.prepare
     monkeypatch.setattr(dispatch, "calls", {})
     aligned, shifted = memory[:-1].view(8, 16), memory[1:].view(8, 16)
-    monkeypatch.setattr(dispatch, "prepare", lambda x: prepared.append(x) or prepare(x))
+    monkeypatch.setattr(dispatch, "prepare", lambda *args: prepared.append(args) or prepare(*args))
     compiled = torch.compile(gemmery.linear, fullgraph=True)
     compiled(aligned, weight)
     prepared.clear()
     close(compiled(aligned, weight), aligned @ weight.T)
     assert not prepared
     close(compiled(shifted, weight), shifted @ weight.T)
-    assert len(prepared) == 1
+    assert len(prepared) == (DEVICE == "cpu")  # on a GPU, Inductor copies a misaligned input
+    prepared.clear()
     with overridden(backend="vendor"):
-        assert torch.equal(compiled(aligned, weight), F.linear(aligned, weight)) and len(prepared) == 2
+        assert torch.equal(compiled(aligned, weight), F.linear(aligned, weight)) and prepared
 
 
 def test_widened_operands_are_multiplied_as_they_were():

@@ -59,7 +59,9 @@ def calls(monkeypatch):
     """The calls that are prepared. A sum of products is PyTorch's, except on Hopper."""
     found, prepare, runs_own, wins = [], dispatch.prepare, dispatch.runs_own, rewriting._wins
     monkeypatch.setattr(stored, "generation", object())  # autograd's thread keeps prepared calls too
-    monkeypatch.setattr(dispatch, "prepare", lambda x: found.append(name_of(x.settings)) or prepare(x))
+    monkeypatch.setattr(
+        dispatch, "prepare", lambda s, *x, **k: found.append(name_of(s)) or prepare(s, *x, **k)
+    )
     if DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0):
         monkeypatch.setattr(dispatch, "runs_own", lambda s, x: s.function == "concat" or runs_own(s, x))
         monkeypatch.setattr(

@@ -159,7 +159,7 @@ def test_auto_leaves_a_product_whose_workspace_does_not_fit(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(dispatch, "calls", {})
-    monkeypatch.setattr(dispatch.Choice, "prepare", lambda _: full)
+    monkeypatch.setattr(dispatch.Choice, "prepare", lambda *_: full)
     a, out = random(8, 8), random(8, 8)
     with gemmery.options(backend="auto"):
         assert torch.equal(gemmery.matmul(a, a, out=out), a @ a)

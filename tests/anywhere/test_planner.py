@@ -78,7 +78,7 @@ def test_a_lopsided_workspace_is_cut_into_slabs_unless_that_costs_waves(shape, c
     pieces = slabs(*hopper.as_launched(problem, H100, config))
     assert len(pieces) == count
     assert sum(slab.problem.m * slab.problem.n for slab in pieces) == problem.m * problem.n
-    assert not any(offset % 16 for slab in pieces for offset in slab.offsets_bytes)
+    assert not any(x.offset_bytes % 16 for slab in pieces for x in slab.places.values())
 
 
 @pytest.mark.parametrize("gpu", [H100, known_gpus()["NVIDIA H200"]], ids=["H100", "H200"])

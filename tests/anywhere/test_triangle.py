@@ -38,7 +38,7 @@ def test_operands_that_only_share_their_first_element_are_no_gram():
 def test_each_call_compares_its_own_addresses(monkeypatch):
     monkeypatch.setattr(dispatch, "calls", {})
     monkeypatch.setattr(dispatch, "gpu_for", lambda *_: H100)
-    monkeypatch.setattr(dispatch.Choice, "prepare", lambda x: lambda *_: "symmetric" in x.plan.reason)
+    monkeypatch.setattr(dispatch.Choice, "prepare", lambda x, _: lambda *_: "symmetric" in x.plan.reason)
     x, y = torch.empty(2, 512, 8, dtype=torch.bfloat16)
     assert [gemmery.matmul(a, b.T) for a, b in ((x, x), (x, y), (y, y))] == [True, False, True]
 

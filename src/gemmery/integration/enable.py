@@ -17,9 +17,8 @@ from torch import Tensor
 from gemmery.integration import inductor
 from gemmery.integration.aten import TRANSLATORS, Translation
 from gemmery.ops import dispatch
-from gemmery.ops.operation import Inputs, Operation, Settings
+from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import current_options
-from gemmery.planner import VENDOR
 from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter
 
@@ -30,16 +29,9 @@ _removed: list[Any] = []  # the last kernels to go, kept alive for a thread that
 
 
 def _prepare(settings: Settings, inputs: Inputs, out: Tensor | None) -> dispatch.Call:
-    observer = dispatch.observer
-    if not (observer or dispatch.may_run_own(inputs[0].device, current_options())):
+    if not (dispatch.observer or dispatch.may_run_own(inputs[0].device, current_options())):
         return dispatch.declined
-    try:
-        operation = Operation.of(settings, inputs, out)
-    except (TypeError, ValueError) as refusal:  # PyTorch will run it, resize `out`, or raise in its own words
-        return observer.refused(inputs, refusal, dispatch.declined) if observer else dispatch.declined
-    if (choice := dispatch.choose(operation)).plan.family != VENDOR:
-        return choice.prepare()
-    return observer.chosen(choice, dispatch.declined) if observer else dispatch.declined
+    return dispatch.prepare(settings, inputs, out, declines=True)  # PyTorch may resize `out`, or raise
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.classes import Shortcut
 from gemmery.ops import dispatch, operator, options, training
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
-from gemmery.ops.operation import Inputs, Operation, Settings
+from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import check_choice, current_options
 from gemmery.ops.pointwise import ACTIVATE
 from gemmery.planner import policy
@@ -187,7 +187,7 @@ def _offer(settings: Settings) -> dispatch.Offer:
         sound = _are_ordinary(tensors) and _multipliable(tensors, gated, False)
         if not (sound and may_run_own(inputs[0].device, current_options())):
             return dispatch.declined
-        return dispatch.prepare(Operation.of(settings, inputs))
+        return dispatch.prepare(settings, inputs)
 
     return prepare
 

@@ -8,19 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmery.families import FAMILIES
-from gemmery.ops import planes
+from gemmery.ops import layers
 from gemmery.ops.operation import Description, Inputs, Operation, Settings, Way
 from gemmery.ops.options import BACKENDS, Options, check_choice, current_options
 from gemmery.planner import VENDOR, Plan, ahead, policy, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import guards, interpreter
 from gemmery.runtime.guards import PLAIN_TYPES, Guard
-from gemmery.runtime.replay import Call, Program
+from gemmery.runtime.replay import Call
 from gemmery.runtime.strides import span
-from gemmery.search.family import Splitting
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Steps
 
 Runner = Callable[..., Any]  # such as `run`
 # Stands in for the settings of a caller that has PyTorch's way at hand. It prepares a call from the inputs
@@ -61,8 +58,7 @@ def run(
     if (key := key_of(settings, inputs, out, guard)) is None:
         return None
     if (call := calls.get(key)) is None:
-        call = settings(inputs, out) if callable(settings) else prepare(Operation.of(settings, inputs, out))
-        remember(key, call)
+        call = remember(key, settings(inputs, out) if callable(settings) else prepare(settings, inputs, out))
     try:
         return call(inputs, out, *scalars)
     except torch.OutOfMemoryError:
@@ -127,16 +123,21 @@ class Choice(NamedTuple):
     plan: Plan
     way: Way
 
-    def prepare(self) -> Call:
+    def prepare(self, layer: layers.Layer | None = None) -> Call:
         operation, description, gpu, plan, way = self
         if gpu is None or plan.family == VENDOR:
             return vendor_call(operation, way)
         if description.scattered:
             return _gathering_call(operation.hollow(), description.scattered)
-        options = current_options()
+        options, layer = current_options(), layer or layers.Layer(operation, description, gpu, way.direct)
         if not (options.planner or description.transposed):
-            ahead.notice(description.problem, gpu, options.backend)
-        call = _own_call(operation, description, plan, gpu)
+            ahead.notice(description.problem, gpu, options.backend, way.direct)
+        if operation.out is None:
+            call = layer.call(plan)
+        else:
+            call = _writing_call(
+                operation.settings, layer.writing(plan), _clash_test(operation, operation.out)
+            )
         return observer.chosen(self, call) if observer else call
 
 
@@ -156,8 +157,33 @@ def choose(operation: Operation) -> Choice:
     return Choice(operation, description, gpu, options.plan(description.problem, gpu, way.direct), way)
 
 
-def prepare(operation: Operation) -> Call:
-    return choose(operation).prepare()
+def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, declines: bool = False) -> Call:
+    """If it `declines`, it leaves to the caller what is unsound and what PyTorch's kernels are to run."""
+    options = current_options()
+    by_layer = out is None and not (observer or options.planner)
+    key = by_layer and key_of((layers.Layer, settings), inputs, None, layers.layout)
+    if layer := calls.get(key):
+        rows = inputs[0].shape[:-1]
+        if (plan := layer.plan(rows.numel(), options.backend)).family != VENDOR:
+            return layer.call(plan, rows)
+        if declines:
+            return declined
+        return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(options))
+
+    try:
+        operation = Operation.of(settings, inputs, out)
+    except (TypeError, ValueError) as refusal:
+        if not declines:
+            raise
+        return observer.refused(inputs, refusal, declined) if observer else declined
+    _, description, gpu, plan, way = choice = choose(operation)
+    if key and gpu and not description.scattered:
+        layer = layers.Layer(operation, description, gpu, way.direct)
+        if layer.serves(inputs):
+            remember(key, layer)
+    if declines and plan.family == VENDOR:
+        return observer.chosen(choice, declined) if observer else declined
+    return choice.prepare(layer)
 
 
 def vendor_call(operation: Operation, way: Way) -> Call:
@@ -189,34 +215,6 @@ def _gathering_call(operation: Operation, scattered: frozenset[str]) -> Call:
         return result if out is None else out.copy_(result)
 
     return call
-
-
-def _own_call(operation: Operation, description: Description, plan: Plan, gpu: Gpu) -> Call:
-    problem, device, several = description.problem, operation.device, operation.SEVERAL
-    a, b, out, *rest = description.roles
-    inputs = [a, b, *(rest.pop(0) if role in operation.inputs else None for role in operation.INPUTS[2:])]
-    if operation.out is not None:
-        program = Program(plan.launches(problem, gpu), (), (out, *inputs), gpu, device)
-        return _writing_call(operation.settings, program.call(), _clash_test(operation, operation.out))
-    results = zip(operation.shapes, operation.result_dtypes, strict=True)
-    allocators = [devices.allocator(shape, dtype, device) for shape, dtype in results]
-
-    def allocating(steps: Steps, *given: Hashable) -> Call:
-        return Program(steps, (out, *rest), (*given, *inputs), gpu, device).call(allocators, several)
-
-    call, family, solved = (
-        allocating(plan.launches(problem, gpu)),
-        FAMILIES[plan.family],
-        plan.applied_to(problem),
-    )
-    if not (isinstance(family, Splitting) and (split := family.planes(solved, gpu, plan.config))):
-        return call
-
-    def on_planes(ready: frozenset[int]) -> Call:
-        steps = family.build_on_planes(solved, gpu, plan.config, [inputs[i] for i in ready])
-        return allocating(steps, *((role, "planes") for role in split))
-
-    return planes.sharing(call, {inputs.index(role): x for role, x in split.items()}, on_planes)
 
 
 def _writing_call(settings: Settings, launch: Call, clashes: Callable[[Inputs, Tensor], bool]) -> Call:

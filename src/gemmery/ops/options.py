@@ -1,14 +1,13 @@
 """Settings that hold for a block of code, in one thread and in the backward passes that it starts."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gemmery.planner import Plan, policy, stored
+from gemmery.planner import Plan, ranges
 from gemmery.runtime import device, interpreter, torch_private
 from gemmery.values.dtypes import PRECISIONS
 from gemmery.values.gpu import Gpu
@@ -32,13 +31,7 @@ class Options(NamedTuple):
     def plan(self, problem: Problem, gpu: Gpu | None, rival: bool = True) -> Plan:
         if self.planner:
             return self.planner(problem, gpu)
-        return _shared_plan(problem, gpu, self.backend, rival, stored.generation, stored.sources())
-
-
-@functools.lru_cache(8192)
-def _shared_plan(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, *state: object) -> Plan:
-    """Each thread builds its own launches, but only the first has to plan."""
-    return policy.choose(problem, gpu, backend, rival)
+        return ranges.choose(problem, gpu, self.backend, rival)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gemmery.planner import VENDOR, Plan, Ranking, policy, stored
+from gemmery.planner import VENDOR, Plan, Ranking, ranges, stored
 from gemmery.runtime import background, interpreter
 from gemmery.values.gpu import Gpu
 from gemmery.values.gram import Gram
@@ -48,6 +48,9 @@ _first_ms: dict[tuple[Problem, Gpu], int] = {}  # by layer
 _expected: dict[tuple[Problem, Gpu, str], None] = {}  # with their backends, in order
 _hurried_ms: set[int] = set()
 _expects_every_layer = False
+_planned: dict[
+    Hashable, tuple[range, int]
+] = {}  # by layer: its first range, and up to which M all are planned
 
 
 def is_layer(problem: Problem) -> bool:
@@ -110,7 +113,7 @@ def plans(layers: Sequence[Problem], gpu: Gpu) -> Iterator[tuple[Plan, Problem]]
 
 
 def _own(problems: Iterable[Problem], gpu: Gpu, backend: str) -> Iterator[tuple[Plan, Problem]]:
-    chosen = ((policy.choose(problem, gpu, backend), problem) for problem in problems)
+    chosen = ((ranges.choose(problem, gpu, backend), problem) for problem in problems)
     return ((plan, problem) for plan, problem in chosen if plan.family != VENDOR)
 
 
@@ -158,7 +161,18 @@ def expect_every_layer() -> None:
     _expects_every_layer = True
 
 
-def notice(problem: Problem, gpu: Gpu, backend: str) -> None:
+def _plan_ranges(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> None:
+    """Once a layer has met a second range of M, plans all of them up to the next power of two."""
+    key, own = (with_rows(problem, 2), gpu, backend), ranges.range_of(problem.m)
+    first, done = _planned.setdefault(key, (own, ranges.LEAST_M - 1))
+    if own != first and done < (limit := 1 << (max(first[-1], problem.m) - 1).bit_length()):
+        _planned[key] = first, limit
+        tops = (m for m in range(limit, done, -8) if m == ranges.range_of(m)[-1])
+        jobs = (functools.partial(ranges.choose, replace(problem, m=m), gpu, backend, rival) for m in tops)
+        background.submit(jobs, urgent=True)
+
+
+def notice(problem: Problem, gpu: Gpu, backend: str, rival: bool = True) -> None:
     """Takes note of a call that is being prepared. A second M shows that a layer's M varies."""
     if not (is_layer(problem) and _speculates(gpu, backend)):
         return
@@ -170,5 +184,8 @@ def notice(problem: Problem, gpu: Gpu, backend: str) -> None:
     layer = with_rows(problem, 2)
     if len(_first_ms) >= _MOST_LAYERS:
         _first_ms.clear()
+        _planned.clear()
     if _first_ms.setdefault((layer, gpu), problem.m) != problem.m or _expects_every_layer:
         expect([layer], gpu, backend)
+    if ranges.applies(problem):
+        _plan_ranges(problem, gpu, backend, rival)

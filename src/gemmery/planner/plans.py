@@ -1,5 +1,6 @@
 """A plan: the choice made for a problem. Running it decides nothing."""
 
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,10 +10,7 @@ from gemmery.runtime import replay, triton_compiler
 from gemmery.search.family import Composite
 from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Steps,
-    TritonStep,
-)
+from gemmery.values.launches import Steps, TritonStep
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config
 
@@ -27,6 +25,14 @@ class Plan:
     precision: str | None = None
     estimate_us: float | None = None
     children: tuple["Plan", ...] = ()  # for each problem that a composite family hands back
+    ms: range = range(0)  # each M that it serves with the launch list of the last, if it is a range's plan
+
+    def __hash__(self) -> int:
+        return hash(self.choice)
+
+    def missing(self, m: int) -> int:
+        """How many rows a call lacks of those that the launch list is for."""
+        return self.ms[-1] - m if m in self.ms else 0
 
     @property
     def choice(self) -> Hashable:
@@ -47,6 +53,8 @@ class Plan:
 
     def launches(self, problem: Problem, gpu: Gpu) -> Steps:
         """Its launch list. This needs no GPU, and compiles nothing."""
+        if problem.m in self.ms:
+            return _kept_launches(replace(self, ms=range(0)), replace(problem, m=self.ms[-1]), gpu)
         problem = self.applied_to(problem)
         inner = [plan.launches(child, gpu) for plan, child in self._with_children(problem, gpu)]
         return FAMILIES[self.family].build(problem, gpu, self.config, *inner)
@@ -68,4 +76,8 @@ class Plan:
 
     def build(self, problem: Problem, gpu: Gpu) -> replay.Launch:
         """A function of the problem's tensors, in the order of its `operands`, and then of its scalars."""
-        return replay.bind(self.launches(problem, gpu), list(problem.operands), gpu)
+        steps, roles = self.launches(problem, gpu), list(problem.operands)
+        return replay.bind(steps, roles, gpu, missing_rows=self.missing(problem.m))
+
+
+_kept_launches = functools.lru_cache(4096)(Plan.launches)

@@ -123,6 +123,11 @@ def _records(problem: Problem, gpu: Gpu) -> Iterator[tuple[str, int | None, Reco
         yield from (("store", *found) for found in store.borrowable(problem, gpu.name))
 
 
+def has(problem: Problem, gpu: Gpu) -> bool:
+    """Whether the lockfile or the store has a record of this very problem."""
+    return any(other_m is None for _, other_m, _ in _records(problem, gpu))
+
+
 def _suits(borrowed: Plan, ranking: Ranking) -> bool:
     """At this M the same tiles may need one more wave, which a calibrated cost model predicts."""
     pick, calibrated = ranking.best or borrowed, calibration.of_family(borrowed.family).holds_on(ranking.gpu)

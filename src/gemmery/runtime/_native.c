@@ -141,7 +141,7 @@ typedef struct {
 
 typedef struct {
   int64_t at;
-  int64_t kind;  // 'P' an address, 'f' and 'd' a scalar, 'c' the tile counter
+  int64_t kind;  // 'P' an address, 'f' and 'd' a scalar, 'c' the tile counter, 'i' the value
   int64_t index, value;  // of a tensor and the offset into it, or of a scalar
 } Patch;
 
@@ -177,8 +177,8 @@ static void apply(const Patch* patch, const Values* values, char* parameters) {
   char* to = parameters + patch->at;
   if (patch->kind == 'P') {
     memcpy(to, &(uint64_t){values->addresses[patch->index] + patch->value}, 8);
-  } else if (patch->kind == 'c') {
-    memcpy(to, &values->counter, 4);
+  } else if (patch->kind == 'c' || patch->kind == 'i') {
+    memcpy(to, &(int32_t){patch->kind == 'c' ? values->counter : patch->value}, 4);
   } else {
     const double scalar = patch->index < 0 ? 1 : values->scalars[patch->index];
     if (patch->kind == 'd') memcpy(to, &scalar, 8);
@@ -215,7 +215,7 @@ static int launch_all(Replay* self, const Values* values) {
     char* shared = self->parameters + step->first_byte;
     for (Map* map = maps; map < maps + step->maps && !error; ++map) {
       const int64_t address = values->addresses[map->tensor] + map->offset_bytes;
-      if (address != map->address) error = point_at(map, shared + map->at, address);
+      if (address != map->address && map->box[1]) error = point_at(map, shared + map->at, address);
     }
     memcpy(own, shared, step->size_bytes);
     for (int i = 0; i < step->patches; ++i) apply(patches + i, values, own);

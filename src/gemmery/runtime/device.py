@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -131,10 +132,14 @@ def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable
     return pinned
 
 
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in shape[i + 1 :]) for i in range(len(shape)))
+
+
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     """Makes contiguous tensors on `device`, which must be the current one."""
     # Inductor's own shortcut past the dispatcher takes half the time of `torch.empty`.
     if device.type == "cuda":
-        strides = torch.empty(shape, device="meta").stride()
+        strides = contiguous_strides(shape)
         return functools.partial(torch_private.empty_strided_cuda, tuple(shape), strides, dtype)
     return functools.partial(torch.empty, shape, dtype=dtype, device=device)

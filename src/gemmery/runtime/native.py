@@ -10,7 +10,17 @@ import torch
 
 from gemmery.runtime import torch_private
 from gemmery.runtime.guards import extension
-from gemmery.values.launches import Address, Counter, CudaStep, Scalar, Steps, TensorMap, laid_out
+from gemmery.values.launches import (
+    Address,
+    Counter,
+    CudaStep,
+    Rows,
+    Scalar,
+    Steps,
+    TensorMap,
+    laid_out,
+    without,
+)
 from gemmery.values.space import round_up
 
 # In the order of the struct `cuda` there.
@@ -47,6 +57,8 @@ class Encoded:
         self.fits = self._tensors <= extension.MOST_TENSORS and self._scalars <= extension.MOST_SCALARS
         for step in steps:
             self._add(step)
+        self._array = array("q", self._words)
+        self._rows = {i: x for i, x in enumerate(self._words) if isinstance(x, Rows)}
 
     def _add(self, step: CudaStep) -> None:
         from gemmery.runtime import driver
@@ -60,6 +72,8 @@ class Encoded:
                 patches.append((at, ord("P"), *x))
             elif isinstance(x, Scalar):
                 patches.append((at, ord(x.code), x.position, 0))
+            elif isinstance(x, Rows):
+                patches.append((at, ord("i"), 0, x))
             elif isinstance(x, Counter):
                 patches.append((at, ord("c"), 0, 0))
                 self._counter = x.for_stream
@@ -70,15 +84,18 @@ class Encoded:
         self._parameters += data.ljust(round_up(len(data), 64), b"\0")
         self.fits &= len(data) <= extension.MOST_PARAMETER_BYTES and len(offsets) <= extension.MOST_PARAMETERS
 
-    def replay(self, allocators: Sequence[Any], returned: int | slice, in_python: Callable[..., Any]) -> Any:
+    def replay(
+        self,
+        allocators: Sequence[Any],
+        returned: int | slice,
+        missing_rows: int,
+        in_python: Callable[..., Any],
+    ) -> Any:
         """It leaves to `in_python` a graph's capture, another current device and a thread with no context."""
-        program = (
-            array("q", self._words).tobytes(),
-            self._parameters,
-            self._ordinal,
-            self._tensors,
-            self._scalars,
-        )
+        words = self._array[:]
+        for i, value in zip(self._rows, without(missing_rows, self._rows.values()), strict=True):
+            words[i] = value
+        program = words.tobytes(), self._parameters, self._ordinal, self._tensors, self._scalars
         asked = self._stream, self._current_device, self._counter
         return extension.Replay(*program, tuple(allocators), returned, *asked, in_python)
 

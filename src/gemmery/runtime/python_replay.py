@@ -16,6 +16,7 @@ A loop over the steps and their patches would take half as long again.
 import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,17 @@ from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
 from gemmery.runtime.triton_launcher import ByTriton
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import ONE, TENSOR_MAP_BYTES, Address, CudaStep, Scalar, Steps, TensorMap
+from gemmery.values.launches import (
+    ONE,
+    TENSOR_MAP_BYTES,
+    Address,
+    CudaStep,
+    Rows,
+    Scalar,
+    Steps,
+    TensorMap,
+    without,
+)
 
 _compile = functools.lru_cache(1024)(compile)
 
@@ -43,7 +54,8 @@ def _add_to_graph(kernel: Any, tensors: Sequence[torch.Tensor], stream: int) -> 
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, missing_rows: int) -> None:
+        self.resized = functools.partial(without, missing_rows)
         self.names: dict[str, Any] = {
             "add_to_graph": _add_to_graph,
             "capturing": devices.capturing,
@@ -62,17 +74,29 @@ class _Writer:
             return patch.code, "1" if patch.position == ONE else f"scalars[{patch.position}]"
         return "i", f"{self.name('counter', patch.for_stream)}(stream)"
 
-    def launch(self, step: CudaStep) -> Iterator[str]:
+    def point(self, layout: TensorMap, parameters: Any, at: int) -> Iterator[str]:
         from gemmery.runtime import driver  # only a CUDA machine has it
 
-        kernel, end = driver.Kernel(step), 0
+        shape, strides_bytes, box = map(self.resized, (layout.shape, layout.strides_bytes, layout.box))
+        if all(box):
+            layout = layout._replace(shape=shape, strides_bytes=strides_bytes, box=box)
+            descriptor = self.name("descriptor", driver.Descriptor(layout, parameters, at))
+            _, address = self.value(layout.address)
+            yield f"if {descriptor}.address != {address}: {descriptor}.point_at({address})"
+
+    def launch(self, step: CudaStep) -> Iterator[str]:
+        from gemmery.runtime import driver
+
+        streamed = tuple(map(self.resized, step.streamed))
+        kernel, end = driver.Kernel(replace(step, grid=self.resized(step.grid), streamed=streamed)), 0
         memory = kernel.parameters.memory
         runs: list[tuple[int, list[str], list[str]]] = []  # of patches with only padding between them
         for at, patch in step.patches:
             if isinstance(patch, TensorMap):
-                descriptor = self.name("descriptor", driver.Descriptor(patch, kernel.parameters, at))
-                _, address = self.value(patch.address)
-                yield f"if {descriptor}.address != {address}: {descriptor}.point_at({address})"
+                yield from self.point(patch, kernel.parameters, at)
+                continue
+            if isinstance(patch, Rows):
+                struct.pack_into("i", memory, at, *self.resized([patch]))
                 continue
             if not runs or runs[-1][0] % 8 or at - end >= TENSOR_MAP_BYTES or any(memory[end:at]):
                 runs.append((end := at, [], []))
@@ -89,10 +113,15 @@ class _Writer:
 
 
 def written(
-    steps: Steps, gpu: Gpu, device: torch.device, allocators: Sequence[Any], returned: int | slice
+    steps: Steps,
+    gpu: Gpu,
+    device: torch.device,
+    allocators: Sequence[Any],
+    returned: int | slice,
+    missing_rows: int,
 ) -> Callable[..., Any]:
     """It has the kernels' parameters, and so belongs to one thread. `device` must be the current one."""
-    writer = _Writer()
+    writer = _Writer(missing_rows)
     lines = [f"tensors = ({''.join(writer.name('allocate', x) + '(), ' for x in allocators)}*inputs,)"]
     if buffers := sorted({x.buffer for step in steps if isinstance(step, CudaStep) for x in step.addresses}):
         lines += [
@@ -103,7 +132,8 @@ def written(
         if isinstance(step, CudaStep):
             lines += writer.launch(step)
         else:
-            lines.append(f"{writer.name('kernel', ByTriton(step, gpu))}.launch(tensors, (*scalars, 1))")
+            by_triton = ByTriton(step, gpu, missing_rows)
+            lines.append(f"{writer.name('kernel', by_triton)}.launch(tensors, (*scalars, 1))")
     lines.append(f"return tensors[{returned}]")
     exec(
         _compile("\n    ".join(["def replay(inputs, _, *scalars):", *lines]), "<replay>", "exec"),

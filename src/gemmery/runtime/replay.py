@@ -10,13 +10,7 @@ from gemmery.runtime import device as devices
 from gemmery.runtime import native, triton_launcher
 from gemmery.runtime.python_replay import written
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Address,
-    Steps,
-    TritonStep,
-    lay_out,
-    rebound,
-)
+from gemmery.values.launches import Address, Steps, TritonStep, lay_out, rebound
 
 Call = Callable[..., Any]  # takes the inputs, an `out` that a replay ignores, and the scalars
 Launch = Callable[..., None]  # takes a tensor for each role, and the scalars
@@ -45,32 +39,40 @@ class Program:
         with devices.selected(device):
             self._native = native.encoded(self.steps, device)
 
-    def call(self, results: Sequence[Allocate] = (), several: bool = False) -> Call:
+    def call(self, results: Sequence[Allocate] = (), several: bool = False, missing_rows: int = 0) -> Call:
         """It returns the first tensor that these allocate, or a tuple of all. Any thread may call it."""
         allocators = [*results]
         if self.workspace_bytes:
             # PyTorch's allocator reuses it only for later work on this stream, and knows about graphs.
             allocators.append(devices.allocator((self.workspace_bytes,), torch.uint8, self.device))
         returned = 0 if results and not several else slice(len(results))
-        in_python = _in_python(self, allocators, returned)
-        return self._native.replay(allocators, returned, in_python) if self._native else in_python
+        in_python = _in_python(self, allocators, returned, missing_rows)
+        return (
+            self._native.replay(allocators, returned, missing_rows, in_python) if self._native else in_python
+        )
 
 
-def bind(steps: Steps, roles: Sequence[Any], gpu: Gpu, device: torch.device | None = None) -> Launch:
+def bind(
+    steps: Steps, roles: Sequence[Any], gpu: Gpu, device: torch.device | None = None, missing_rows: int = 0
+) -> Launch:
     """For a caller that has every tensor already, on this device or else on the current one."""
     device = device or (torch.device("cpu") if gpu == devices.INTERPRETER else devices.default())
-    call = Program(steps, (), roles, gpu, device).call()
+    call = Program(steps, (), roles, gpu, device).call(missing_rows=missing_rows)
     return lambda tensors, *scalars: call(tensors, None, *scalars)
 
 
-def _in_python(program: Program, allocators: list[Allocate], returned: int | slice) -> Call:
+def _in_python(
+    program: Program, allocators: list[Allocate], returned: int | slice, missing_rows: int
+) -> Call:
     thread = threading.local()
 
     def call(*args: Any) -> Any:
         try:
             replay = thread.replay
         except AttributeError:
-            replay = thread.replay = written(program.steps, program.gpu, program.device, allocators, returned)
+            replay = thread.replay = written(
+                program.steps, program.gpu, program.device, allocators, returned, missing_rows
+            )
         return replay(*args)
 
     return devices.pinned_to(program.device, call)

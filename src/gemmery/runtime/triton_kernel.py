@@ -9,11 +9,7 @@ from typing import Any, NamedTuple
 
 from gemmery.runtime import interpreter
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Address,
-    Scalar,
-    TritonStep,
-)
+from gemmery.values.launches import Address, Rows, Scalar, TritonStep
 from gemmery.values.operand import Operand
 
 # From here on a size has 64 bits, so that a kernel can pad a size, or add two, and not overflow.
@@ -91,7 +87,7 @@ def size_types(call: Call) -> list[tuple[str, int]]:
         name = "i32" if size < _WIDE_SIZE else "i64"
         return (
             (name, 1)
-            if isinstance(size, Varying)
+            if isinstance(size, Varying | Rows)
             else ("constexpr" if size == 1 else name, math.gcd(size, vector))
         )
 

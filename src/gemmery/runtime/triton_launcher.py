@@ -16,7 +16,15 @@ from gemmery.runtime import interpreter
 from gemmery.runtime.triton_compiler import compiled, cubin
 from gemmery.runtime.triton_kernel import Descriptor, function_of, overlaps, size_types
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import TENSOR_MAP_BYTES, Address, CudaStep, Parameter, TensorMap, TritonStep
+from gemmery.values.launches import (
+    TENSOR_MAP_BYTES,
+    Address,
+    CudaStep,
+    Parameter,
+    TensorMap,
+    TritonStep,
+    without,
+)
 
 _SWIZZLE_128_BYTES = 3  # of CUtensorMapSwizzle
 _STRUCT_CODES = {"i32": "i", "i64": "q"}
@@ -82,12 +90,13 @@ def _pointer(x: Tensor, offset_bytes: int, dtype: torch.dtype) -> Tensor:
 class ByTriton:
     """A step for Triton's own launcher or interpreter. Its buffers are indices among a replay's tensors."""
 
-    def __init__(self, step: TritonStep, gpu: Gpu) -> None:
+    def __init__(self, step: TritonStep, gpu: Gpu, missing_rows: int) -> None:
         self._step, call, self._interpreted = step, step.call, interpreter.active()
-        self._start = (function_of(call) if self._interpreted else compiled(call, gpu))[call.grid]
+        kernel = function_of(call) if self._interpreted else compiled(call, gpu)
+        self._start = kernel[without(missing_rows, call.grid)]
         dtypes = (getattr(torch, x.dtype) for x in call.tensors)
         self._pointers = [(*x, dtype) for x, dtype in zip(step.addresses, dtypes, strict=True)]
-        self._sizes = tuple(map(int, call.sizes))
+        self._sizes = tuple(map(int, without(missing_rows, call.sizes)))
 
     def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         from triton.tools.tensor_descriptor import TensorDescriptor

@@ -13,7 +13,7 @@ from gemmery.bench.cases import Case
 from gemmery.bench.display import progress_bar
 from gemmery.ops.options import BACKENDS, check_choice, current_options
 from gemmery.ops.product import Product
-from gemmery.planner import VENDOR, lockfile, stored
+from gemmery.planner import VENDOR, lockfile, policy, stored
 from gemmery.planner.lockfile import Entry
 from gemmery.planner.records import Record
 from gemmery.tuning import cluster
@@ -127,7 +127,7 @@ def _entries(report: Report, gpu: Gpu) -> Iterator[Entry]:
         found, problem = line.finding, Case.of(line.product).problem
         record = stored.find(problem, gpu)
         record = None if record and record.obstacle(problem, gpu) else record
-        if not record and (plan := current_options().plan(problem, gpu)).family != VENDOR:
+        if not record and (plan := policy.choose(problem, gpu, current_options().backend)).family != VENDOR:
             time_us = found.tuned.mean_us if found else plan.estimate_us or 1
             vendor_us = found.vendor.mean_us if found and found.vendor else None
             source = stored.fingerprint(plan.family)

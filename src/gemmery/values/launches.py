@@ -38,10 +38,31 @@ class Address(NamedTuple):
 Place = Address | Workspace | str
 
 
+class Rows(int):
+    """A number that follows from M. As an int it has its value at the M that its list was built for."""
+
+    count: int
+    derive: Callable[[int], int]
+
+    def __new__(cls, count: int, derive: Callable[[int], int] = int) -> "Rows":
+        self = super().__new__(cls, derive(count))
+        self.count, self.derive = count, derive
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (int(self),)  # a compiler's process needs no `derive`, which pickle might refuse
+
+
+def without(missing_rows: int, numbers: Iterable[int]) -> tuple[Any, ...]:
+    """These numbers, for a replay with that many rows fewer than its list was built for."""
+    return tuple(x.derive(x.count - missing_rows) if isinstance(x, Rows) else x for x in numbers)
+
+
 class TensorMap(NamedTuple):
     """A TMA descriptor, innermost dimension first.
 
     Boxes are swizzled over 128 bytes, and whatever lies outside `shape` reads as zero and is never written.
+    One whose box has no rows is left out.
     """
 
     address: Address
@@ -65,7 +86,7 @@ class Counter(NamedTuple):
     for_stream: Callable[[int], int]
 
 
-Patch = Address | TensorMap | Scalar | Counter
+Patch = Address | TensorMap | Scalar | Counter | Rows  # the last as an int32
 
 
 class Parameter(NamedTuple):
@@ -75,7 +96,7 @@ class Parameter(NamedTuple):
     @classmethod
     def of(cls, code: str, value: Any) -> "Parameter":
         """A number or a patch, of the type that has this code in the module `struct`."""
-        if isinstance(value, Patch):
+        if isinstance(value, Patch) and (code == "i" or not isinstance(value, Rows)):
             return cls(bytes(struct.calcsize(code)), ((0, value),))
         return cls(struct.pack(code, value))
 
@@ -119,6 +140,7 @@ class CudaStep:
     overlaps: bool = True
     head_start: HeadStart | None = None
     streamed: tuple[tuple[Address, int], ...] = ()  # weights worth prefetching, with their sizes in bytes
+    spare_rows: int = 0  # how many of M may be missing, once every `Rows` among its numbers has followed
 
     @property
     def kernel(self) -> Hashable:
@@ -147,6 +169,7 @@ class TritonStep:
     call: Any  # a `runtime.triton_kernel.Call`, whose method `on` makes this
     addresses: tuple[Address, ...]
     scalars: tuple[Scalar, ...]
+    spare_rows: int = 0
 
     @property
     def kernel(self) -> Hashable:
@@ -172,6 +195,10 @@ def rebound(steps: Steps, places: Mapping[Any, Any], ones: Iterable[int] = ()) -
         return patch._replace(position=ONE) if isinstance(patch, Scalar) and patch.position in ones else patch
 
     return [step.rebound(new) for step in steps]
+
+
+def sparing(rows: int, steps: Steps) -> list[Step]:
+    return [replace(step, spare_rows=rows) for step in steps]
 
 
 def lay_out(steps: Steps) -> tuple[dict[Workspace, int], int]:

@@ -8,7 +8,7 @@ from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Step, Steps, Workspace, rebound
+from gemmery.values.launches import Step, Steps, Workspace, rebound, sparing
 from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -56,4 +56,4 @@ def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     steps += rebound(inner[0], stand_ins)
     if "out" in calls:
         steps.append(calls["out"].on(stand_ins["out"], "out"))
-    return rebound(steps, SWAPPED_ROLES) if transposed else steps
+    return sparing(0, rebound(steps, SWAPPED_ROLES)) if transposed else steps  # the child's M is then N

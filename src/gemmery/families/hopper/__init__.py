@@ -128,12 +128,14 @@ def _roles(config: Config) -> dict[str, str]:
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     from gemmery.families.hopper import launch  # imports the driver, which only a CUDA machine has
 
-    return rebound(launch.slab_by_slab(*as_launched(problem, gpu, config), gpu), _roles(config))
+    return rebound(
+        launch.slab_by_slab(*as_launched(problem, gpu, config), gpu, "mn"[config["swapped"]]), _roles(config)
+    )
 
 
 def planes(problem: Problem, gpu: Gpu, config: Config) -> dict[str, tuple[Hashable, int]]:
     """wgmma reads a plane either way, so an operand's transpose has the same ones."""
-    problem, roles = as_launched(problem, gpu, config)[0], _roles(config)
+    problem, roles = problem.transposed() if config["swapped"] else problem, _roles(config)
     return {
         roles.get(x.role, x.role): ((x.source, x.batches, x.rows, x.cols), packing.copy_bytes(problem, x))
         for x in packing.packed(problem)

@@ -1,4 +1,8 @@
-"""Turns a configuration into launches: pack the operands that need it, multiply, add up the partials."""
+"""Turns a configuration into launches: pack the operands that need it, multiply, add up the partials.
+
+`axis` is "m" or "n", whichever is the caller's M, where a list is also to serve fewer rows, and else empty.
+Such a replay has the same grid, tiles and copies. Only the extents and the boxes on the edge shrink.
+"""
 
 import functools
 import math
@@ -7,7 +11,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gemmery.families.hopper import counters, packing, source
-from gemmery.families.hopper.arguments import PlaneParams, arguments, claims_tiles, grid, shared_bytes
+from gemmery.families.hopper.arguments import (
+    LoadParams,
+    PlaneParams,
+    arguments,
+    claims_tiles,
+    grid,
+    shared_bytes,
+)
 from gemmery.families.hopper.head_start import HeadStart
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import dense_bytes, streamed
@@ -20,11 +31,13 @@ from gemmery.values.launches import (
     Address,
     CudaStep,
     Parameter,
+    Rows,
     Scalar,
     Steps,
     TensorMap,
     Workspace,
     rebound,
+    sparing,
 )
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
@@ -35,30 +48,45 @@ _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _REDUCE_THREADS = 128
 
 
+def _tokens(problem: Problem, axis: str) -> list[str]:
+    """The roles of the operands whose lines run along `axis`."""
+    return [x.role for x in tma_operands(problem) if axis == ("m" if x.is_a else "n")]
+
+
+def _may_shrink(problem: Problem, axis: str) -> bool:
+    """An epilogue may read two neighbouring columns at once, if it was compiled for an even number."""
+    operands = (problem.operands.get(role) for role in problem.formula.operands)
+    pairs = axis == "n" and any(x and x.col_stride == 1 for x in operands)
+    by_rows = all(x.k_major for x in tma_operands(problem) if x.role in _tokens(problem, axis))
+    return by_rows and problem.batch == 1 and not (pairs or problem.SYMMETRIC or problem.block_scaled)
+
+
 def _operand_maps(
-    problem: Problem, t: Tiling, x: TmaOperand, buffer: Any, trims: bool
+    problem: Problem, t: Tiling, x: TmaOperand, buffer: Any, trims: bool, shrinks: bool
 ) -> tuple[TensorMap | None, TensorMap | None]:
     """For whole tiles and for the one on the edge, where loader.cuh uses them."""
-    size = element_bytes(problem)
+    size, planes = element_bytes(problem), problem.mma.planes
     # This type has TMA round float32 to TF32, which the tensor cores would truncate.
     element = "TFLOAT32" if problem.precision == "tf32" else _TMA_ELEMENTS[size]
-    shape, strides_bytes = (
-        (x.cols, x.rows, x.batches * problem.mma.planes),
-        (x.pitch_bytes, x.batch_pitch_bytes),
-    )
+    shape = x.cols, Rows(x.rows) if shrinks else x.rows, x.batches * planes
+    plane_bytes = Rows(x.rows, x.pitch_bytes.__mul__) if shrinks and x.packed_bytes else x.batch_pitch_bytes
 
     def with_box(rows: int) -> TensorMap:
-        return TensorMap(Address(buffer), element, shape, strides_bytes, (ROW_BYTES // size, rows, 1))
+        box = ROW_BYTES // size, rows, 1
+        return TensorMap(Address(buffer), element, shape, (x.pitch_bytes, plane_bytes), box)
 
     if not x.k_major:
         return with_box(ROW_BYTES // size), None
     tile_rows = int(t.a_bytes // t.a_tiles if x.is_a else t.b_bytes // t.b_tiles) // ROW_BYTES
     whole = with_box(tile_rows) if not trims or x.rows >= tile_rows else None
+    if shrinks and planes == 1:
+        return whole, with_box(Rows(x.rows, lambda rows: rows % tile_rows))
     return whole, with_box(x.rows % tile_rows) if trims and x.rows % tile_rows else None
 
 
-def _output_map(problem: Problem, role: str, transposed: bool) -> TensorMap:
+def _output_map(problem: Problem, role: str, transposed: bool, axis: str) -> TensorMap:
     out, size, (_, m, n) = problem.operands[role], problem.out.element_bytes, problem.shape(role)
+    m, n = Rows(m) if axis == "m" else m, Rows(n) if axis == "n" else n
     out, rows, cols = (out.transposed(), n, m) if transposed else (out, m, n)
     pitch_bytes = out.row_stride * size or round_up(cols * size, 16)
     strides_bytes = pitch_bytes, out.batch_stride * size or rows * pitch_bytes
@@ -66,17 +94,24 @@ def _output_map(problem: Problem, role: str, transposed: bool) -> TensorMap:
     return TensorMap(Address(role), _TMA_ELEMENTS[size], shape, strides_bytes, box)
 
 
-def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies) -> Struct:
+def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str) -> Struct:
     args, operands = arguments(problem, gpu, t), tma_operands(problem)
+    trims, tokens = list(args.load.trims_edges), _tokens(problem, axis)
     maps = [
-        _operand_maps(problem, t, x, copies.get(x.role, x.role), args.load.trims_edges[not x.is_a])
+        _operand_maps(problem, t, x, copies.get(x.role, x.role), trims[not x.is_a], x.role in tokens)
         for x in operands
     ]
+    if axis:
+        top, side = getattr(problem, axis), "mn".index(axis)
+        args.fill(**{axis: Rows(top)})
+        if problem.mma.planes == 1 and not trims[side]:  # with fewer rows it has an edge
+            trims[side] = Rows(top, lambda rows: rows < top)
+            args.fill(load=LoadParams.like(args.load, trims_edges=trims))
     stored_by_tma = problem.outputs if args.store.vectorized and t.splits == 1 else ()
     args.fill(
         a=maps[0][0],
         b=[whole for whole, _ in maps[1:]],
-        out=[_output_map(problem, role, args.store.transposed) for role in stored_by_tma],
+        out=[_output_map(problem, role, args.store.transposed, axis) for role in stored_by_tma],
         edges=[edge for _, edge in maps],
         scalars=map(Scalar, range(problem.scalars)),
         data=map(Address, problem.operands),
@@ -90,19 +125,23 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies) -> Struct:
     return args
 
 
-def pack(problem: Problem, copies: Copies) -> Steps:
+def pack(problem: Problem, copies: Copies, axis: str = "") -> Steps:
     """Fills these copies."""
     if not (operands := [x for x in packing.packed(problem) if x.role in copies]):
         return []
-    code, parameters = source.pack(problem), (packing.arguments(problem, operands, copies).parameter(),)
+    code, parameters = (
+        source.pack(problem),
+        (packing.arguments(problem, operands, copies, _tokens(problem, axis)).parameter(),),
+    )
     return [CudaStep(code, *kernel, parameters) for kernel in packing.kernels(problem, operands)]
 
 
 def multiply(
-    problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, code: source.Source | None = None
+    problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str = "", code: source.Source | None = None
 ) -> Steps:
-    args, blocks, code = _arguments(problem, t, gpu, copies), grid(t), code or source.gemm(problem, t)
+    args, blocks, code = _arguments(problem, t, gpu, copies, axis), grid(t), code or source.gemm(problem, t)
     parameters = args.parameter(), VARIANTS[type(problem)].scheduler.params(problem, t).parameter()
+    tokens = _tokens(problem, axis)
     gemm = CudaStep(
         code,
         "gemm",
@@ -112,7 +151,10 @@ def multiply(
         shared_bytes(args),
         t.cluster,
         head_start=HeadStart(gpu, type(args), bool(math.prod(blocks) <= t.capacity * t.cluster_size)),
-        streamed=tuple((Address(x.role), dense_bytes(x)) for x in streamed(problem, t)),
+        streamed=tuple(
+            (Address(x.role), Rows(x.rows, x.pitch_bytes.__mul__) if x.role in tokens else dense_bytes(x))
+            for x in streamed(problem, t)
+        ),
     )
     if not t.sliced:
         return [gemm]
@@ -124,13 +166,17 @@ def multiply(
     return [gemm, CudaStep(code, "reduce_partials", adders, _REDUCE_THREADS, (*parameters, *split))]
 
 
-def slab_by_slab(problem: Problem, tiling: Tiling, gpu: Gpu) -> Steps:
-    code = source.gemm(problem, tiling)
+def slab_by_slab(problem: Problem, tiling: Tiling, gpu: Gpu, axis: str) -> Steps:
+    code, pieces, shrinks = source.gemm(problem, tiling), slabs(problem, tiling), _may_shrink(problem, axis)
 
     @functools.cache
-    def steps(piece: Problem) -> Steps:
+    def steps(piece: Problem, has_last_row: bool) -> Steps:
         t = tiling if piece == problem else Tiling(piece, gpu, tiling.choices)
         copies = {x.role: Workspace(packing.copy_bytes(piece, x)) for x in packing.packed(piece)}
-        return [*pack(piece, copies), *multiply(piece, t, gpu, copies, code)]
+        own = axis if shrinks and has_last_row else ""
+        found = [*pack(piece, copies, own), *multiply(piece, t, gpu, copies, own, code)]
+        return sparing(getattr(pieces[-1].problem, axis) - 1, found) if shrinks else found
 
-    return [step for slab in slabs(problem, tiling) for step in rebound(steps(slab.problem), slab.places)]
+    cuts_rows = getattr(pieces[0].problem, axis) < getattr(problem, axis)
+    each = (rebound(steps(x.problem, x is pieces[-1] or not cuts_rows), x.places) for x in pieces)
+    return [step for own in each for step in own]

@@ -1,11 +1,11 @@
 """The host's side of `cuda/pack.cu`: the sizes of its copies, its arguments and its grids."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.structs import I32, I64, POINTER, Strides, Struct, strides, struct
-from gemmery.values.launches import Address
+from gemmery.values.launches import Address, Rows
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
@@ -50,7 +50,10 @@ def shares_planes(problem: Problem) -> bool:
     return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
 
 
-def arguments(problem: Problem, operands: list[TmaOperand], copies: Mapping[str, Any]) -> Struct:
+def arguments(
+    problem: Problem, operands: list[TmaOperand], copies: Mapping[str, Any], tokens: Collection[str]
+) -> Struct:
+    """The rows of `tokens` follow M."""
     jobs = [
         PackJob(
             operand=Address(x.role),
@@ -59,7 +62,7 @@ def arguments(problem: Problem, operands: list[TmaOperand], copies: Mapping[str,
             exponents_at=x.packed_bytes,
             pitch_bytes=x.pitch_bytes,
             batches=x.batches,
-            rows=x.rows,
+            rows=Rows(x.rows) if x.role in tokens else x.rows,
             cols=x.cols,
             k_major=x.k_major,
             blocks=blocks_per_batch(problem, x),

@@ -5,10 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from gemmery.values.launches import (
-    Parameter,
-    Patch,
-)
+from gemmery.values.launches import Parameter, Patch
 from gemmery.values.space import round_up
 
 I32, U32, I64, F32, POINTER = ctypes.c_int32, ctypes.c_uint32, ctypes.c_int64, ctypes.c_float, ctypes.c_uint64
@@ -32,8 +29,9 @@ class Struct(ctypes.Structure):
             setattr(self, name, self._stored(types[name], value, name, getattr(type(self), name).offset))
 
     def _stored(self, kind: Any, value: Any, name: str, at: int) -> Any:
-        if value is None or isinstance(value, Patch):
-            self.patches += ((at, value),) if value else ()
+        if isinstance(value, Patch):
+            self.patches += ((at, value),)
+        if value is None or (isinstance(value, Patch) and not isinstance(value, int)):
             return kind()
         if issubclass(kind, ctypes.Array):
             item, size = kind._type_, ctypes.sizeof(kind._type_)
@@ -45,6 +43,12 @@ class Struct(ctypes.Structure):
         if kind(number).value != number:
             raise OverflowError(f"{name} = {number} does not fit the kernel's argument")
         return number
+
+    @classmethod
+    def like(cls, other: "Struct", **changes: Any) -> "Struct":
+        """A copy of one that has no patches."""
+        (copy := cls.from_buffer_copy(other)).fill(**changes)
+        return copy
 
     @classmethod
     def size_bytes(cls) -> int:

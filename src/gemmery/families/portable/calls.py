@@ -8,7 +8,7 @@ from gemmery.families.portable.tiling import Tiling, persistent_programs, widens
 from gemmery.runtime.triton_kernel import Call, Descriptor, Varying, overlaps
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Steps, Workspace
+from gemmery.values.launches import Rows, Steps, Workspace, sparing
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config, ceil_div
@@ -40,7 +40,7 @@ class DenseForm(Form):
 
 
 def _sizes(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
-    sizes = [Varying(problem.m), problem.n, problem.k, tiling.split_k]
+    sizes = [Rows(problem.m), problem.n, problem.k, tiling.split_k]
     if problem.m > 1 and problem.a.row_stride == 1:  # wide loads along M need to know what divides it
         sizes[0] = problem.m
     for role, operand in problem.operands.items():
@@ -85,7 +85,7 @@ def with_reduction(call: Call, roles: Iterable[str], rows: int, n: int) -> Steps
     tensors = *call.tensors, Operand(dtype, 0, 0, 1)
     partials = Workspace(call.grid[1] * (1 + (form.b2 != 1)) * rows * n * dtypes.BYTES[dtype])
     by_rows = Form(1, 128, form.epilogue, form.b2, form.overlaps)
-    grid = rows * ceil_div(n, by_rows.tile_n), 1, 1
+    grid = Rows(rows, lambda count: count * ceil_div(n, by_rows.tile_n)), 1, 1
     adder = Call(_MODULE, "add_parts", tensors, call.sizes, by_rows, grid, 1, 1, scalars=call.scalars)
     return [x.on(*roles, partials) for x in (replace(call, tensors=tensors), adder)]
 
@@ -106,10 +106,12 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
         a_transposed=t.persistent and problem.a.col_stride != 1,
         b_transposed=t.persistent and problem.b.col_stride != 1,
     )
-    tensors, grid = tuple(problem.operands.values()), (t.tiles, t.splits, 1)
+    tiles = Rows(problem.m, lambda m: problem.batch * ceil_div(m, t.m) * ceil_div(problem.n, t.n))
+    tensors, grid = tuple(problem.operands.values()), (tiles, t.splits, 1)
     call = Call(_MODULE, "product", tensors, _sizes(problem, t), form, grid, t.warps, t.stages)
     near = gpu.lanes == 64 and all(problem.span_bytes(role) < 2**31 for role in roles)
     hints = ("matrix_instr_nonkdim", t.instruction), ("waves_per_eu", t.waves_per_eu)
     call = replace(call, hints=hints if t.instruction else (), near=near, scalars=problem.scalars)
     call = _persistent(call, problem, gpu, t) if t.persistent else call
-    return with_reduction(call, roles, problem.batch * problem.m, problem.n)
+    steps = with_reduction(call, roles, problem.batch * problem.m, problem.n)
+    return sparing(problem.m - 1, steps) if isinstance(call.sizes[0], Rows) and problem.batch == 1 else steps

@@ -5,7 +5,7 @@ import itertools
 from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.quantized.tiling import Tiling
 from gemmery.families.hopper.structs import I32, I64, POINTER, TENSOR_MAP, Struct, struct
-from gemmery.values.launches import Address, TensorMap
+from gemmery.values.launches import Address, Rows, TensorMap
 from gemmery.values.operand import Operand
 from gemmery.values.quantized import BLOCK
 from gemmery.values.space import ceil_div, round_up
@@ -55,7 +55,7 @@ Arguments = struct(
 def _input_map(t: Tiling) -> TensorMap:
     """x is seen as matrices of 64 columns, so that one copy can bring two."""
     p = t.problem
-    shape, box = (64, p.m, p.k // 64), (64, t.width, 1 if t.paired else 2)
+    shape, box = (64, Rows(p.m), p.k // 64), (64, t.width, 1 if t.paired else 2)
     return TensorMap(Address("a"), "UINT16", shape, (2 * (p.a.row_stride or p.k), 128), box)
 
 
@@ -125,7 +125,7 @@ def arguments(t: Tiling) -> Struct:
         grouping=_grouping(t),
         residual_row_stride=residual.row_stride,
         residual_col_stride=residual.col_stride,
-        m=problem.m,
+        m=Rows(problem.m),
         blocks=problem.blocks,
         row_tiles=t.row_tiles,
         col_tiles=t.col_tiles,

@@ -28,5 +28,6 @@ def build(t: Tiling) -> Steps:
         (1 + t.paired, t.splits, 1),
         head_start=HeadStart(t.gpu, Arguments, t.blocks <= t.gpu.clusters[t.splits - 1]),
         streamed=tuple((Address(role), t.problem.size_bytes(role)) for role in _streamed(t)),
+        spare_rows=0 if t.problem.offs else (t.problem.m - 1) % t.width,  # the last tile must keep a row
     )
     return [step]

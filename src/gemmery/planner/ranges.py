@@ -1,0 +1,55 @@
+"""Ranges of M, each of which has one plan and one launch list: those of its largest M.
+
+Real batches seldom repeat a length, and planning takes milliseconds. A range depends on nothing but M, so no
+result depends on which calls came before.
+"""
+
+import functools
+from dataclasses import replace
+
+from gemmery.planner import VENDOR, Plan, policy, stored
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import round_up
+
+LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
+
+
+def range_of(m: int) -> range:
+    """There are 16 from one power of two to the next, and more from 4096 on. None is narrower than 8.
+
+    Tiles are multiples of 8 wide. By the cost model, rounding up to a range's end costs 0.2% on average.
+    """
+    power = 1 << (m - 1).bit_length()
+    width = max(8, min(power // 32, 128), power // 128)
+    top = round_up(m, width)
+    return range(top - width + 1, top + 1)
+
+
+def applies(problem: Problem) -> bool:
+    """Whether it could be a layer's, whose rows are its tokens."""
+    along_rows = problem.a.col_stride == problem.out.col_stride == 1
+    return along_rows and problem.batch == 1 and LEAST_M <= problem.m <= MOST_M and not problem.block_scaled
+
+
+def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) -> Plan:
+    """As `policy.choose`, but for the whole range, unless this very M has been searched or cannot share."""
+    state = stored.generation, stored.sources()
+    if gpu and backend != VENDOR and applies(problem) and not stored.has(problem, gpu):
+        plan = _for_range(replace(problem, m=range_of(problem.m)[-1]), gpu, backend, rival, state)
+        if problem.m in plan.ms:
+            return plan
+    return _exactly(problem, gpu, backend, rival, state)
+
+
+@functools.lru_cache(8192)
+def _exactly(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, state: object) -> Plan:
+    return policy.choose(problem, gpu, backend, rival)
+
+
+@functools.lru_cache(8192)
+def _for_range(top: Problem, gpu: Gpu, backend: str, rival: bool, state: object) -> Plan:
+    plan = replace(_exactly(top, gpu, backend, rival, state), ms=range_of(top.m))
+    if plan.family == VENDOR:
+        return plan
+    return replace(plan, ms=plan.ms[-1 - min(step.spare_rows for step in plan.launches(top, gpu)) :])
