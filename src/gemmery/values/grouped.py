@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from gemmery.values import formula
 from gemmery.values.activations import activated
@@ -190,13 +191,13 @@ class ExpertLayer(Problem):
     def products(self) -> tuple[RoutedGemm, GroupedGemm]:
         """Its two GEMMs, on pairs that have been sorted by expert."""
         hidden, results = (Operand(self.a.dtype, 0, width, 1) for width in (self.n, self.k))
-        shared = {"offs": _INDICES, "precision": self.precision, "batch_invariant": self.batch_invariant}
-        up = {"a": self.a, "b": self.b, "out": hidden, "order": _INDICES}
-        down = {"a": hidden, "b": self.b2, "out": results}
-        sizes, epilogue = (self.batch, self.pairs), self.epilogue._asdict()
+        shared: dict[str, Any] = {"precision": self.precision, "batch_invariant": self.batch_invariant}
+        up = {"a": self.a, "b": self.b, "out": hidden, "offs": _INDICES, "order": _INDICES}
+        down = {"a": hidden, "b": self.b2, "out": results, "offs": _INDICES}
+        groups, rows, epilogue = self.batch, self.pairs, self.epilogue._asdict()
         return (
-            RoutedGemm.of(*sizes, self.n, self.k, up, top=self.top, **epilogue, **shared),
-            GroupedGemm.of(*sizes, self.k, self.n, down, jagged="m", bias=self.bias2, **shared),
+            RoutedGemm.of(groups, rows, self.n, self.k, up, top=self.top, **epilogue, **shared),
+            GroupedGemm.of(groups, rows, self.k, self.n, down, jagged="m", bias=self.bias2, **shared),
         )
 
     @property

@@ -190,10 +190,15 @@ class RoutingOperation(Operation):
         run: Run,
     ) -> dict[str, Tensor]:
         if settings.function == "gate":
-            found = gate_rows_backward(inputs["a"], inputs["scale"], inputs["b"], *grad, settings.activation)
+            found = gate_rows_backward(
+                inputs["a"], inputs["scale"], inputs["b"], grad[0], settings.activation
+            )
             return dict(zip(("a", "scale"), found, strict=True))
-        adjoint = {"spread": collect_rows, "collect": spread_rows}[settings.function]
-        return {"a": adjoint(*grad, inputs["b"], inputs["places"])}
+        if settings.function == "gate_gradients" or "scale" in wanted:
+            raise NotImplementedError(f"gemmery: this call of {settings.function} has no gradient")
+        if settings.function == "spread":
+            return {"a": collect_rows(grad[0], inputs["b"], inputs["places"])}
+        return {"a": spread_rows(grad[0], inputs["b"], inputs["places"])}
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
