@@ -63,7 +63,7 @@ def accelerate(
 ) -> Model:
     """Makes `model`'s `nn.Linear` layers, and Transformers' `Conv1D` and experts, call gemmery. Returns it.
 
-    Under `torch.compile` gemmery takes the products that it wins in every graph that has such a layer.
+    Under `torch.compile` gemmery takes the GEMMs that it wins in every graph that has such a layer.
     A second call adds to the first.
 
     fuse: also merges an activation or a gate into the layer before it.

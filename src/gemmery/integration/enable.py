@@ -117,7 +117,7 @@ class _Claim:
 
 
 def enable() -> _Claim:
-    """From now on gemmery runs each of PyTorch's products that it wins, on all threads.
+    """From now on gemmery runs each of PyTorch's GEMMs that it wins, on all threads.
 
     That covers `@`, `einsum`, `F.linear`, the backward pass and compiled code. In a `with` statement it holds
     for the block, and blocks may nest or overlap.

@@ -57,15 +57,15 @@ def _hides_host(x: Tensor, weight: Tensor) -> bool:
     return not _minds_host() or policy.hides_host(flops, _on_tensor_cores(x))
 
 
-def _trains_as_it_is(x: Any, weight: Any) -> bool:
-    """Most layers that train do, so this is asked first."""
+def _trains_on_pytorch(x: Any, weight: Any) -> bool:
+    """Whether a layer in training stays on PyTorch. Most do, so this is checked first."""
     plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
     learning = plain and (x.requires_grad or weight.requires_grad)
     return learning and policy.gains_little(weight.shape, _on_tensor_cores(x)) and _minds_host()
 
 
 def _autocast(tensors: list[Any]) -> list[Any] | None:
-    """The tensors as autocast gives them to a product, or None if that would cost a cast that it saves."""
+    """The tensors as autocast gives them to a GEMM, or None where casting here would not pay."""
     device_type = tensors[0].device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return tensors
@@ -88,13 +88,13 @@ class Projection(Shortcut):
             return project(self, x)
         weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
         learning = torch.is_grad_enabled()
-        if learning and _trains_as_it_is(x, weight):
+        if learning and _trains_on_pytorch(x, weight):
             return None
         if (
             self.by_columns
             or autocasting()
             or operator.is_tracing()
-            or (learning and _learn([x, weight, bias]))
+            or (learning and _need_grad([x, weight, bias]))
         ):
             return project(self, x)
         inputs = (x, weight) if bias is None else (x, weight, None, None, None, None, bias)
@@ -134,7 +134,7 @@ def _as_call(
 
 
 def _multipliable(tensors: list[Any], gated: bool, by_columns: bool) -> bool:
-    """Whatever is not goes to PyTorch, so that an error is in its words."""
+    """Operands that do not fit go to PyTorch, so that the error is PyTorch's own."""
     x, weight, third = tensors
     if weight.ndim != 2 or x.shape[-1] != weight.shape[not by_columns]:
         return False
@@ -152,13 +152,9 @@ def _tensors(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
     weight, bias = parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)
     if up is None:
         return [x, weight, bias]
-    if (
-        bias is not None
-        or up._parameters.get("bias", _MOVED) is not None
-        or up.by_columns != layer.by_columns
-    ):
-        return None
-    return [x, weight, up._parameters.get("weight", _MOVED)]
+    unbiased = bias is None and up._parameters.get("bias", _MOVED) is None
+    alike = unbiased and up.by_columns == layer.by_columns
+    return [x, weight, up._parameters.get("weight", _MOVED)] if alike else None
 
 
 def _are_ordinary(tensors: list[Any]) -> bool:
@@ -166,7 +162,7 @@ def _are_ordinary(tensors: list[Any]) -> bool:
     return ordinary(x) and x.ndim > 0 and ordinary(weight) and (third is None or ordinary(third))
 
 
-def _learn(tensors: list[Any]) -> bool:
+def _need_grad(tensors: list[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
 
 
@@ -180,10 +176,8 @@ def _offer(settings: Settings) -> dispatch.Offer:
     """For layers with a row of weights for each output. Only a call's first time pays for the checks."""
 
     def prepare(inputs: Inputs, _: object) -> dispatch.Call:
-        tensors, gated = (
-            [*inputs[:2], inputs[-1] if inputs[2:] else None],
-            settings.function == "gated_linear",
-        )
+        tensors = [*inputs[:2], inputs[-1] if inputs[2:] else None]
+        gated = settings.function == "gated_linear"
         sound = _are_ordinary(tensors) and _multipliable(tensors, gated, False)
         if not (sound and may_run_own(inputs[0].device, current_options())):
             return dispatch.declined
@@ -199,7 +193,7 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
     if (tensors := _tensors(layer, x, up)) is None:
         return None
-    if _learn(tensors):
+    if _need_grad(tensors):
         return None if activation or up is not None else _trained_alone(tensors, layer.by_columns)
     gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
     if not (indirect or by_columns):
@@ -223,7 +217,7 @@ def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
     """The operands of layers whose calls may be skipped, with the weights by columns."""
     plain = all(_skippable(m) and type(m).fused is Projection.fused for m in (layer, up) if m is not None)
     tensors = _tensors(layer, x, up) if plain else None
-    if not (tensors and _are_ordinary(tensors) and _learn(tensors) and _hides_host(x, tensors[1])):
+    if not (tensors and _are_ordinary(tensors) and _need_grad(tensors) and _hides_host(x, tensors[1])):
         return None
     if (cast := _operands(tensors, up is not None, layer.by_columns)) is None or layer.by_columns:
         return cast
@@ -231,7 +225,7 @@ def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
 
 
 def trained(layer: Any, x: Any, activation: str, up: Any, down: Any) -> Tensor | None:
-    """`fused` and then any `down`, in training. The derivative joins down's backward product."""
+    """`fused` and then any `down`, in training. The derivative joins down's backward GEMM."""
     first = _for_training(layer, x, up) if torch.is_grad_enabled() else None
     if not (kept := first and training.keep(activation, first[0], first[1], first[2], up is not None)):
         return None

@@ -47,7 +47,7 @@ def _status(target: str, is_module: bool) -> int:
 def run(
     target: str, arguments: Sequence[str], is_module: bool, precision: str | None
 ) -> tuple[int, list[Entry]]:
-    """The program's exit status, and its products."""
+    """The program's exit status, and its GEMMs."""
     options.set_default_precision(precision)
     sys.argv[:] = [target, *arguments]
     sys.path[0] = str(Path.cwd() if is_module else Path(target).resolve().parent)

@@ -143,7 +143,8 @@ class BlockScaledOperation(Operation):
                 wide = call._widened(x, torch.float32)
                 way = wide.pytorch(options._replace(precision="ieee"), traced)
                 return way.compute(call.in_order(wide.inputs), alpha, beta).to(call.dtype)
-            y = torch_private.scaled_mm(x["a"], x["b"], *map(x.pop, SCALES), out_dtype=call.dtype)
+            scale_a, scale_b = map(x.pop, SCALES)
+            y = torch_private.scaled_mm(x["a"], x["b"], scale_a, scale_b, out_dtype=call.dtype)
             alpha = alpha if call.settings.has_alpha else 1
             return vendor_gemm.epilogue(y, x, alpha, beta, call.settings.activation).to(call.dtype)
 

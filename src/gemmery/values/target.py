@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,8 +54,8 @@ class Target:
 # does for HIP. Sizes are from XLA's records and from published reports of PyTorch's environment.
 _datacenter = partial(Target, reserved_bytes=1024, fma_only=("float32",))
 _graphics = partial(Target, reserved_bytes=1024, fma_only=("float32", "float64"))
-_RDNA: dict[str, Any] = {"register_step": 24, "shared_step_bytes": 512, "block_shared_kib": 64}
-_radeon = partial(Target, fma_only=("tf32", "float32", "float64"), **_RDNA)
+_radeon = partial(Target, register_step=24, shared_step_bytes=512, block_shared_kib=64)
+_NO_WMMA = "tf32", "float32", "float64"
 TARGETS = {
     "sm_80": _datacenter("NVIDIA A100-SXM4-80GB", 164, 16, 32),
     "sm_86": _graphics("NVIDIA RTX A6000", 100, 12, 16, size=(84, 6)),
@@ -67,8 +67,8 @@ TARGETS = {
     "gfx90a": Target("AMD Instinct MI210", 64, 8, 32, shared_step_bytes=512, flushes_halves=True),
     "gfx942": Target("AMD Instinct MI300X", 64, 8, 32, shared_step_bytes=512),
     "gfx950": Target("AMD Instinct MI355X", 160, 8, 32, shared_step_bytes=1280),
-    "gfx1100": _radeon("Radeon RX 7900 XTX", 128, 16, 32, 1536, size=(48, 6)),
-    "gfx1201": _radeon("AMD Radeon RX 9070 XT", 128, 16, 32, 1536, size=(32, 8)),
+    "gfx1100": _radeon("Radeon RX 7900 XTX", 128, 16, 32, 1536, fma_only=_NO_WMMA, size=(48, 6)),
+    "gfx1201": _radeon("AMD Radeon RX 9070 XT", 128, 16, 32, 1536, fma_only=_NO_WMMA, size=(32, 8)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Complex products on any GPU, as a plan of plans: see `embedding.py`."""
+"""Complex GEMMs on any GPU, as a plan of plans: see `embedding.py`."""
 
 from collections.abc import Sequence
 

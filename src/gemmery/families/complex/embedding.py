@@ -1,4 +1,4 @@
-"""A complex product as a real one of twice the depth and width, in two steps.
+"""A complex GEMM as a real one of twice the depth and width, in two steps.
 
 A row of complex numbers is already a row of real ones. So once A, the output and the addends have contiguous
 rows, a complex `Gemm` is an `EmbeddedGemm` on the same memory. Where no kernel reads B's blocks in place,
@@ -63,7 +63,7 @@ class Copy(NamedTuple):
 class Embedding(NamedTuple):
     transposed: bool  # it is of outᵀ = bᵀ @ aᵀ
     product: Problem
-    # For each role that the product cannot use in place: the length of its stand-in, and the copy.
+    # For each role that the GEMM cannot use in place: the length of its stand-in, and the copy.
     copies: dict[str, tuple[int, Copy]]
 
     @property

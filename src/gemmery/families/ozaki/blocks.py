@@ -1,4 +1,4 @@
-"""Cuts a product into blocks, where its workspace would be too large or its int32 sums could overflow."""
+"""Cuts a GEMM into blocks, where its workspace would be too large or its int32 sums could overflow."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,7 @@ _STEP = 256  # blocks are whole tiles
 
 class Block(NamedTuple):
     problem: Problem
-    places: dict[str, Address]  # of its operands, within the whole product's
+    places: dict[str, Address]  # of its operands, within the whole GEMM's
     accumulates: bool  # it adds to what the blocks before it have written
 
 

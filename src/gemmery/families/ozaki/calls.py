@@ -1,4 +1,4 @@
-"""The workspace of a product, and the calls of the kernels that fill and drain it."""
+"""The workspace of a GEMM, and the calls of the kernels that fill and drain it."""
 
 from dataclasses import dataclass
 

@@ -5,12 +5,7 @@ from gemmery.families.portable.calls import build
 from gemmery.families.portable.menus import accepts, space
 from gemmery.families.portable.model import work
 from gemmery.runtime.triton_kernel import missing
-from gemmery.values.problem import Problem
 
-__all__ = ["accepts", "build", "floors", "missing", "space", "work"]
+__all__ = ["NAME", "accepts", "build", "floors", "missing", "space", "work"]
 
 NAME = "portable"
-
-
-def unrivalled(problem: Problem) -> bool:
-    return False

@@ -1,4 +1,4 @@
-"""The portable product, for any strides. `tensors` starts with a, b, out and, if there is one, b2.
+"""The portable GEMM, for any strides. `tensors` starts with a, b, out and, if there is one, b2.
 
 With split-K, each program leaves its partial in the last tensor and `add_parts` adds them in order.
 

@@ -107,7 +107,7 @@ def _matrix_tiles(problem: Problem, gpu: Gpu) -> Menu:
 def _menu(problem: Problem, gpu: Gpu) -> Menu:
     if gpu.arch == "interpreter" and problem.n * problem.k >= 2**16 and not problem.batch_invariant:
         return [_INTERPRETER]
-    # Two products, or a partial beside each accumulator, take twice the registers.
+    # Two GEMMs, or a partial beside each accumulator, take twice the registers.
     most_accumulators = (
         128 * 256 // len(problem.B_ROLES) // (1 + (problem.mma.planes > 1 or problem.a.element_bytes == 8))
     )

@@ -1,4 +1,4 @@
-"""The persistent TMA kernel, for plain products of aligned 16-bit operands.
+"""The persistent TMA kernel, for plain GEMMs of aligned 16-bit operands.
 
 Each program goes from tile to tile, and loads the next one's operands while this one's output leaves.
 """

@@ -1,4 +1,4 @@
-"""Several weights against one input as a plan of plans: one product after another, on any GPU."""
+"""Several weights against one input as a plan of plans: one GEMM after another, on any GPU."""
 
 from collections.abc import Sequence
 

@@ -1,47 +1,32 @@
 """GEMMs with a weight that is dequantized a slab of rows at a time: the fallback, and backward passes."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from gemmery.ops import block_scaled
-from gemmery.ops.operation import Inputs, Operation, Run, Settings
-from gemmery.ops.options import Options
+from gemmery.ops.operation import Inputs, Run, Settings
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values.quantized import BLOCK
 
 _SLAB_ELEMENTS = 1 << 23
 
 
-def _slabs(weight: Quantized) -> Iterator[Quantized]:
+def _slabs(weight: Quantized) -> list[Quantized]:
     n = weight.shape[-2]
     step = BLOCK * max(1, _SLAB_ELEMENTS * n // (BLOCK * weight.shape.numel()))
-    return (weight.rows(start, min(n, start + step)) for start in range(0, n, step))
+    return [weight.rows(start, min(n, start + step)) for start in range(0, n, step)]
 
 
-def _by_pytorch(settings: Settings, inputs: Inputs, options: Options, traced: bool) -> Tensor:
-    return Operation.of(settings, inputs).pytorch(options, traced).compute(inputs, 1, 1)
-
-
-def linear(x: Tensor, weight: Quantized, settings: Settings, options: Options, traced: bool) -> Tensor:
+def linear(x: Tensor, weight: Quantized, settings: Settings, run: Run) -> Tensor:
     plain = Settings("linear", settings.out_dtype, settings.precision)
-    parts = [_by_pytorch(plain, (x, slab.dequantize(x.dtype)), options, traced) for slab in _slabs(weight)]
-    return torch.cat(parts, -1)
+    return torch.cat([run(plain, (x, slab.dequantize(x.dtype))) for slab in _slabs(weight)], -1)
 
 
-def float8_linear(x: Tensor, weight: Quantized, dtype: torch.dtype, options: Options, traced: bool) -> Tensor:
-    y = _by_pytorch(Settings(block_scaled.FUNCTION, dtype), as_float8(x, weight), options, traced)
-    return y.view(*x.shape[:-1], weight.shape[0])
-
-
-def grouped_mm(inputs: dict[str, Tensor], weight: Quantized, options: Options, traced: bool) -> Tensor:
-    x, slabs, parts = inputs["a"], list(_slabs(weight)), []
-    biases = inputs["bias"].split(slabs[0].shape[1], 1) if "bias" in inputs else [None] * len(slabs)
-    for slab, bias in zip(slabs, biases, strict=True):
-        own = x, slab.dequantize(x.dtype).mT, inputs["offs"], bias
-        parts.append(_by_pytorch(Settings("grouped_mm"), own, options, traced))
-    return torch.cat(parts, 1)
+def grouped_mm(x: Tensor, weight: Quantized, offs: Tensor, bias: Tensor | None, run: Run) -> Tensor:
+    slabs = _slabs(weight)
+    biases = [None] * len(slabs) if bias is None else bias.split(slabs[0].shape[1], 1)
+    settings, pairs = Settings("grouped_mm"), zip(slabs, biases, strict=True)
+    return torch.cat([run(settings, (x, slab.dequantize(x.dtype).mT, offs, own)) for slab, own in pairs], 1)
 
 
 def as_float8(x: Tensor, weight: Quantized) -> Inputs:
@@ -58,7 +43,7 @@ def input_gradient(
     grad: Tensor, weight: Quantized, offs: Tensor | None, precision: str | None, run: Run
 ) -> Tensor:
     """grad @ weight, which is widened a slab at a time. Sums between slabs stay in float32."""
-    slabs, total = list(_slabs(weight)), None
+    slabs, total = _slabs(weight), None
     wide = torch.promote_types(grad.dtype, torch.float32) if len(slabs) > 1 else None
     for part, slab in zip(grad.split(slabs[0].shape[-2], -1), slabs, strict=True):
         pair = part, slab.dequantize(grad.dtype)

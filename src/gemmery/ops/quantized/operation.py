@@ -197,16 +197,19 @@ class QuantizedOperation(Operation):
     def pytorch(self, options: Options, traced: bool = False) -> Way:
         call, function = self if traced else self.hollow(), self.settings.function
 
-        def multiply(x: Tensor, weight: Quantized) -> Tensor:
-            if function == FLOAT8_LINEAR:
-                return dequantizing.float8_linear(x, weight, call.dtype, options, traced)
-            return dequantizing.linear(x, weight, call.settings, options, traced)
+        def run(settings: Settings, inputs: Inputs) -> Tensor:
+            return Operation.of(settings, inputs).pytorch(options, traced).compute(inputs, 1, 1)
 
         def compute(inputs: Inputs, *_: float) -> list[Tensor]:
             given = call.by_role(inputs)
+            x, weights = given["a"], [*call.weights(given).values()]
             if function == GROUPED:
-                return [dequantizing.grouped_mm(given, call.weights(given)[""], options, traced)]
-            products = [multiply(given["a"], weight) for weight in call.weights(given).values()]
+                return [dequantizing.grouped_mm(x, weights[0], given["offs"], given.get("bias"), run)]
+            if function == FLOAT8_LINEAR:
+                y = run(Settings(block_scaled.FUNCTION, call.dtype), dequantizing.as_float8(x, *weights))
+                products = [y.view(*x.shape[:-1], y.shape[1])]
+            else:
+                products = [dequantizing.linear(x, weight, call.settings, run) for weight in weights]
             return [y.to(call.dtype) for y in call._finished(products, given)]
 
         return Way(compute, direct=False)

@@ -6,7 +6,6 @@ import numpy as np
 
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import printing
-from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
 from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work

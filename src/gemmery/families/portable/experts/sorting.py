@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 
 from gemmery.families.portable import missing as missing
-from gemmery.families.portable import unrivalled as unrivalled
 from gemmery.families.portable.experts import rows
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, Work

@@ -1,4 +1,4 @@
-"""float8 activations, as a plan of plans: a kernel quantizes the input for a block-scaled product."""
+"""float8 activations, as a plan of plans: a kernel quantizes the input for a block-scaled GEMM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

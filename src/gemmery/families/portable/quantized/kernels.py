@@ -1,4 +1,4 @@
-"""Products whose main loop goes through K in blocks of 128, each with its scales.
+"""GEMMs whose main loop goes through K in blocks of 128, each with its scales.
 
 Tensors, sizes and split-K partials are those of `portable.kernels`.
 """
@@ -17,7 +17,7 @@ E4M3_MAX = tl.constexpr(448.0)
 
 @triton.jit
 def _narrow_float(codes: tl.tensor, exponent_bits: tl.constexpr, fraction_bits: tl.constexpr) -> tl.tensor:
-    """As float32. The fields go into a float16's, which every GPU has, and a product mends the bias."""
+    """As float32. The fields go into a float16's, which every GPU has, and a factor corrects the bias."""
     sign: tl.constexpr = 1 << (exponent_bits + fraction_bits)
     codes = codes.to(tl.int32)
     bits = ((codes & sign) * (0x8000 // sign)) | ((codes & (sign - 1)) << (10 - fraction_bits))
