@@ -118,9 +118,10 @@ def test_a_new_family_ships_with_a_heuristic(monkeypatch):
         p = problem_of(f"matmul bf16 nt {m}x512x512")
         return policy.untuned(Novel(p.batch, p.m, p.n, p.k, p.a, p.b, p.out), gpu, "auto")
 
-    assert "not been measured on such products" in choice(60).reason
-    novice.wins = lambda problem, gpu: problem.m < 100
+    assert "not been measured on such GEMMs" in choice(60).reason
+    monkeypatch.setitem(policy.RULES, "novice", lambda problem, gpu: policy.Rule(problem.m < 100, "few rows"))
     assert (choice(60).family, choice(60).config, choice(60).estimate_us) == ("novice", {"rows": 64}, 5)
+    assert "the novice family needs few rows" in choice(200).reason
     assert choice(200).family == choice(60, A100).family == VENDOR
 
 
@@ -193,7 +194,7 @@ def test_auto_follows_this_machines_calibration(calibrated):
     assert auto("linear bf16 nt 16x4096x4096", A100).family == "portable"
     assert auto("gated_linear bf16 nt 8x64x64", A100).family == "portable", "it saves two launches"
     assert "0.82×" in auto("matmul bf16 nt 4096", A100).reason
-    assert "such products" in auto("matmul int8 nt 4096", A100).reason
+    assert "such GEMMs" in auto("matmul int8 nt 4096", A100).reason
     assert speedups.local(A100).outdated and not speedups.exist_for(replace(A100, name="another"))
 
 

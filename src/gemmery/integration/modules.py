@@ -52,9 +52,9 @@ def _on_tensor_cores(x: Tensor) -> bool:
     return x.dtype != torch.float32 or autocasting() or tf32_allowed()
 
 
-def _hides_host(x: Tensor, weight: Tensor) -> bool:
+def _is_gpu_bound(x: Tensor, weight: Tensor) -> bool:
     flops = 2 * x.numel() // (x.shape[-1] or 1) * weight.numel()
-    return not _minds_host() or policy.hides_host(flops, _on_tensor_cores(x))
+    return not _minds_host() or policy.is_gpu_bound(flops, _on_tensor_cores(x))
 
 
 def _trains_on_pytorch(x: Any, weight: Any) -> bool:
@@ -72,7 +72,7 @@ def _autocast(tensors: list[Any]) -> list[Any] | None:
     dtype = torch.get_autocast_dtype(device_type)
     if all(x is None or x.dtype in (dtype, torch.float64) for x in tensors):
         return tensors
-    if device_type != "cuda" or not _hides_host(*tensors[:2]):
+    if device_type != "cuda" or not _is_gpu_bound(*tensors[:2]):
         return None
     # Autocast hands einsum the copy that it keeps of a weight, and this einsum returns a view of it.
     return [x if x is None else torch.einsum("...->...", x) for x in tensors]
@@ -207,7 +207,7 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
 
 def _trained_alone(tensors: list[Any], by_columns: bool) -> Tensor | None:
     x, weight, _ = tensors
-    if not (_are_ordinary(tensors) and _hides_host(x, weight) and saves_as_pytorch(x)):
+    if not (_are_ordinary(tensors) and _is_gpu_bound(x, weight) and saves_as_pytorch(x)):
         return None
     cast = _operands(tensors, False, by_columns)
     return None if cast is None else addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())
@@ -217,7 +217,7 @@ def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
     """The operands of layers whose calls may be skipped, with the weights by columns."""
     plain = all(_skippable(m) and type(m).fused is Projection.fused for m in (layer, up) if m is not None)
     tensors = _tensors(layer, x, up) if plain else None
-    if not (tensors and _are_ordinary(tensors) and _need_grad(tensors) and _hides_host(x, tensors[1])):
+    if not (tensors and _are_ordinary(tensors) and _need_grad(tensors) and _is_gpu_bound(x, tensors[1])):
         return None
     if (cast := _operands(tensors, up is not None, layer.by_columns)) is None or layer.by_columns:
         return cast

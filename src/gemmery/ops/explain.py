@@ -60,7 +60,7 @@ class Explanation:
 def _provisos(problem: Problem) -> tuple[str, ...]:
     options, found = current_options(), []
     on_tensor_cores = problem.precisions == (problem.precision,)
-    if options.by_default and not policy.hides_host(problem.flops, on_tensor_cores):
+    if options.by_default and not policy.is_gpu_bound(problem.flops, on_tensor_cores):
         found.append(
             "in an accelerated layer that trains or is under autocast, outside a graph: it is too short"
         )

@@ -1,20 +1,118 @@
 """The one place that chooses between gemmery's kernels and PyTorch's. `explain` shows each of its answers.
 
-In order: the backend, a search's result from the lockfile or the store, then the calibration data.
+In order: the backend, a search's result from the lockfile or the store, a family's rule, then the calibration
+data. The last functions are for callers that weigh the host's time too.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from gemmery import planner
 from gemmery.families import FAMILIES
+from gemmery.families.hopper.kernels import Kind
 from gemmery.planner import VENDOR, Plan, speedups, stored
+from gemmery.planner import thresholds as t
+from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
+from gemmery.values.space import ceil_div, round_up
 
-# The arithmetic of a layer that PyTorch trains in about 0.6 ms on an H100: with tensor cores, and without.
-_LONG_FLOPS, _LONG_FLOAT32_FLOPS = 2**37, 2**33
+
+class Rule(NamedTuple):
+    """Where a family beats PyTorch on problems that have no calibration data."""
+
+    holds: bool
+    needs: str = ""
+
+
+def _overlap_pays(problem: Problem, gpu: Gpu, warpgroups: int, width: int) -> bool:
+    """Whether the pass that it saves outweighs the padding of its one tile, and of its last wave."""
+    tiles = ceil_div(problem.m, 64 * warpgroups) * ceil_div(problem.n * problem.b_tiles, width)
+    padded_flops = round_up(tiles, gpu.sms) * 2 * 64 * warpgroups * width * problem.k
+    lost_us = (padded_flops - problem.flops) / (t.REACHED_SHARE * gpu.flops_per_us("float16"))
+    pass_us = sum(map(problem.size_bytes, problem.tile_operands + problem.outputs)) / gpu.dram_bytes_per_us
+    return problem.k >= t.LEAST_OVERLAP_K and lost_us < t.SAVED_SHARE * pass_us
+
+
+def _hopper(p: Problem, gpu: Gpu) -> Rule | None:
+    kind = Kind.of(p)
+    if len(p.by_output) + len(p.by_depth) > 2 and p.a.dtype in dtypes.HALVES:
+        return Rule(True)  # one launch, against PyTorch's one for each weight
+    most_instructions = t.ELEMENT_INSTRUCTIONS * (1 + len(p.outputs) + len(p.tile_operands) / 2)
+    if p.formula.instructions > most_instructions and kind.finish != "staged_operands":
+        return Rule(False, f"an epilogue of at most {most_instructions:g} instructions")
+    if kind.overlaps and kind.sole_tile:
+        return Rule(_overlap_pays(p, gpu, *kind.sole_tile), f"K ≥ {t.LEAST_OVERLAP_K} and nearly full waves")
+    if p.block_scaled:
+        return Rule(p.m <= t.MOST_BLOCK_SCALED_ROWS, f"at most {t.MOST_BLOCK_SCALED_ROWS} rows")
+    if p.SYMMETRIC:
+        large = p.batch * p.m * p.n > gpu.sms * 128 * 128 or p.flops >= t.LEAST_GRAM_FLOPS
+        return Rule(large and p.k >= t.LEAST_GRAM_K, f"K ≥ {t.LEAST_GRAM_K} and a large result")
+    return None
+
+
+def _ozaki(p: Problem, least_reuse: int) -> Rule:
+    needs = f"precision='ozaki', and {least_reuse} uses of each element"
+    return Rule(p.precision == "ozaki" and p.reuse >= least_reuse, needs)
+
+
+def _complex(p: Problem, gpu: Gpu) -> Rule:
+    if p.a.dtype == "complex128":
+        return _ozaki(p, t.LEAST_COMPLEX_OZAKI_REUSE)
+    broad = p.m * p.n >= t.LEAST_COMPLEX_BREADTHS.get(p.precision, math.inf) * (p.m + p.n)
+    return Rule(broad and p.k >= t.LEAST_COMPLEX_K and p.flops >= t.LEAST_COMPLEX_FLOPS, "a larger GEMM")
+
+
+def _direct_experts(p: Problem, gpu: Gpu) -> Rule:
+    """PyTorch takes over ten launches. Rows that are not aligned have not been measured."""
+    aligned = all(p.operands[role].transposed().rows_aligned_to(16) for role in ("b", "b2"))
+    return Rule(aligned and p.a.dtype in dtypes.HALVES and not (p.n % 8 or p.k % 8), "aligned 16-bit rows")
+
+
+def _sorted_experts(p: Problem, gpu: Gpu) -> Rule:
+    """It has been measured where both GEMMs run on Hopper's own kernels, which read only such operands."""
+    matrices = p.a, p.b.transposed(), p.operands["b2"].transposed()
+    aligned = all(x.col_stride == 1 and x.rows_aligned_to(16) for x in matrices)
+    stacked = p.b.batch_stride == 2 * p.n * p.b.col_stride
+    holds = gpu.generation == 90 and aligned and stacked and _direct_experts(p, gpu).holds
+    return Rule(holds, "Hopper, and contiguous 16-bit weights with aligned rows")
+
+
+# By family. They count only on GPUs that have shipped data, and None leaves the choice to that data.
+RULES: dict[str, Callable[[Problem, Gpu], Rule | None]] = {
+    "hopper": _hopper,
+    "hopper-grouped": lambda *_: Rule(True),  # PyTorch's kernel has one tile for all groups
+    "portable-quantized": lambda *_: Rule(False, "to multiply float8 without widening it"),
+    "ozaki": lambda p, gpu: _ozaki(p, t.LEAST_OZAKI_REUSE),
+    "complex": _complex,
+    "experts-direct": _direct_experts,
+    "experts-sorting": _sorted_experts,
+}
+
+
+def _gain_under_load(problem: Problem, gpu: Gpu) -> float:
+    arithmetic_us = problem.flops / gpu.flops_per_us(problem.mma.unit)
+    if problem.mma.unit == "float8":
+        long = arithmetic_us > max(t.LONG_FLOAT8_US, problem.total_bytes / gpu.dram_bytes_per_us)
+        return t.LONG_FLOAT8_GAIN if long else 1
+    return t.LONG_GAIN if arithmetic_us > t.LONG_US else 1
+
+
+def _case_for_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> str | None:
+    """Why PyTorch should have the problem and not this plan, if it should."""
+    if speedups.failed(problem, gpu):
+        return f"`gemmery calibrate` found a fault in such GEMMs ({speedups.Kind.of(problem)})"
+    if plan.family in RULES and speedups.shipped_for(gpu) and (rule := RULES[plan.family](problem, gpu)):
+        return None if rule.holds else f"to beat it, the {plan.family} family needs {rule.needs}"
+    if (found := speedups.forecast(problem, gpu, plan)) is None:
+        return f"gemmery's kernels have not been measured on such GEMMs ({speedups.Kind.of(problem)})"
+    *measured, saving, borrowed = found
+    likely, cautious = (_gain_under_load(problem, gpu) * x + saving for x in measured)
+    if cautious >= (t.LEAST_BORROWED_SPEEDUP if borrowed else t.LEAST_SPEEDUP):
+        return None
+    return f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
 
 
 def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) -> Plan:
@@ -56,7 +154,7 @@ def untuned(
             VENDOR, f"gemmery's kernels have not been measured on {gpu.name}; `gemmery calibrate` does that"
         )
     if found := (ranking or planner.Ranking(problem, gpu, only)).best:
-        if contested and (reason := speedups.case_for_vendor(problem, gpu, found)):
+        if contested and (reason := _case_for_vendor(problem, gpu, found)):
             return Plan(VENDOR, reason)
         return found if rival else replace(found, reason=f"PyTorch has no kernel for it, and {found.reason}")
     lacking = {
@@ -74,12 +172,9 @@ def may_choose_own(gpu: Gpu | None, backend: str, batch_invariant: bool) -> bool
     return backend == "own" or batch_invariant or speedups.exist_for(gpu) or stored.knows(gpu)
 
 
-def hides_host(flops: int, on_tensor_cores: bool) -> bool:
-    """Whether a layer is long enough for `auto` to take it in eager training, or under autocast.
-
-    Autograd in Python costs up to 0.4 ms a layer more than PyTorch's. A lockfile's plans are always followed.
-    """
-    return flops >= (_LONG_FLOPS if on_tensor_cores else _LONG_FLOAT32_FLOPS) or stored.locked()
+def is_gpu_bound(flops: int, on_tensor_cores: bool) -> bool:
+    """Whether `auto` takes a layer in eager training, or under autocast. A lockfile's plans always run."""
+    return flops >= (t.GPU_BOUND_FLOPS if on_tensor_cores else t.GPU_BOUND_FLOAT32_FLOPS) or stored.locked()
 
 
 def gains_little(sizes: Iterable[int], on_tensor_cores: bool) -> bool:
@@ -102,6 +197,17 @@ def takes_whole_loss(gpu: Gpu | None, element_bytes: int) -> bool:
     return element_bytes == 2 and gpu is not None and speedups.shipped_for(gpu)
 
 
+def least_lora_elements(backend: str, compiling: bool) -> int:
+    """Of a layer's input and output together, from which on gemmery runs a float32 adapter."""
+    return 0 if backend == "own" else t.LEAST_COMPILED_LORA_ELEMENTS if compiling else t.LEAST_LORA_ELEMENTS
+
+
+def multiplies_float8(gpu: Gpu, backend: str) -> bool:
+    """Elsewhere Triton has no float8, or `auto` would have PyTorch widen a block-scaled GEMM."""
+    measured = backend == "own" or speedups.shipped_for(gpu)
+    return gpu.arch == "interpreter" or (gpu.generation >= 89 and measured)
+
+
 def may_retreat(backend: str, batch_invariant: bool) -> bool:
-    """Whether PyTorch may take over a product whose workspace does not fit in memory."""
+    """Whether PyTorch may take over a GEMM whose workspace does not fit in memory."""
     return backend == "auto" and not batch_invariant

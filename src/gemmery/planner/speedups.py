@@ -12,7 +12,7 @@ import re
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from gemmery.planner import Plan, stored
 from gemmery.planner.calibration import FOLDER
 from gemmery.planner.records import fingerprint
 from gemmery.runtime import files
-from gemmery.search.family import Confident
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu, known_gpus
 from gemmery.values.problem import Gemm, Problem
@@ -34,8 +33,6 @@ _LONGEST_FILE = 4 << 20  # characters; a calibration takes under 100,000
 _NEIGHBOURS = 10
 _LAYOUT_DISTANCE = 0.7  # a transposed operand is as far off as one of twice the size
 _RISK = 0.1  # the share of the neighbours, by weight, that may be worse than the forecast
-_TIE = 0.98  # measurements of large GEMMs scatter by this much
-_BORROWED_MARGIN = 1.02  # for data from another GPU
 _LAUNCH_US = 2
 _K_MAJOR_ONLY = ("tf32", "int8", "float8")  # tensor cores take these in one layout alone
 
@@ -195,13 +192,13 @@ class Neighbourhood(NamedTuple):
     norms: np.ndarray  # their squares, with which one matmul gives every distance
     merits: np.ndarray
     sms: int
-    least_speedup: float
+    borrowed: bool = False  # from another model of GPU
     plain: bool = False  # these are plain GEMMs, used for a fused kind that has no benchmarks
 
     @classmethod
-    def of(cls, rows: list[Benchmark], sms: int, least_speedup: float = _TIE) -> "Neighbourhood":
+    def of(cls, rows: list[Benchmark], sms: int) -> "Neighbourhood":
         places, merits = np.array([x.place for x in rows]), np.array([x.merit for x in rows])
-        return cls(places, np.square(places).sum(axis=1), merits, sms, least_speedup)
+        return cls(places, np.square(places).sum(axis=1), merits, sms)
 
     def forecast(self, query: Benchmark, sms: int) -> tuple[float, float]:
         """The likely speed-up, and a cautious one that few of the neighbours fell short of."""
@@ -226,15 +223,11 @@ def _neighbourhood(gpu: Gpu, kind: Kind, arithmetic: str) -> Neighbourhood | Non
     A kind without benchmarks takes those of the plain GEMM.
     """
     similar, here = _of_similar_gpus(gpu, arithmetic), local(gpu)
-    sources = [
-        ([here] if here else [], _TIE),
-        ([data for data in similar if data.gpu == gpu.name], _TIE),
-        (similar, _BORROWED_MARGIN),
-    ]
-    for name in map(str, (kind, Kind(kind.operands))):
-        for runs, least_speedup in sources:
-            if rows := [row for data in runs for row in data.kinds.get(name, ())]:
-                return Neighbourhood.of(rows, runs[0].sms, least_speedup)._replace(plain=name != str(kind))
+    sources = [here] if here else [], [data for data in similar if data.gpu == gpu.name], similar
+    for name, runs in itertools.product(map(str, (kind, Kind(kind.operands))), sources):
+        if rows := [row for data in runs for row in data.kinds.get(name, ())]:
+            found = Neighbourhood.of(rows, runs[0].sms)
+            return found._replace(borrowed=runs is similar, plain=name != str(kind))
     return None
 
 
@@ -242,17 +235,6 @@ def forget() -> None:
     """After the data on disk has changed."""
     for cached in (local, shipped, shipped_for, _neighbourhood):
         cached.cache_clear()
-
-
-def _gain_under_load(problem: Problem, gpu: Gpu) -> float:
-    """Benchmarks are short bursts, and a model's constant load meets the power limit.
-
-    There the manual's suites put gemmery's long GEMMs a little further ahead, but float8 ones behind.
-    """
-    arithmetic_us = problem.flops / gpu.flops_per_us(problem.mma.unit)
-    if problem.mma.unit == "float8":
-        return 0.94 if arithmetic_us > max(20, problem.total_bytes / gpu.dram_bytes_per_us) else 1
-    return 1.02 if arithmetic_us > 100 else 1
 
 
 def _saved_us(problem: Problem, gpu: Gpu, kind: Kind) -> float:
@@ -265,25 +247,17 @@ def _saved_us(problem: Problem, gpu: Gpu, kind: Kind) -> float:
     return _LAUNCH_US + 2 * pass_us if kind.epilogue == "fused" else 0
 
 
-def case_for_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> str | None:
-    """Why PyTorch should have the problem and not this plan, if it should."""
-    kind, family, here = Kind.of(problem), FAMILIES[plan.family], local(gpu)
-    if here and here.failures.keys() & {str(kind), str(Kind(kind.operands))}:
-        return f"`gemmery calibrate` found a fault in such products ({kind})"
-    confident = cast(Confident, family) if hasattr(family, "wins") else None  # `isinstance` is slow
-    if confident and shipped_for(gpu) and (wins := confident.wins(problem, gpu)) is not None:
-        return None if wins else f"the {plan.family} family does not expect to beat it on this shape"
-    neighbours = _neighbourhood(gpu, kind, problem.mma.unit)
-    if neighbours is None:
-        return f"gemmery's kernels have not been measured on such products ({kind})"
-    gain = _gain_under_load(problem, gpu)
-    saving = (
-        _saved_us(problem, gpu, kind) / plan.estimate_us
-        if neighbours.plain and plan.estimate_us and not plan.children
-        else 0
-    )
-    forecast = neighbours.forecast(Benchmark.of(problem, gpu, plan), gpu.sms)
-    likely, cautious = (gain * x + saving for x in forecast)
-    if cautious >= neighbours.least_speedup:
+def failed(problem: Problem, gpu: Gpu) -> bool:
+    """Whether `gemmery calibrate` saw a wrong result or an error in this kind."""
+    kind, here = Kind.of(problem), local(gpu)
+    return bool(here and here.failures.keys() & {str(kind), str(Kind(kind.operands))})
+
+
+def forecast(problem: Problem, gpu: Gpu, plan: Plan) -> tuple[float, float, float, bool] | None:
+    """The likely and the cautious speed-up, what fusing adds to both, and whether the data is borrowed."""
+    kind = Kind.of(problem)
+    if (neighbours := _neighbourhood(gpu, kind, problem.mma.unit)) is None:
         return None
-    return f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
+    unmeasured = neighbours.plain and not plan.children
+    saving = _saved_us(problem, gpu, kind) / plan.estimate_us if unmeasured and plan.estimate_us else 0
+    return *neighbours.forecast(Benchmark.of(problem, gpu, plan), gpu.sms), saving, neighbours.borrowed

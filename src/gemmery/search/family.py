@@ -65,11 +65,3 @@ class Splitting(Protocol):
 
     def build_on_planes(self, problem: Problem, gpu: Gpu, config: Config, ready: Collection[Any]) -> Steps:
         """With the planes of each role in the buffer `(role, "planes")`. Those of `ready` are filled."""
-
-
-@runtime_checkable
-class Confident(Protocol):
-    """A family that decides where it beats PyTorch, since its problems have no calibration data."""
-
-    def wins(self, problem: Problem, gpu: Gpu) -> bool | None:
-        """None leaves it to the calibration data. This is asked only on GPUs that have shipped data."""

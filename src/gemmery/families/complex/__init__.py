@@ -15,24 +15,10 @@ from gemmery.values.space import Choices, Config, Space
 NAME = "complex"
 # From where on it beats cuBLAS on an H100. Each packed element must serve enough outputs, and the product
 # must outlast the host's time for it.
-_LEAST_BREADTHS = {None: 192, "bf16x6": 192, "fp16x3": 512}  # m * n / (m + n), by precision
-_LEAST_K, _LEAST_FLOPS = 64, 2e9
-_LEAST_OZAKI_REUSE = 650
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
     return type(problem) is EmbeddedGemm or (type(problem) is Gemm and problem.a.dtype in dtypes.PARTS)
-
-
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    if problem.a.dtype == "complex128":
-        return problem.precision == "ozaki" and problem.reuse >= _LEAST_OZAKI_REUSE
-    return (
-        problem.precision in _LEAST_BREADTHS
-        and problem.m * problem.n >= _LEAST_BREADTHS[problem.precision] * (problem.m + problem.n)
-        and problem.k >= _LEAST_K
-        and problem.flops >= _LEAST_FLOPS
-    )
 
 
 def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Hashable
 
 from gemmery.families.hopper import packing
 from gemmery.families.hopper.bound import floors
-from gemmery.families.hopper.kernels import Kind
 from gemmery.families.hopper.model import work
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.space import space
@@ -15,7 +14,7 @@ from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import Steps, rebound
 from gemmery.values.problem import SWAPPED_ROLES, Problem
-from gemmery.values.space import Config, ceil_div, round_up
+from gemmery.values.space import Config, ceil_div
 
 __all__ = [
     "NAME",
@@ -27,22 +26,12 @@ __all__ = [
     "planes",
     "space",
     "unrivalled",
-    "wins",
     "work",
 ]
 
 NAME = "hopper"
 _DTYPES = {*dtypes.FLOATS, "int8", "float8_e4m3fn", "float8_e5m2"}
-_MOST_BLOCK_SCALED_ROWS = 128
 _AMORTISING_SIZE = 640  # each packed element is then used this many times
-_LEAST_GRAM_DEPTH = 512  # below it, writing the output takes the time, and a triangle saves none of that
-_LEAST_GRAM_FLOPS = 2.5e9  # of a small one. A shorter product is mostly latency.
-_LEAST_OVERLAP_DEPTH = 512  # a shallower tile has too few stages to hide its epilogue's steps behind
-_SAVED_SHARE = 0.5  # of a separate pass's time. The rest is the traffic that the epilogue has too.
-_REACHED_SHARE = 0.7  # of the tensor cores' peak
-# The tensor cores wait for a formula. A separate pass moves a 16-bit element in the time of this many
-# instructions, and an epilogue waits about half as long for an element of a tile.
-_ELEMENT_INSTRUCTIONS = 18
 # The kernels count rows, tiles and packed vectors in signed 32 bits. Half of that range leaves room for
 # padding, and for the tile that a cluster claims past the last one.
 _INDEX_LIMIT = 2**30
@@ -74,32 +63,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     if problem.a.dtype == "float64" and (problem.fused or problem.precision == "ozaki"):
         return False
     return problem.k > 0 and variant.accepts(problem) and _indices_fit(problem) and _operands_match(problem)
-
-
-def _overlap_pays(problem: Problem, gpu: Gpu, warpgroups: int, width: int) -> bool:
-    """Whether the pass that it saves outweighs the padding of its one tile, and of its last wave."""
-    tiles = ceil_div(problem.m, 64 * warpgroups) * ceil_div(problem.n * problem.b_tiles, width)
-    padded_flops = round_up(tiles, gpu.sms) * 2 * 64 * warpgroups * width * problem.k
-    lost_us = (padded_flops - problem.flops) / (_REACHED_SHARE * gpu.flops_per_us("float16"))
-    pass_us = sum(map(problem.size_bytes, problem.tile_operands + problem.outputs)) / gpu.dram_bytes_per_us
-    return problem.k >= _LEAST_OVERLAP_DEPTH and lost_us < _SAVED_SHARE * pass_us
-
-
-def wins(problem: Problem, gpu: Gpu) -> bool | None:
-    kind = Kind.of(problem)
-    if len(problem.by_output) + len(problem.by_depth) > 2 and problem.a.dtype in dtypes.HALVES:
-        return True  # one launch, against PyTorch's one for each weight
-    most_instructions = _ELEMENT_INSTRUCTIONS * (1 + len(problem.outputs) + len(problem.tile_operands) / 2)
-    if problem.formula.instructions > most_instructions and kind.finish != "staged_operands":
-        return False
-    if kind.overlaps and kind.sole_tile:
-        return _overlap_pays(problem, gpu, *kind.sole_tile)
-    if problem.block_scaled:  # measured to win where B's bytes set the time
-        return problem.m <= _MOST_BLOCK_SCALED_ROWS
-    if problem.SYMMETRIC:
-        fills = problem.batch * problem.m * problem.n > gpu.sms * 128 * 128
-        return problem.k >= _LEAST_GRAM_DEPTH and (fills or problem.flops >= _LEAST_GRAM_FLOPS)
-    return None
 
 
 def missing(gpu: Gpu) -> str | None:

@@ -19,7 +19,6 @@ from gemmery.values.space import Choices, Config, Space, ceil_div
 
 NAME = "ozaki"
 MOST_WORKSPACE_BYTES = 3 << 30
-_LEAST_REUSE = 900  # with less, making and combining the residues costs more than int8 saves
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
@@ -28,10 +27,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
 
 def unrivalled(problem: Problem) -> bool:
     return True
-
-
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    return problem.reuse >= _LEAST_REUSE
 
 
 def workspace_bytes(problem: Problem, gpu: Gpu) -> int:

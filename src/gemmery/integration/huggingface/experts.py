@@ -127,7 +127,7 @@ class Experts(Shortcut):
             return None
         if not compiling and torch.is_grad_enabled() and (x.requires_grad or down.requires_grad):
             flops = 6 * chosen.numel() * down.shape[1] * down.shape[2]
-            if current_options().by_default and not (capturing() or policy.hides_host(flops, True)):
+            if current_options().by_default and not (capturing() or policy.is_gpu_bound(flops, True)):
                 return None
         return forward(self, x, chosen, weights)
 

@@ -15,10 +15,9 @@ from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import options
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.gemm import gemm, linear
+from gemmery.planner import policy
 from gemmery.runtime import inductor_private, torch_private
 
-# Of input and output together. PEFT's passes over fewer take less time than the host needs for the planes.
-_LEAST_ELEMENTS, _LEAST_COMPILED_ELEMENTS = 2**24, 2**21
 # Where the low plane lies. (low, high, high) times (high, low, high) has every term but low times low.
 _OF_WEIGHTS, _OF_ACTIVATIONS = 0, 1
 
@@ -79,9 +78,7 @@ def _least_elements(device: torch.device, compiling: bool, open_blocks: str) -> 
     current = options.default_options() if checkpointed else options.current_options()
     if torch.compiler.is_exporting() or not may_run_own(device, current):
         return float("inf")
-    if current.backend == "own":
-        return 0
-    return _LEAST_COMPILED_ELEMENTS if compiling else _LEAST_ELEMENTS
+    return policy.least_lora_elements(current.backend, compiling)
 
 
 def _is_plain(layer: nn.Module) -> bool:

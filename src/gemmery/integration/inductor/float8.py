@@ -18,8 +18,7 @@ from gemmery.ops.block_scaled import BlockScaledOperation
 from gemmery.ops.operation import Settings, unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import FLOAT8_LINEAR, QuantizedOperation
-from gemmery.planner import speedups
-from gemmery.runtime import device as devices
+from gemmery.planner import policy
 from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
 
 _OPERATORS = torch.ops.gemmery
@@ -40,16 +39,6 @@ def _rounded(call: Node, x: Node, k: int) -> tuple[Node, Node]:
     return add(aten.reshape.default, codes, [-1, k]), add(aten.reshape.default, scales, [-1, k // BLOCK])
 
 
-def _runs_own(device: torch.device) -> bool:
-    """Elsewhere Triton has no float8, or `auto` would have PyTorch widen the block-scaled product."""
-    backend = current_options().backend
-    if (gpu := dispatch.gpu_for(device, backend)) is None:
-        return False
-    return gpu is devices.INTERPRETER or (
-        gpu.generation >= 89 and (backend == "own" or speedups.shipped_for(gpu))
-    )
-
-
 def _suits(call: Node) -> bool:
     settings, inputs, *_ = unpack(call.args)
     named: dict = QuantizedOperation.by_role(inputs)
@@ -57,7 +46,9 @@ def _suits(call: Node) -> bool:
         return False
     x, k = value(named["a"]), value(named["b"]).shape[1]
     whole_blocks = isinstance(k, int) and k % BLOCK == 0
-    return whole_blocks and x.itemsize == 2 and len(call.users) == 1 and _runs_own(x.device)
+    gpu = dispatch.gpu_for(x.device, backend := current_options().backend)
+    runs_own = gpu is not None and policy.multiplies_float8(gpu, backend)
+    return whole_blocks and x.itemsize == 2 and len(call.users) == 1 and runs_own
 
 
 def _multiply(call: Node, codes: Node, scales: Node) -> None:

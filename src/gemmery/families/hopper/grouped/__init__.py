@@ -56,11 +56,6 @@ def unrivalled(problem: Problem) -> bool:
     return True
 
 
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    """PyTorch's kernel has one tile for all groups, and a launch before it that describes them."""
-    return True
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     assert isinstance(problem, GroupedGemm)
     plain = _K_TILES if problem.jagged == "k" else _ROW_TILES

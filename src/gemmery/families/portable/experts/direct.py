@@ -57,12 +57,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     )
 
 
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    """PyTorch takes over ten launches. Rows that are not aligned have not been measured."""
-    aligned = all(x.transposed().rows_aligned_to(16) for x in (problem.b, problem.operands["b2"]))
-    return aligned and problem.a.dtype in dtypes.HALVES and not (problem.n % 8 or problem.k % 8)
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     up, down = (_INTERPRETED, _INTERPRETED) if gpu.arch == "interpreter" else (_UP, _DOWN)
     names = "n", "step", "warps"

@@ -7,7 +7,6 @@ from gemmery.families.portable import missing as missing
 from gemmery.families.portable.experts import rows
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, Work
-from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import ExpertLayer
 from gemmery.values.launches import Steps, Workspace, rebound
@@ -26,16 +25,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
 def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
     assert isinstance(problem, ExpertLayer)
     return problem.products
-
-
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    """It has been measured where both GEMMs run on Hopper's own kernels, which read only such operands."""
-    assert isinstance(problem, ExpertLayer)
-    matrices = problem.a, problem.b.transposed(), problem.b2.transposed()
-    aligned = all(x.col_stride == 1 and x.rows_aligned_to(16) for x in matrices)
-    stacked = problem.b.batch_stride == 2 * problem.n * problem.b.col_stride
-    whole_vectors = not (problem.n % 8 or problem.k % 8)
-    return gpu.generation == 90 and problem.a.dtype in dtypes.HALVES and aligned and stacked and whole_vectors
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:

@@ -39,11 +39,6 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
     return problem.scaled_in_blocks_of(BLOCK) and menus.accepts(plain, gpu)
 
 
-def wins(problem: Problem, gpu: Gpu) -> bool:
-    """Where PyTorch has a kernel for block scales, that multiplies float8 without widening it."""
-    return False
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     if problem.batch_invariant:
         return _INVARIANT

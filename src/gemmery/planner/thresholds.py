@@ -1,0 +1,29 @@
+"""Every number by which `policy.py` chooses between gemmery and PyTorch. They were measured on an H100."""
+
+# Forecasts from calibration data. `python benchmarks/planner judge` shows what these cost and prevent.
+LEAST_SPEEDUP = 0.98  # measurements of large GEMMs scatter by this much
+LEAST_BORROWED_SPEEDUP = 1.02  # by data from another GPU
+# Benchmarks are short bursts. At the power limit gemmery's long GEMMs gain a little, and float8 ones lose.
+LONG_US, LONG_GAIN = 100, 1.02
+LONG_FLOAT8_US, LONG_FLOAT8_GAIN = 20, 0.94
+
+# Eager training, where autograd in Python costs up to 0.4 ms a layer more than PyTorch's. PyTorch trains a
+# layer of this much arithmetic in about 0.6 ms, with tensor cores and without.
+GPU_BOUND_FLOPS, GPU_BOUND_FLOAT32_FLOPS = 2**37, 2**33
+# Of a LoRA layer's input and output together. With fewer, PEFT's passes take less time than our launches.
+LEAST_LORA_ELEMENTS, LEAST_COMPILED_LORA_ELEMENTS = 2**24, 2**21
+
+# Epilogues on Hopper, for which the tensor cores wait. A separate pass moves a 16-bit element in the time of
+# this many instructions, and an epilogue takes about half as long to read one.
+ELEMENT_INSTRUCTIONS = 18
+LEAST_OVERLAP_K = 512  # a shallower tile has too few stages to hide an epilogue's steps behind
+SAVED_SHARE = 0.5  # of a separate pass's time. The rest is traffic that the epilogue has too.
+REACHED_SHARE = 0.7  # of the tensor cores' peak
+
+MOST_BLOCK_SCALED_ROWS = 128  # Hopper's kernel wins where B's bytes set the time
+LEAST_GRAM_K = 512  # below it, writing the output takes the time, and a triangle saves none of that
+LEAST_GRAM_FLOPS = 2.5e9  # where it does not fill the GPU. A shorter GEMM is mostly latency.
+# With less reuse of each element, making and combining the residues costs more than int8 saves.
+LEAST_OZAKI_REUSE, LEAST_COMPLEX_OZAKI_REUSE = 900, 650
+LEAST_COMPLEX_BREADTHS = {None: 192, "bf16x6": 192, "fp16x3": 512}  # m * n / (m + n), by precision
+LEAST_COMPLEX_K, LEAST_COMPLEX_FLOPS = 64, 2e9
