@@ -102,7 +102,7 @@ def test_a_correction_holds_for_the_sm_that_it_was_learnt_on():
 
 def test_a_new_family_ships_with_a_heuristic(monkeypatch):
     class Novel(Gemm):
-        pass
+        BENCHMARKED_AS = None
 
     novice = SimpleNamespace(
         NAME="novice",

@@ -59,8 +59,9 @@ struct Epilogue : StagedStore {
     unscale_planes(args, tile, acc, coord);
     if constexpr (TILE_STEPS == 0) UNROLL for (Word& word : words) word = 0;
     UNROLL for (int first = 0; first < PAIRS; first += 16) {
-      // Columns that every width of this kernel has are not worth a branch.
-      if (FUSED && 4 * first >= max(cols, MIN_WIDTH / B_TILES - 8)) break;
+      // Columns that every width of this kernel has are not worth a branch. But with a preloaded tile registers are
+      // short, and the branch keeps ptxas from widening all of it at once.
+      if (FUSED && 4 * first >= max(cols, TILE_STEPS > 0 ? 0 : MIN_WIDTH / B_TILES - 8)) break;
       UNROLL for (int pair = first; pair < min(first + 16, PAIRS); ++pair) {
         const Acc* two = acc + 2 * pair;
         Word* to = words + pair * PAIR_WORDS;
