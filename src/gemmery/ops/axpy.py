@@ -11,12 +11,12 @@ from gemmery.ops.axes import Axis
 from gemmery.ops.dense import padded
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Operation,
     Run,
     Settings,
     Shape,
     Signature,
-    Way,
     broadcast,
     operand_of,
     real_number,
@@ -60,11 +60,11 @@ class AxpyOperation(Operation):
     def reference(self, alpha: float, beta: float) -> Tensor:
         return alpha * self.inputs["a"].double() + self.inputs["b"].double()
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         if self.dtype.itemsize > 2 or self.device.type != "cpu":
-            return Way(lambda x, alpha, _: torch.add(x[1], x[0], alpha=alpha))
+            return Fallback(lambda x, alpha, _: torch.add(x[1], x[0], alpha=alpha))
         dtype = self.dtype  # on a CPU, PyTorch would round alpha to it
-        return Way(lambda x, alpha, _: torch.add(x[1].float(), x[0].float(), alpha=alpha).to(dtype))
+        return Fallback(lambda x, alpha, _: torch.add(x[1].float(), x[0].float(), alpha=alpha).to(dtype))
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

@@ -13,13 +13,13 @@ from gemmery.ops.dense import SCALES
 from gemmery.ops.operation import (
     BY_FUNCTION,
     Description,
+    Fallback,
     Inputs,
     Operation,
     Run,
     Settings,
     Shape,
     Signature,
-    Way,
     operand_of,
 )
 from gemmery.ops.options import Options
@@ -133,22 +133,22 @@ class BlockScaledOperation(Operation):
             and (scale_a.stride(), scale_b.stride()) == ((1, m), (1, k // BLOCK))
         )
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
-        call = self if traced else self.hollow()
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
+        call = self if traced else self.meta_copy()
         direct = not (traced or options.batch_invariant) and self._suits_scaled_mm()
 
         def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:
             x = call.by_role(inputs)
             if not direct:
                 wide = call._widened(x, torch.float32)
-                way = wide.pytorch(options._replace(precision="ieee"), traced)
-                return way.compute(call.in_order(wide.inputs), alpha, beta).to(call.dtype)
+                fallback = wide.pytorch(options._replace(precision="ieee"), traced)
+                return fallback.compute(call.in_order(wide.inputs), alpha, beta).to(call.dtype)
             scale_a, scale_b = map(x.pop, SCALES)
             y = torch_private.scaled_mm(x["a"], x["b"], scale_a, scale_b, out_dtype=call.dtype)
             alpha = alpha if call.settings.has_alpha else 1
             return vendor_gemm.epilogue(y, x, alpha, beta, call.settings.activation).to(call.dtype)
 
-        return Way(compute, direct)
+        return Fallback(compute, direct)
 
     @classmethod
     def gradients(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import dispatch, operator
-from gemmery.ops.operation import Description, Operation, Run, Settings, Shape, Way, matrix_of
+from gemmery.ops.operation import Description, Fallback, Operation, Run, Settings, Shape, matrix_of
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.values import dtypes
@@ -70,8 +70,8 @@ class ConcatOperation(Operation):
     def reference(self, alpha: float, beta: float) -> Tensor:
         return _added(*(x.double() for x in self.inputs.values()))
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
-        return Way(lambda inputs, *_: _added(*(x for x in inputs if x is not None)))
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
+        return Fallback(lambda inputs, *_: _added(*(x for x in inputs if x is not None)))
 
     @classmethod
     def gradients(

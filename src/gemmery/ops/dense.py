@@ -14,12 +14,12 @@ from gemmery.ops import axes, widened
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Inputs,
     Operation,
     Run,
     Settings,
     Shape,
-    Way,
     broadcast,
     operand_of,
 )
@@ -50,7 +50,7 @@ class Dense(Operation):
     def formula(self) -> Formula:
         """Of the products and of the other inputs, by role."""
 
-    def native(self, traced: bool) -> Way | None:
+    def native(self, traced: bool) -> Fallback | None:
         """PyTorch's own calls for it, unless it has no kernel for these dtypes and layouts."""
         return None
 
@@ -190,7 +190,7 @@ class Dense(Operation):
         }
         return self._evaluate(wide, alpha, beta, torch.matmul)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         # PyTorch's switch is global, and not ours to turn either way.
         precision = self.precision(options)
         switched_on = precision not in (None, "ozaki") and self.device.type == "cuda" and tf32_allowed()
@@ -198,11 +198,11 @@ class Dense(Operation):
         invariant = options.batch_invariant and 0 not in self.shape
         # Most CPUs multiply 16-bit operands no faster than widened ones, so there one rounding is free.
         widens = self.device.type == "cpu" and self.inputs["a"].itemsize < 4 and self.rounds_between_calls
-        if not (invariant or too_coarse or widens) and (way := self.native(traced)):
-            return way._replace(direct=not too_slow)
+        if not (invariant or too_coarse or widens) and (fallback := self.native(traced)):
+            return fallback._replace(direct=not too_slow)
 
         call, multiply = (
-            self if traced else self.hollow(),
+            self if traced else self.meta_copy(),
             partial(widened.multiply, through_float64=too_coarse),
         )
         result = call._row_by_row if invariant else call._evaluate
@@ -210,7 +210,7 @@ class Dense(Operation):
         def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:
             return result(call.by_role(inputs), alpha, beta, multiply).to(call.dtype)
 
-        return Way(compute, direct=False)
+        return Fallback(compute, direct=False)
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

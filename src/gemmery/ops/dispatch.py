@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import layers
-from gemmery.ops.operation import Description, Inputs, Operation, Settings, Way
+from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Settings
 from gemmery.ops.options import BACKENDS, Options, check_choice, current_options
 from gemmery.planner import VENDOR, Plan, ahead, policy, stored
 from gemmery.runtime import device as devices
@@ -121,17 +121,20 @@ class Choice(NamedTuple):
     description: Description
     gpu: Gpu | None
     plan: Plan
-    way: Way
+    fallback: Fallback
 
     def prepare(self, layer: layers.Layer | None = None) -> Call:
-        operation, description, gpu, plan, way = self
+        operation, description, gpu, plan, fallback = self
         if gpu is None or plan.family == VENDOR:
-            return vendor_call(operation, way)
+            return vendor_call(operation, fallback)
         if description.scattered:
-            return _gathering_call(operation.hollow(), description.scattered)
-        options, layer = current_options(), layer or layers.Layer(operation, description, gpu, way.direct)
+            return _gathering_call(operation.meta_copy(), description.scattered)
+        options, layer = (
+            current_options(),
+            layer or layers.Layer(operation, description, gpu, fallback.direct),
+        )
         if not (options.planner or description.transposed):
-            ahead.notice(description.problem, gpu, options.backend, way.direct)
+            ahead.notice(description.problem, gpu, options.backend, fallback.direct)
         if operation.out is None:
             call = layer.call(plan)
         else:
@@ -144,17 +147,19 @@ class Choice(NamedTuple):
 def choose(operation: Operation) -> Choice:
     options = current_options()
     gpu, description = gpu_for(operation.device, options.backend), operation.describe(options)
-    way = operation.pytorch(options)
+    fallback = operation.pytorch(options)
     if any(0 in shape for shape in operation.shapes):
-        return Choice(operation, description, gpu, Plan(VENDOR, "the result is empty"), way)
+        return Choice(operation, description, gpu, Plan(VENDOR, "the result is empty"), fallback)
     if not (options.planner or description.scattered) and (
         special := operation.special_case(description.problem)
     ):
         problem, reason = special
         if (plan := policy.untuned(problem, gpu, options.backend)).family != VENDOR:
             plan = replace(plan, reason=f"{reason} {plan.reason}")
-            return Choice(operation, Description(problem), gpu, plan, way)
-    return Choice(operation, description, gpu, options.plan(description.problem, gpu, way.direct), way)
+            return Choice(operation, Description(problem), gpu, plan, fallback)
+    return Choice(
+        operation, description, gpu, options.plan(description.problem, gpu, fallback.direct), fallback
+    )
 
 
 def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, declines: bool = False) -> Call:
@@ -176,9 +181,9 @@ def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, decli
         if not declines:
             raise
         return observer.refused(inputs, refusal, declined) if observer else declined
-    _, description, gpu, plan, way = choice = choose(operation)
+    _, description, gpu, plan, fallback = choice = choose(operation)
     if key and gpu and not description.scattered:
-        layer = layers.Layer(operation, description, gpu, way.direct)
+        layer = layers.Layer(operation, description, gpu, fallback.direct)
         if layer.serves(inputs):
             remember(key, layer)
     if declines and plan.family == VENDOR:
@@ -186,8 +191,8 @@ def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, decli
     return choice.prepare(layer)
 
 
-def vendor_call(operation: Operation, way: Way) -> Call:
-    compute, into, like = way.compute, way.into, operation.out
+def vendor_call(operation: Operation, fallback: Fallback) -> Call:
+    compute, into, like = fallback.compute, fallback.into, operation.out
     if operation.SEVERAL:
         return lambda inputs, _, *scalars: tuple(x.contiguous() for x in compute(inputs, *scalars))
     if like is None:

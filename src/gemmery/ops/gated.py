@@ -10,7 +10,7 @@ from torch import Tensor
 from gemmery.ops import training
 from gemmery.ops.dense import Dense
 from gemmery.ops.gemm import linear
-from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way
+from gemmery.ops.operation import Fallback, Inputs, Run, Settings, Signature
 from gemmery.ops.operator import register, run
 from gemmery.ops.pointwise import evaluate, pre_gradients
 from gemmery.ops.product import Product
@@ -69,11 +69,11 @@ class GatedOperation(Dense):
     def formula(self) -> Formula:
         return named((), self.settings.activation, gated=True)
 
-    def native(self, traced: bool) -> Way | None:
+    def native(self, traced: bool) -> Fallback | None:
         if not self.uniform or (self.signature.transposes_b and self.inputs["b"].ndim > 2):
             return None
         formula, multiply = self.formula, F.linear if self.signature.transposes_b else torch.matmul
-        return Way(
+        return Fallback(
             lambda x, *_: evaluate(formula, {"acc": multiply(x[0], x[1]), "acc2": multiply(x[0], x[2])})[0]
         )
 

@@ -12,11 +12,11 @@ from gemmery.ops import block_scaled, training, vendor_gemm
 from gemmery.ops.dense import ADDENDS, SCALES, Dense, laid_out_like
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Inputs,
     Run,
     Settings,
     Signature,
-    Way,
     broadcast,
     dtype_name,
     real_number,
@@ -210,8 +210,8 @@ class GemmOperation(Dense):
     def formula(self) -> Formula:
         return named(self.inputs, self.settings.activation, self.settings.has_alpha)
 
-    def native(self, traced: bool) -> Way | None:
-        return vendor_gemm.way(self, traced)
+    def native(self, traced: bool) -> Fallback | None:
+        return vendor_gemm.fallback(self, traced)
 
     @classmethod
     def in_training(cls, settings: Settings, inputs: Inputs) -> Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.dense import Dense
-from gemmery.ops.operation import Inputs, Run, Settings, Signature, Way, real_number
+from gemmery.ops.operation import Fallback, Inputs, Run, Settings, Signature, real_number
 from gemmery.ops.operator import register, run
 from gemmery.ops.product import Product
 from gemmery.values.formula import Formula
@@ -40,7 +40,7 @@ class SummedOperation(Dense):
     def formula(self) -> Formula:
         return SummedGemm.FORMULA
 
-    def native(self, traced: bool) -> Way | None:
+    def native(self, traced: bool) -> Fallback | None:
         if traced or not self.uniform or self.inputs["a"].ndim > 2 or self.inputs["b"].ndim != 2:
             return None
         given_as_rows = self.signature.transposes_b
@@ -51,7 +51,7 @@ class SummedOperation(Dense):
                 return torch.mv(first, x).addmv_(second, x, beta=alpha, alpha=beta)
             return torch.mm(x, first).addmm_(x, second, beta=alpha, alpha=beta)
 
-        return Way(compute) if self.inputs["a"].numel() else None
+        return Fallback(compute) if self.inputs["a"].numel() else None
 
     def accumulator_gradients(
         self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run

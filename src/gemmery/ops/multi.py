@@ -15,13 +15,13 @@ from gemmery.ops.dense import laid_out_like
 from gemmery.ops.gemm import linear
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Inputs,
     Operation,
     Run,
     Settings,
     Shape,
     Signature,
-    Way,
     operand_of,
 )
 from gemmery.ops.operator import register, run
@@ -151,10 +151,10 @@ class MultiOperation(Operation):
         wide = {role: x.double() for role, x in self.inputs.items()}
         return [F.linear(wide["a"], *layer) for layer in self._layers(wide)]
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         settings, call = (
             Settings("linear", precision=self.settings.precision),
-            self if traced else self.hollow(),
+            self if traced else self.meta_copy(),
         )
 
         def as_linear(inputs: dict[str, Tensor]) -> list[Inputs]:
@@ -162,14 +162,17 @@ class MultiOperation(Operation):
                 (inputs["a"], weight, None, None, None, None, bias) for weight, bias in call._layers(inputs)
             ]
 
-        ways = [Operation.of(settings, inputs).pytorch(options, traced) for inputs in as_linear(self.inputs)]
+        fallbacks = [
+            Operation.of(settings, inputs).pytorch(options, traced) for inputs in as_linear(self.inputs)
+        ]
 
         def compute(inputs: Inputs, *_: float) -> list[Tensor]:
             return [
-                way.compute(x, 1, 1) for way, x in zip(ways, as_linear(call.by_role(inputs)), strict=True)
+                fallback.compute(x, 1, 1)
+                for fallback, x in zip(fallbacks, as_linear(call.by_role(inputs)), strict=True)
             ]
 
-        return Way(compute, all(way.direct for way in ways))
+        return Fallback(compute, all(fallback.direct for fallback in fallbacks))
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

@@ -69,7 +69,7 @@ class Description(NamedTuple):
         return [SWAPPED_ROLES.get(role, role) for role in self.problem.transposed().operands]  # type: ignore[attr-defined,unused-ignore]
 
 
-class Way(NamedTuple):
+class Fallback(NamedTuple):
     """PyTorch's way to a result."""
 
     compute: Callable[..., Any]  # takes the inputs and the scalars
@@ -160,7 +160,7 @@ class Operation(ABC):
     def in_order(cls, inputs: dict[str, Tensor]) -> Inputs:
         return [inputs.get(role) for role in cls.INPUTS]
 
-    def hollow(self) -> Self:
+    def meta_copy(self) -> Self:
         """The same call, with no hold on the caller's memory."""
         inputs = {role: torch.empty(x.shape, dtype=x.dtype, device="meta") for role, x in self.inputs.items()}
         return type(self)(self.settings, inputs)
@@ -224,10 +224,10 @@ class Operation(ABC):
         """The result in float64."""
 
     @abstractmethod
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         """The best that a user of PyTorch would write. It keeps none of this call's tensors.
 
-        A `traced` way also works under autograd, function transforms and tensor subclasses.
+        A `traced` one also works under autograd, function transforms and tensor subclasses.
         """
 
     @classmethod

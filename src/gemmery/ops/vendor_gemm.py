@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmery.ops import widened
 from gemmery.ops.dense import SCALES, Dense
-from gemmery.ops.operation import Inputs, Way
+from gemmery.ops.operation import Fallback, Inputs
 from gemmery.ops.pointwise import ACTIVATE, evaluate
 from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
@@ -104,7 +104,7 @@ def _suits_scaled_mm(call: Dense) -> bool:
     )
 
 
-def way(call: Dense, traced: bool) -> Way | None:
+def fallback(call: Dense, traced: bool) -> Fallback | None:
     a, b, bias = call.oriented["a"], call.oriented["b"], call.inputs.get("bias")
     activation, has_alpha = call.settings.activation, call.settings.has_alpha
     extras, weights = call.inputs.keys() - {"a", "b"}, call.signature.transposes_b
@@ -120,7 +120,7 @@ def way(call: Dense, traced: bool) -> Way | None:
         into = (
             (lambda x, out: torch.matmul(x[0], x[1], out=out)) if batched or a.ndim == b.ndim == 2 else None
         )
-        return Way(lambda x, *_: torch.matmul(x[0], x[1]), into=into)
+        return Fallback(lambda x, *_: torch.matmul(x[0], x[1]), into=into)
     if (
         call.uniform
         and weights
@@ -129,7 +129,7 @@ def way(call: Dense, traced: bool) -> Way | None:
         and not in_cublaslt
     ):
         activate, at = ACTIVATE[activation], call.INPUTS.index("bias")
-        return Way(lambda x, *_: activate(F.linear(x[0], x[1], x[at] if row_bias else None)))
+        return Fallback(lambda x, *_: activate(F.linear(x[0], x[1], x[at] if row_bias else None)))
 
     kernel: Kernel
     if a.dtype == torch.int8 and special and widened.suits_int_mm(a, b):
@@ -146,11 +146,11 @@ def way(call: Dense, traced: bool) -> Way | None:
         kernel = _addmm
     else:
         return None
-    hollow = call if traced else call.hollow()
+    meta_copy = call if traced else call.meta_copy()
 
     def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:
-        x = hollow.orient(hollow.by_role(inputs))
+        x = meta_copy.orient(meta_copy.by_role(inputs))
         y = kernel(x, alpha if has_alpha else 1, beta)
-        return epilogue(y, x, 1, beta, activation).to(hollow.dtype)
+        return epilogue(y, x, 1, beta, activation).to(meta_copy.dtype)
 
-    return Way(compute)
+    return Fallback(compute)

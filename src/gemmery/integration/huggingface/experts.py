@@ -78,7 +78,7 @@ def _plan(
     call = Operation.of(Settings("grouped_mm"), (rows, weight, offs))
     call.device = device
     choice = dispatch.choose(call)
-    return policy.for_model_experts(choice.plan, choice.way.direct, current_options().by_default)
+    return policy.for_model_experts(choice.plan, choice.fallback.direct, current_options().by_default)
 
 
 @at_trace_time

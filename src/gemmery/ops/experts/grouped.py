@@ -13,13 +13,13 @@ from gemmery.ops.dense import Multiply, laid_out_like
 from gemmery.ops.gemm import gemm
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Inputs,
     Operation,
     Run,
     Settings,
     Shape,
     Signature,
-    Way,
     operand_of,
 )
 from gemmery.ops.operator import register, run
@@ -199,11 +199,11 @@ class GroupedOperation(Operation):
         empty = 0 in (*a.shape, *b.shape)
         return laid_out and not (empty or b.shape[-1] % 8) and aligned(a) and aligned(b)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         jagged, dtype = self.jagged, self.dtype
         if self._native and not options.batch_invariant:
             bare = None if "bias" in self.inputs else lambda x, *_: F.grouped_mm(x[0], x[1], offs=x[2])
-            return Way(lambda inputs, *_: _in_one_launch(traced, *inputs), unguarded=bare)
+            return Fallback(lambda inputs, *_: _in_one_launch(traced, *inputs), unguarded=bare)
         rounds_early = "bias" in self.inputs or dtype != self.inputs["a"].dtype
         multiply: Callable[..., Tensor] = widened.multiply if rounds_early else torch.matmul
         if options.batch_invariant and jagged == "m":
@@ -212,7 +212,7 @@ class GroupedOperation(Operation):
         def compute(inputs: Inputs, *_: float) -> Tensor:
             return _one_by_one(jagged, multiply, *inputs).to(dtype)
 
-        return Way(compute, direct=False)
+        return Fallback(compute, direct=False)
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmery.ops.experts import routing
 from gemmery.ops.experts.grouped import grouped_mm, has_grouped_kernel, matrices_of
-from gemmery.ops.operation import Description, Inputs, Operation, Run, Settings, Shape, Signature, Way
+from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Run, Settings, Shape, Signature
 from gemmery.ops.operator import as_autocast, register, run
 from gemmery.ops.options import Options, Using
 from gemmery.ops.pointwise import evaluate
@@ -185,7 +185,7 @@ class MoeOperation(Operation):
             total.index_add_(0, tokens, rows * x["scale"][tokens, slots, None])
         return total
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         activation, (count, features, width) = self.settings.activation, self.inputs["b2"].shape
         vendor = options._replace(backend=VENDOR, planner=None)
 
@@ -196,7 +196,7 @@ class MoeOperation(Operation):
         unguarded = functools.partial(compute, multiply=F.grouped_mm)
         direct = has_grouped_kernel(self.device, self.dtype, count) and not (features % 8 or width % 8)
         plain = all(self.inputs[role].is_contiguous() for role in ("b", "b2")) and len(self.inputs) == 5
-        return Way(compute, direct, unguarded=unguarded if direct and plain else None)
+        return Fallback(compute, direct, unguarded=unguarded if direct and plain else None)
 
     @classmethod
     def gradients(

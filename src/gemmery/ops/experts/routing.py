@@ -14,7 +14,16 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.experts.grouped import matrices_of
-from gemmery.ops.operation import Description, Operation, Run, Settings, Shape, Signature, Way, dtype_name
+from gemmery.ops.operation import (
+    Description,
+    Fallback,
+    Operation,
+    Run,
+    Settings,
+    Shape,
+    Signature,
+    dtype_name,
+)
 from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
 from gemmery.ops.pointwise import evaluate
@@ -169,11 +178,11 @@ class RoutingOperation(Operation):
         wide = [x.double() if x.is_floating_point() else x for x in self.inputs.values()]
         return self.pytorch(Options("vendor")).compute(wide)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         step = _STEPS[self.step]
         if self.settings.activation:
             step = functools.partial(step, activation=self.settings.activation)
-        return Way(lambda inputs, *_: step(*[x for x in inputs if x is not None]))
+        return Fallback(lambda inputs, *_: step(*[x for x in inputs if x is not None]))
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

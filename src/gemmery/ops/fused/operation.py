@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import ACCUMULATORS, Dense, laid_out_like
-from gemmery.ops.operation import Inputs, Operation, Run, Settings, Shape, Way, broadcast
+from gemmery.ops.operation import Fallback, Inputs, Operation, Run, Settings, Shape, broadcast
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options
 from gemmery.ops.pointwise import backpropagate, constant, evaluate
@@ -102,20 +102,20 @@ class FusedOperation(Dense):
         x = {role: tensor.double() for role, tensor in self.inputs.items()}
         return _finished(self.formula, [x["a"] @ x[role] for role in self.PROBLEM.B_ROLES], x, scalars)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         formula, dtype, by_role = self.formula, self.dtype, type(self).by_role
         settings = _unrounded(self.settings, self.inputs["a"])
-        ways = {
+        fallbacks = {
             role: Operation.of(settings, (self.inputs["a"], self.inputs[role])).pytorch(options, traced)
             for role in self.PROBLEM.B_ROLES
         }
 
         def compute(inputs: Inputs, *scalars: float) -> list[Tensor]:
             x = by_role(inputs)
-            products = [way.compute((x["a"], x[role]), 1, 1) for role, way in ways.items()]
+            products = [fallback.compute((x["a"], x[role]), 1, 1) for role, fallback in fallbacks.items()]
             return [y.to(dtype) for y in _finished(formula, products, x, scalars)]
 
-        return Way(compute, direct=self.settings.function not in self.ALIASES)
+        return Fallback(compute, direct=self.settings.function not in self.ALIASES)
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from gemmery.ops.gemm import matmul
 from gemmery.ops.loss.call import logits_pitch
-from gemmery.ops.operation import Description, Inputs, Operation, Settings, Shape, Signature, Way, operand_of
+from gemmery.ops.operation import (
+    Description,
+    Fallback,
+    Inputs,
+    Operation,
+    Settings,
+    Shape,
+    Signature,
+    operand_of,
+)
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options, Using
 from gemmery.ops.product import Product
@@ -63,7 +72,7 @@ class LossGemm(Operation):
     def reference(self, alpha: float, beta: float) -> Tensor:
         return self.compute(lambda a, b: a.double() @ b.double(), alpha, beta, **self.inputs)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         kind, dtype = type(self), self.dtype
 
         def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:
@@ -72,7 +81,7 @@ class LossGemm(Operation):
                 found = kind.compute(lambda a, b: matmul(a, b, out_dtype=torch.float32), alpha, beta, **given)
             return found.to(dtype)
 
-        return Way(compute, direct=False)
+        return Fallback(compute, direct=False)
 
     @classmethod
     def gradients(cls, *_: Any) -> dict[str, Tensor]:  # type: ignore[override]

@@ -12,13 +12,13 @@ from gemmery.ops import axes, block_scaled
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
     Description,
+    Fallback,
     Inputs,
     Operation,
     Run,
     Settings,
     Shape,
     Signature,
-    Way,
     broadcast,
     dtype_name,
     operand_of,
@@ -194,8 +194,8 @@ class QuantizedOperation(Operation):
             return [Operation.of(Settings("grouped_mm"), wide).reference(1, 1)]
         return self._finished([F.linear(x.double(), w) for w in values], self.inputs)
 
-    def pytorch(self, options: Options, traced: bool = False) -> Way:
-        call, function = self if traced else self.hollow(), self.settings.function
+    def pytorch(self, options: Options, traced: bool = False) -> Fallback:
+        call, function = self if traced else self.meta_copy(), self.settings.function
 
         def run(settings: Settings, inputs: Inputs) -> Tensor:
             return Operation.of(settings, inputs).pytorch(options, traced).compute(inputs, 1, 1)
@@ -212,7 +212,7 @@ class QuantizedOperation(Operation):
                 products = [dequantizing.linear(x, weight, call.settings, run) for weight in weights]
             return [y.to(call.dtype) for y in call._finished(products, given)]
 
-        return Way(compute, direct=False)
+        return Fallback(compute, direct=False)
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:
