@@ -132,10 +132,8 @@ def test_results_and_workspaces_are_allocated_and_let_go():
 def test_c_and_python_make_the_same_launches(line, monkeypatch):
     problem, workspace = Case.parse(line).problem, blank(16)
     monkeypatch.setattr(devices, "allocator", lambda *_: lambda: workspace)
-    fallbacks = {
-        (x.family, *map(x.config.get, ("swapped", "sliced"))): x for x in planner.ranking(problem, H100)
-    }
-    for plan in (x for x in fallbacks.values() if x.family.startswith("hopper")):
+    ways = {(x.family, *map(x.config.get, ("swapped", "sliced"))): x for x in planner.ranking(problem, H100)}
+    for plan in (x for x in ways.values() if x.family.startswith("hopper")):
         program = replay.Program(plan.launches(problem, H100), (), list(problem.operands), H100, CPU)
         in_c, program._native = program.call(), None
         in_python = program.call()
@@ -310,15 +308,15 @@ def test_the_guard_tells_apart_all_that_a_plan_depends_on():
 
 
 @pytest.mark.parametrize("way", ["layer", "function", "enable"])
-def test_a_backward_pass_splits_the_gradient_once(fallback, monkeypatch):
+def test_a_backward_pass_splits_the_gradient_once(way, monkeypatch):
     monkeypatch.setattr(dispatch, "observer", type("Observer", (), {"chosen": lambda _, __, call: call})())
     x, layer = torch.zeros(1024, 1024, requires_grad=True), torch.nn.Linear(1024, 1024)
     forward = {"layer": gemmery.accelerate, "function": lambda m: lambda x: gemmery.linear(x, m.weight)}
     with (
         gemmery.options(precision="bf16x6"),
-        gemmery.enable() if fallback == "enable" else contextlib.nullcontext(),
+        gemmery.enable() if way == "enable" else contextlib.nullcontext(),
     ):
-        y = forward.get(fallback, lambda m: m)(layer)(x)
+        y = forward.get(way, lambda m: m)(layer)(x)
         with recorded() as found:
             torch.autograd.grad(y, (x, layer.weight), torch.zeros_like(y), retain_graph=True)
             torch.autograd.grad(y, x, torch.zeros_like(y))

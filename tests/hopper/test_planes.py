@@ -47,16 +47,16 @@ def assert_gradients(found, x, layer, grad):
 
 
 @pytest.mark.parametrize("way", ["layer", "function", "enable"])
-def test_the_second_gemm_finds_the_gradients_planes(ready, fallback):
+def test_the_second_gemm_finds_the_gradients_planes(ready, way):
     x, layer, grad = operands()
     call = {
         "layer": lambda: gemmery.accelerate(layer),
         "function": lambda: lambda x: gemmery.linear(x, layer.weight, layer.bias),
         "enable": lambda: layer,
-    }[fallback]()
+    }[way]()
     for _ in range(2):
         ready.clear()
-        with gemmery.enable() if fallback == "enable" else contextlib.nullcontext():
+        with gemmery.enable() if way == "enable" else contextlib.nullcontext():
             found = torch.autograd.grad(call(x), (x, layer.weight), grad)
         assert ready == [0, 1]
         assert_gradients(found, x, layer, grad)

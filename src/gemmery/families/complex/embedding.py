@@ -130,5 +130,5 @@ def embedding(problem: Problem) -> Embedding:
         return _write_out(problem)
     if problem.batch_invariant or not isinstance(problem, Gemm):
         return _embed(problem, False)
-    fallbacks = _embed(problem, False), _embed(problem.transposed(), True)
-    return min(fallbacks, key=lambda x: x.traffic_bytes + x.product.size_bytes("b"))
+    ways = _embed(problem, False), _embed(problem.transposed(), True)
+    return min(ways, key=lambda x: x.traffic_bytes + x.product.size_bytes("b"))

@@ -46,9 +46,9 @@ def _indices_fit(problem: Problem) -> bool:
 
 def _operands_match(problem: Problem) -> bool:
     """One kernel reads each side's operands in one way, and all of the biases."""
-    fallbacks = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
+    ways = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
     biases = {x.dtype for part in problem.by_output.values() if (x := part.epilogue.bias)}
-    return len(fallbacks) == 2 and len(biases) <= 1
+    return len(ways) == 2 and len(biases) <= 1
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
