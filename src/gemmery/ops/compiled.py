@@ -28,7 +28,7 @@ def _is_static(graph: torch.fx.Graph) -> bool:
 
 
 def _arguments(node: Any, *args: Any) -> tuple[list[Any], str] | None:
-    """The tensors, and all else as text: cached code must make sense in another process."""
+    """The tensors, and all else as text: cached code must make sense in another process and release."""
     settings, inputs, scalars = unpack(args)
     if not all(isinstance(x, (int, float)) for x in scalars):  # they are symbols
         return None
@@ -36,13 +36,13 @@ def _arguments(node: Any, *args: Any) -> tuple[list[Any], str] | None:
     named = settings._replace(out_dtype=settings.out_dtype and dtype_name(settings.out_dtype))  # type: ignore[arg-type]
     # Where no size is a symbol, a site with a name of its own needs a shorter guard.
     name = secrets.token_hex(8) if _is_static(node.graph) else None
-    fields = named, given, scalars, node.meta.get(WRAPPER), name
+    fields = named, given, *scalars, node.meta.get(WRAPPER), name
     return [inputs[i] for i in given], json.dumps(fields)
 
 
 @functools.cache
 def _site(text: str) -> Callable[[Sequence[Tensor]], Any]:
-    (function, out_dtype, *rest), given, scalars, wrapper, name = json.loads(text)
+    (function, out_dtype, *rest), given, *scalars, wrapper, name = json.loads(text)
     settings = Settings(function, out_dtype and getattr(torch, out_dtype), *rest)
     run = WRAPPERS[wrapper](dispatch.run) if wrapper else dispatch.run
     guard = guards.fixed() if name else guards.layout
