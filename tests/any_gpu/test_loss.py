@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, needs_cuda, python, random
 
 import gemmery
+from gemmery.bench.cases import Case
 from gemmery.families import softmax
 from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss import launches
@@ -81,13 +82,14 @@ def test_tune_searches_the_gemms_that_a_recorded_loss_runs(tmp_path, monkeypatch
     with gemmery.record() as workload:
         gemmery.linear_cross_entropy(x, head, target).backward()
     workload.save(tmp_path / "workload.json")
-    report = gemmery.tune(tmp_path / "workload.json", budget_s=60 if DEVICE == "cuda" else 12)
+    report = gemmery.tune(tmp_path / "workload.json", budget_s=60 if DEVICE == "cuda" else 3)
     assert sorted(x.product[2:5] for x in report.rows) == sorted(
         [(T, classes, K), (T, K, classes), (classes, K, T)]
     )
     assert any(line.searched for line in report.rows)
     first = gemmery.explain(x, head, target=target)
     reasons = {found.problem: found.plan.reason for found in (first, *first.others)}
+    assert {Case.of(line.product).problem for line in report.rows} == reasons.keys()
     assert all("search" in reasons[line.finding.problem] for line in report.rows if line.searched)
 
 

@@ -6,6 +6,7 @@ from helpers import H100
 
 import gemmery
 from gemmery.bench.cases import Case, as_one
+from gemmery.bench.inspection import parse_target
 from gemmery.integration.ledger import Ledger
 from gemmery.ops import dispatch
 from gemmery.ops.loss import call, fused_softmax
@@ -71,6 +72,14 @@ def test_explain_takes_the_arguments_that_need_a_separate_softmax():
     assert [found.problem.op for found in (first, *first.others)] == ["product"] * 2
     with pytest.raises(ValueError, match="no GEMM"):
         gemmery.explain(x[:0], head.detach(), target=target[:0])
+
+
+def test_auto_leaves_the_loss_to_pytorch_on_a_gpu_that_was_not_benchmarked(monkeypatch):
+    for module in (dispatch, call):
+        monkeypatch.setattr(module, "gpu_for", lambda *_: parse_target("sm_80"))
+    x, head, target = operands(256)
+    first = gemmery.explain(x, head, target=target)
+    assert [found.plan.family for found in (first, *first.others)] == [VENDOR] * 3
 
 
 @pytest.mark.parametrize("tokens", [256, 512])

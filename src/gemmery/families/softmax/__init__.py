@@ -14,11 +14,11 @@ class Form:
     """What is constant in a compiled kernel."""
 
     block: int
+    overlaps: bool
     capped: bool
     smoothed: bool
     weighted: bool
     gradient: bool
-    overlaps: bool
 
 
 def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: bool) -> triton_kernel.Call:
@@ -36,7 +36,7 @@ def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: 
     wide = Operand("float64" if dtype == "float64" else "float32", 0, 0, 1, 4)
     each = max(8, _THREAD_BYTES // logits.element_bytes)
     threads = min(max(1 << (classes // (8 * each)).bit_length(), _LEAST_THREADS), _MOST_THREADS)
-    form = Form(threads * each, *flags, triton_kernel.overlaps(gpu))
+    form = Form(threads * each, triton_kernel.overlaps(gpu), *flags)
     return triton_kernel.Call(
         f"{__name__}.kernels",
         "cross_entropy",

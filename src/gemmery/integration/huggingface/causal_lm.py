@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.huggingface.logits import lazy_logits, product_dtype
+from gemmery.integration.huggingface.logits import lazy_logits, gemm_dtype
 from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss.call import Criterion
@@ -212,7 +212,7 @@ class FusedLoss(classes.Shortcut):
 
         def head(hidden: Tensor) -> Tensor:
             kept.append(hidden)
-            return hidden.new_empty((*hidden.shape[:-2], 0, layer.out_features), dtype=product_dtype(hidden))
+            return hidden.new_empty((*hidden.shape[:-2], 0, layer.out_features), dtype=gemm_dtype(hidden))
 
         def cross_entropy(targets: Tensor, **settings: Any) -> Tensor:
             return linear_cross_entropy(

@@ -154,7 +154,7 @@ def _copy(source: Source, like: Tensor) -> LazyLogits:
     return copy
 
 
-def product_dtype(hidden: Tensor) -> torch.dtype:
+def gemm_dtype(hidden: Tensor) -> torch.dtype:
     casts = (
         hidden.dtype != torch.float64 and not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
     )
@@ -165,6 +165,4 @@ def lazy_logits(hidden: Tensor, head: Any, criterion: Criterion, like: Tensor) -
     """criterion.squashed(head(hidden)), with the dtype and device of the empty tensor `like`."""
     layer = [x for x in (head.weight, head.bias) if x is not None]
     columns, learns = [x.clone() for x in _columns(layer)], any(x.requires_grad for x in (hidden, *layer))
-    return _copy(
-        Source(hidden, layer, columns, product_dtype(hidden), criterion, learns, OrderedDict()), like
-    )
+    return _copy(Source(hidden, layer, columns, gemm_dtype(hidden), criterion, learns, OrderedDict()), like)

@@ -84,7 +84,7 @@ class LossGemm(Operation):
         return Fallback(compute, direct=False)
 
     @classmethod
-    def gradients(cls, *_: Any) -> dict[str, Tensor]:  # type: ignore[override]
+    def gradients(cls, *_: Any) -> dict[str, Tensor]:
         raise RuntimeError(f"gemmery: {cls.PROBLEM.op} has no derivative; linear_cross_entropy has")
 
     @classmethod
@@ -97,8 +97,9 @@ class LossGemm(Operation):
             inputs["row_targets"] = _blank("row_targets", m, 2)
             inputs["sums"] = _blank("sums", m, 2 * ceil_div(n, SUMMED_CLASSES))
             out = a.new_empty(m, logits_pitch(n), dtype=settings.out_dtype)[:, :n]
-        extras = {"a_scale": ("scale_a",), "row_scales": ("scale_a", m), "c": ("c", m, n)}
-        inputs |= {x[0]: _blank(*x) for x in map(extras.__getitem__, product.epilogue)}
+        for word in product.epilogue:
+            role = "c" if word == "c" else "scale_a"
+            inputs[role] = _blank(role, *{"a_scale": (), "row_scales": (m,), "c": (m, n)}[word])
         return cls(settings, inputs, out)
 
     @classmethod

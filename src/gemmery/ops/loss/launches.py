@@ -24,7 +24,7 @@ class _Kernel(NamedTuple):
     describe: Callable[..., triton_kernel.Call]
     arguments: tuple[object, ...]
 
-    def __call__(self, inputs: Inputs, out: Tensor | None) -> dispatch.Call:
+    def __call__(self, inputs: Inputs, out: Tensor | None, /) -> dispatch.Call:
         device, options = inputs[0].device, current_options()
         usable = triton_kernel.installed() and dispatch.may_run_own(device, options)
         if not (usable and (gpu := dispatch.gpu_for(device, options.backend))):

@@ -1,6 +1,7 @@
 """The loss as PyTorch operators, with their derivatives, and as a list of GEMMs for the tools."""
 
 from itertools import compress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,11 +18,15 @@ from gemmery.runtime import torch_private
 NAME = "linear_cross_entropy"
 
 
-def _forward(call: Call, fused: bool, run: Run) -> Results:
+def _algorithm(sortable: bool, x: Tensor, head: Tensor) -> ModuleType:
+    return fused_softmax if sortable and fused_softmax.takes(x, head) else separate_softmax
+
+
+def _forward(call: Call, algorithm: ModuleType, run: Run) -> Results:
     found, x = Results.blank(*call), call.x
     rows = min(call.chunk_tokens, x.shape[0])
     workspace = found.held if call.keeps_logits else x.new_empty(rows, call.pitch)
-    (fused_softmax if fused else separate_softmax).forward(call, found, workspace, run)
+    algorithm.forward(call, found, workspace, run)
     if call.sortable:
         found.x_grad[-1:].zero_()
     return found
@@ -30,15 +35,15 @@ def _forward(call: Call, fused: bool, run: Run) -> Results:
 def _compute(*args: Any) -> tuple[Tensor, ...]:
     call = Call(*args)
     with Using(options_for(call.x)), torch_private.no_autocast(), torch.no_grad():
-        return tuple(_forward(call, call.sortable and fused_softmax.takes(call.x, call.head), operator.run))
+        return tuple(_forward(call, _algorithm(call.sortable, call.x, call.head), operator.run))
 
 
 def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, classes: int) -> Tensor:
     """Of a sortable call that has kept its logits. Either forward pass leaves what either GEMM needs."""
     with Using(options_for(rows)), torch_private.no_autocast():
-        if fused_softmax.takes(rows, held):
-            return fused_softmax.head_gradient(held[:, :classes], rows, counts, factor, operator.run)
-        return separate_softmax.head_gradient(held[:, :classes], rows[0], factor, operator.run)
+        return _algorithm(True, rows, held).head_gradient(
+            held[:, :classes], rows, counts, factor, operator.run
+        )
 
 
 def dry_run(call: Call, backward: bool = False) -> list[Operation]:
@@ -54,15 +59,12 @@ def dry_run(call: Call, backward: bool = False) -> list[Operation]:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     with Using(options_for(call.x)), torch.no_grad():
-        fused = call.sortable and fused_softmax.takes(call.x, call.head)
+        algorithm = _algorithm(call.sortable, call.x, call.head)
         meta = Call._make(on_meta(x) if isinstance(x, Tensor) else x for x in call)
-        found = _forward(meta, fused, note)
+        found = _forward(meta, algorithm, note)
         if backward and call.keeps_logits:
-            logits = found.held[:, : call.head.shape[0]]
-            if fused:
-                fused_softmax.head_gradient(logits, found.rows, found.counts, found.factor, note)
-            else:
-                separate_softmax.head_gradient(logits, meta.x, found.factor, note)
+            rows = found.rows if call.sortable else meta.x[None]
+            algorithm.head_gradient(found.held[:, : len(call.head)], rows, found.counts, found.factor, note)
     return operations
 
 
@@ -92,7 +94,7 @@ def _gradients(call: Call, found: Results, factor: Tensor) -> list[Tensor | None
         head_grad = multiply(found.held, found.rows, found.counts, factor, call.head.shape[0])
     elif call.keeps_logits:
         logits = found.held[:, : call.head.shape[0]]
-        head_grad = separate_softmax.head_gradient(logits, x, factor, operator.run)
+        head_grad = separate_softmax.head_gradient(logits, x[None], found.counts, factor, operator.run)
     elif wants_head:
         head_grad = _scaled(found.held, factor, x.dtype)
     if wants_x:

@@ -92,7 +92,8 @@ def forward(call: Call, found: Results, workspace: Tensor, run: Run) -> None:
             found.counts.zero_()[0].fill_(max(tokens, LEAST_COUNT))
 
 
-def head_gradient(logits: Tensor, x: Tensor, factor: Tensor, run: Run) -> Tensor:
-    wide = x.dtype == torch.float64  # an epilogue's scales are float32
-    found = gemm(run, "gemm", None, a=logits.T, b=x, scale_a=None if wide else factor)
+def head_gradient(logits: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, run: Run) -> Tensor:
+    """The logits of tokens that `counts` leaves out are zeros, so it multiplies all."""
+    wide = rows.dtype == torch.float64  # an epilogue's scales are float32
+    found = gemm(run, "gemm", None, a=logits.T, b=rows[0], scale_a=None if wide else factor)
     return found * factor if wide else found
