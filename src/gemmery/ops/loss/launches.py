@@ -1,7 +1,7 @@
 """How the loss's GEMMs, and the Triton kernels between them, reach `dispatch.run`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,4 +46,5 @@ def kernel(
     beta: float = 1.0,
 ) -> bool:
     """Launches `describe(gpu, *arguments)`. False where gemmery's kernels do not run, as on meta tensors."""
-    return dispatch.run(_Kernel(describe, arguments), tensors, None, alpha, beta, guard=_device) is not None
+    offer: Any = _Kernel(describe, arguments)  # mypy takes no tuple for a callable
+    return dispatch.run(offer, tensors, None, alpha, beta, guard=_device) is not None
