@@ -20,7 +20,7 @@ GEMMS = ["loss_numerators", "loss_input_gradient", "loss_head_gradient"]
 
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
-    def allocating(self, results=(), several=False):
+    def allocating(self, results=(), several=False, missing_rows=0):
         def replay(inputs, *_):
             for x in inputs:
                 if x is not None and x.dtype == torch.int32:
