@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.huggingface.logits import lazy_logits, gemm_dtype
+from gemmery.integration.huggingface.logits import gemm_dtype, lazy_logits
 from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss.call import Criterion
