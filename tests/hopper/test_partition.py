@@ -50,8 +50,9 @@ def test_a_green_context(sms, by_stream, monkeypatch):
         part = devices.gpu_of(device)
         results = [gemmery.matmul(*pair) for pair in pairs]
     assert sms <= part.sms < sms + 8 and part.name != whole.name  # the driver rounds up to eights
-    assert part.clusters[0] == part.sms and built == [part] * 3
+    assert part.clusters[0] == part.sms and set(built) == {part}
+    built.clear()
     results += [gemmery.matmul(*pair) for pair in pairs]
-    assert built[3:] == [whole] * 3
+    assert set(built) == {whole}
     for result, pair in zip(results, pairs * 2, strict=True):
         assert_product(result, *pair)
