@@ -19,7 +19,7 @@ os.environ["GEMMERY_COMPILE_AHEAD"] = "0"  # on a GPU, each tiny model would occ
 
 import torch
 
-import gemmery  # noqa: F401  (switches the interpreter on before anything imports Triton)
+import gemmery  # switches the interpreter on before anything imports Triton
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +30,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def disabled_afterwards():
+    """A test that fails midway must not leave `enable` on for the others."""
+    yield
+    gemmery.disable()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,4 @@
-"""Random operands, and a check of every element against float64."""
+"""Random operands, and checks of every element against float64."""
 
 import contextlib
 import os
@@ -29,25 +29,58 @@ def random(*shape, dtype=torch.float32, transposed=False):
     return torch.randn(shape, dtype=torch.float64, device=DEVICE).to(dtype)
 
 
+def widened(x):
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
 def exact_product(a, b):
     """a @ b in float64, and the sum of its terms' magnitudes."""
-    a, b = a.double(), b.double()
+    a, b = widened(a), widened(b)
     return a @ b, a.abs() @ b.abs()
 
 
+def _assert_each_within(result, expected, allowed):
+    assert result.shape == expected.shape, f"the shape is {result.shape}, not {expected.shape}"
+    error = (widened(result) - widened(expected)).abs()
+    wrong = ~((error <= allowed) & error.isfinite())
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{int(wrong.sum())} of {wrong.numel()} wrong, first at {list(first)}: "
+            f"{result[first].item()} for {expected[first].item()}"
+        )
+
+
 def assert_rounded_once(result, exact, magnitude, summing=None):
-    """Each element is within half a unit of its format, beyond what summing may lose of `magnitude`."""
-    assert result.shape == exact.shape
-    if not result.is_floating_point():
-        assert torch.equal(result.double(), exact)
+    """For one GEMM: each element is within half a unit, beyond what summing may lose of `magnitude`."""
+    if not (result.is_floating_point() or result.is_complex()):
+        _assert_each_within(result, exact, 0)
         return
     info = torch.finfo(result.dtype)
-    summing = summing or (2.0**-49 if result.dtype == torch.float64 else 2.0**-20)
+    summing = summing or (2.0**-49 if info.bits == 64 else 2.0**-20)
     allowed = 0.501 * info.eps * exact.abs().clamp(min=info.tiny) + summing * magnitude
-    wrong = ~((result.double() - exact).abs() <= allowed)
-    assert not wrong.any(), (
-        f"{int(wrong.sum())} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}"
-    )
+    _assert_each_within(result, exact, allowed)
+
+
+def assert_near(result, expected, share):
+    """For chains, models and gradients: each element is within `share` of its magnitude plus a typical one.
+
+    The typical one is the root mean square. The largest of many errors is about five times their root mean
+    square, so `share` should be about six times the `relative_error`. `expected` has the result's dtype,
+    or is float64. Sequences are compared pair by pair.
+    """
+    if not isinstance(expected, torch.Tensor):
+        for pair in zip(result, expected, strict=True):
+            assert_near(*pair, share)
+        return
+    assert expected.dtype in (result.dtype, widened(result).dtype), f"{result.dtype} is not {expected.dtype}"
+    magnitude = widened(expected).abs()
+    _assert_each_within(result, expected, share * (magnitude + magnitude.square().mean().sqrt()))
+
+
+def relative_error(result, exact):
+    """A method's overall accuracy. A norm hides a few wrong elements, so this does not check a kernel."""
+    return ((widened(result) - widened(exact)).norm() / widened(exact).norm()).item()
 
 
 def assert_product(result, a, b):

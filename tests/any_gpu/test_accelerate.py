@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, no_vendor_product, random
+from helpers import DEVICE, assert_near, no_vendor_product, random
 from torch import nn
 
 import gemmery
@@ -58,7 +58,7 @@ def accelerated(model):
 def assert_same(model, original):
     x = random(5, 16) * 8
     with torch.no_grad():
-        torch.testing.assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
+        assert_near(model(x), original(x), 1e-4)
 
 
 def activations_run(model):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEVICE, random
+from helpers import DEVICE, assert_near, random
 
 import gemmery
 from gemmery.ops.quantized import writing
@@ -96,7 +96,7 @@ def test_a_layer_is_read_exactly_and_survives_being_written(make, arguments):
     assert torch.equal(again.dequantize(torch.float32), values)
     x = random(2, K, dtype=torch.float16)
     exact = x.double() @ values.double().T
-    assert (gemmery.linear(x, weight) - exact).norm() < 1e-3 * exact.norm()
+    assert_near(gemmery.linear(x, weight), exact, 4e-3)
 
 
 @pytest.mark.parametrize("scheme", ["int4", "mxfp4", "nvfp4", "float8", "int8"])

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import DEVICE, following, no_vendor_product, plans_for
+from helpers import DEVICE, assert_product, assert_rounded_once, following, no_vendor_product, plans_for
 
 import gemmery
 from gemmery.bench.cases import Case
@@ -26,16 +26,6 @@ def viewed(how, *shape, dtype=torch.complex64):
         "s": lambda: random(*batch, 2 * rows, 2 * cols + 1, dtype=dtype)[..., ::2, 1::2],
     }[how.lower()]()
     return x.conj() if how.isupper() else x
-
-
-def assert_close(result, exact, magnitude):
-    assert result.shape == exact.shape
-    assert ((result - exact).abs() <= 4 * torch.finfo(result.dtype).eps * magnitude).all()
-
-
-def assert_product(result, a, b):
-    a, b = a.cdouble(), b.cdouble()
-    assert_close(result, a @ b, a.abs() @ b.abs())
 
 
 @pytest.mark.parametrize("layout", ["nn", "Nt", "nT", "TN", "tt", "sS"])
@@ -76,7 +66,7 @@ def test_the_epilogue(dtype, alpha, beta):
     result = gemmery.gemm(a, b, c.conj(), alpha=alpha, beta=beta, bias=bias)
     a, b, c, bias = (x.cdouble() for x in (a, b, c, bias))
     assert result.dtype == dtype
-    assert_close(
+    assert_rounded_once(
         result, alpha * (a @ b) + beta * c.conj() + bias, 3 * (a.abs() @ b.abs() + c.abs()) + bias.abs()
     )
 
@@ -86,7 +76,7 @@ def test_gemv_of_an_adjoint_in_place():
     exact = 1j * (a.cdouble() @ x.cdouble()) + (2 - 1j) * y.cdouble()
     magnitude = a.abs() @ x.abs() + 3 * y.abs()
     assert gemmery.gemv(a, x, y, alpha=1j, beta=2 - 1j, out=y) is y
-    assert_close(y, exact, magnitude)
+    assert_rounded_once(y, exact, magnitude)
 
 
 @pytest.mark.parametrize("how", ["t", "N", "s"])

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, random
+from helpers import DEVICE, assert_near, random, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -211,7 +211,11 @@ def test_a_model_trains_on_the_default_backend():
     twin = gemmery.accelerate(copy.deepcopy(model), loss=True)
     with gemmery.options(backend="auto"):
         (logits, ours), (expected, theirs) = step(twin), step(model)
-    assert is_unread(logits) and max(errors((logits, *ours), (expected, *theirs))) < 3e-2
+    assert is_unread(logits)
+    assert_near((logits, ours[0]), (expected, theirs[0]), 0.05)
+    for found, wanted in zip(ours[1:], theirs[1:], strict=True):
+        # The rows of the tokens that occur are far larger than the rest of the vocabulary's.
+        assert_near(found.tensor_split([21]), wanted.tensor_split([21]), 0.15)
 
 
 @pytest.mark.parametrize(
@@ -260,19 +264,15 @@ def results(model, x, call=None):
     )
 
 
-def errors(ours, theirs):
-    assert [x.dtype for x in ours] == [x.dtype for x in theirs]
-    return [((a.double() - b).norm() / b.double().norm()).item() for a, b in zip(ours, theirs, strict=True)]
-
-
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_lora_keeps_its_float32_gradients_and_its_mask(compiled, dropout):
     model, twin, x = adapted_layer(lora_dropout=dropout)
     ours = results(twin, x, torch.compile(twin, backend="aot_eager", fullgraph=True) if compiled else None)
-    y, x_grad, *adapters = errors(ours, results(model, x))
-    assert max(y, x_grad) < 3e-3
-    assert 5e-7 < max(adapters) < 2e-5  # planes have run, and one alone would be off by 2e-3
+    theirs = results(model, x)
+    assert_near(ours[:2], theirs[:2], 0.018)
+    assert_near(ours[2:], theirs[2:], 1.2e-4)  # one plane alone would be off by 2e-3
+    assert max(map(relative_error, ours[2:], theirs[2:])) > 5e-7  # planes have run
 
 
 @pytest.mark.parametrize("dropout", [0, 0.1])
@@ -284,22 +284,23 @@ def test_lora_on_the_default_backend(dropout, monkeypatch):
     calls, apply = [], lora._Adapted.apply
     monkeypatch.setattr(lora._Adapted, "apply", lambda *args: calls.append(1) or apply(*args))
     with gemmery.options(backend="auto"):
-        y, x_grad, *adapters = errors(results(twin, x), results(model, x))
+        ours, theirs = results(twin, x), results(model, x)
         assert len(calls) == lora.may_run_own(x.device, lora.options.current_options())
-    assert max(y, x_grad) < 5e-3 and max(adapters) < 2e-5
+    assert_near(ours[:2], theirs[:2], 0.03)
+    assert_near(ours[2:], theirs[2:], 1.2e-4)
 
 
 def test_a_vectorized_jacobian_of_lora():
     model, twin, x = adapted_layer((1, 8, 2))
-    found = [[torch.autograd.functional.jacobian(m, x, vectorize=True)] for m in (twin, model)]
-    assert max(errors(*found)) < 5e-3
+    ours, theirs = (torch.autograd.functional.jacobian(m, x, vectorize=True) for m in (twin, model))
+    assert_near(ours, theirs, 0.02)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.1])
 def test_lora_under_autocast(dropout):
     model, twin, x = adapted_layer(lora_dropout=dropout)
     with torch.autocast(DEVICE, torch.bfloat16):
-        assert max(errors(results(twin, x), results(model, x))) < 1e-2
+        assert_near(results(twin, x), results(model, x), 0.05)
 
 
 def test_lora_drops_out_in_both_passes_of_a_checkpoint():
@@ -310,8 +311,8 @@ def test_lora_drops_out_in_both_passes_of_a_checkpoint():
         with gemmery.options(backend="vendor"):  # which has ended by the second pass
             return checkpoint(twin, x, use_reentrant=False)
 
-    assert max(errors(results(twin, x, checkpointed), dropped)) < 3e-3
-    assert min(errors(results(twin.eval(), x), dropped)) > 0.1
+    assert_near(results(twin, x, checkpointed), dropped, 0.018)
+    assert min(map(relative_error, results(twin.eval(), x), dropped)) > 0.1
 
 
 def test_lora_is_disabled_added_to_and_merged_as_before():
@@ -328,7 +329,7 @@ def test_lora_is_disabled_added_to_and_merged_as_before():
         m.merge_adapter()
         return [*found, m(x), m.merge_and_unload()(x)]
 
-    assert max(errors(outputs(twin), outputs(model))) < 3e-3
+    assert_near(outputs(twin), outputs(model), 0.018)
 
 
 def test_lora_on_a_quantized_base():
@@ -338,5 +339,7 @@ def test_lora_on_a_quantized_base():
     model, x = peft.get_peft_model(base, config), random(5, 128, dtype=torch.bfloat16).requires_grad_()
     twin = gemmery.accelerate(copy.deepcopy(model), weights="int8")
     assert twin.base_model.model[0].base_layer.scheme == "int8"
-    y, x_grad, *adapters = errors(results(twin, x), results(model, x))
-    assert max(y, x_grad) < 2e-2 and 0 < max(adapters) < 2e-5
+    ours, theirs = results(twin, x), results(model, x)
+    assert_near(ours[:2], theirs[:2], 0.1)
+    assert_near(ours[2:], theirs[2:], 1.2e-4)
+    assert not all(map(torch.equal, ours[2:], theirs[2:]))

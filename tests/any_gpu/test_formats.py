@@ -4,6 +4,7 @@ from helpers import (
     DEVICE,
     FLOAT8S,
     FLOATS,
+    assert_near,
     assert_product,
     assert_rounded_once,
     exact_product,
@@ -11,6 +12,7 @@ from helpers import (
     needs_cuda,
     plans_for,
     random,
+    relative_error,
 )
 
 import gemmery
@@ -38,10 +40,6 @@ def by_each_family(call):
     return results
 
 
-def distance(result, exact):
-    return ((result.double() - exact).norm() / exact.norm()).item()
-
-
 @pytest.mark.parametrize("precision", FLOAT32_GRADE)
 @pytest.mark.parametrize(
     ("a_scale", "b_scale"), [(1, 1), (1e-30, 1), (1e30, 1), (1e30, 1e-30), (1e-43, 1e30)]
@@ -49,7 +47,9 @@ def distance(result, exact):
 def test_float32_grade_over_the_whole_range(a_scale, b_scale, precision):
     a, b = (random(M, K).double() * a_scale).float(), random(K, N) * b_scale
     for result in by_each_family(lambda: gemmery.matmul(a, b, precision=precision)):
-        assert distance(result, exact_product(a, b)[0]) < 1e-6
+        exact = exact_product(a, b)[0]
+        assert relative_error(result, exact) < 1e-6
+        assert_near(result, exact, 6e-6)
 
 
 def test_fp16x3_scales_each_row_and_column_alone():
@@ -96,13 +96,13 @@ def test_the_default_is_tf32_only_while_pytorch_allows_it(switch, on, off):
     exact = exact_product(a, b)[0]
     setattr(torch.backends.cuda.matmul, switch, on)
     try:
-        assert distance(gemmery.matmul(a, b), exact) > 1e-5
+        assert relative_error(gemmery.matmul(a, b), exact) > 1e-5
         for backend in ("own", "vendor"):
             with gemmery.options(backend=backend):
-                assert distance(gemmery.matmul(a, b, precision="bf16x6"), exact) < 1e-6
+                assert relative_error(gemmery.matmul(a, b, precision="bf16x6"), exact) < 1e-6
     finally:
         setattr(torch.backends.cuda.matmul, switch, off)
-    assert distance(gemmery.matmul(a, b), exact) < 1e-6
+    assert relative_error(gemmery.matmul(a, b), exact) < 1e-6
 
 
 @pytest.mark.parametrize("backend", ["own", "vendor"])

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, FLOATS, assert_rounded_once, exact_product, no_vendor_product, random
+from helpers import DEVICE, FLOATS, assert_near, assert_rounded_once, exact_product, no_vendor_product, random
 from torch import nn
 
 import gemmery
@@ -266,6 +266,4 @@ def test_an_activation_is_one_entry(monkeypatch):
         narrow, wide = x.clone().requires_grad_(), x.double().requires_grad_()
         found = ours(x), ours(narrow), *torch.autograd.grad(ours(narrow), narrow, upstream)
         expected = theirs(wide), theirs(wide), *torch.autograd.grad(theirs(wide), wide, upstream.double())
-        for result, reference in zip(found, expected, strict=True):
-            limit = 4 * torch.finfo(dtype).eps * reference.abs().amax(1, keepdim=True)
-            assert ((result - reference).abs() <= limit).all()
+        assert_near(found, expected, 12 * torch.finfo(dtype).eps)

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, no_vendor_product, python, random
+from helpers import DEVICE, assert_near, no_vendor_product, python, random
 from torch import nn
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -56,10 +56,6 @@ def calls(codes):
     )
 
 
-def close(ours, theirs, tolerance=1e-4):
-    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
-
-
 def test_rows_that_were_padded_for_the_vendor_are_not():
     def padded(x, weight):  # as Inductor writes it
         return torch.mm(F.pad(x, (0, 0, 0, 3)), weight)[:-3]
@@ -70,7 +66,7 @@ def test_rows_that_were_padded_for_the_vendor_are_not():
     operands = random(5, WIDTH), random(WIDTH, 8), random(WIDTH, 8)
     with gemmery.enable():
         result, codes = run_and_get_code(torch.compile(function), *operands)
-    close(result, function(*operands), 1e-3)
+    assert_near(result, function(*operands), 1e-3)
     assert calls(codes) == ([("gated", "silu", 3)], 0) and "pad" not in codes[0].partition("def call")[2]
 
 
@@ -82,9 +78,9 @@ def test_a_site_keeps_its_launch_only_while_alignment_and_options_stay(monkeypat
     compiled = torch.compile(gemmery.linear, fullgraph=True)
     compiled(aligned, weight)
     prepared.clear()
-    close(compiled(aligned, weight), aligned @ weight.T)
+    assert_near(compiled(aligned, weight), aligned @ weight.T, 1e-4)
     assert not prepared
-    close(compiled(shifted, weight), shifted @ weight.T)
+    assert_near(compiled(shifted, weight), shifted @ weight.T, 1e-4)
     assert len(prepared) == (DEVICE == "cpu")  # on a GPU, Inductor copies a misaligned input
     prepared.clear()
     with overridden(backend="vendor"):
@@ -99,7 +95,7 @@ def test_widened_operands_are_multiplied_as_they_were():
     operands = [random(2, 5, 16, dtype=torch.bfloat16) for _ in range(2)]
     with gemmery.enable():
         result, codes = run_and_get_code(torch.compile(scores), *operands)
-    close(result, scores(*operands), 1e-5)
+    assert_near(result, scores(*operands), 1e-5)
     assert sorted(calls(codes)[0]) == [("gemm", None, 2), ("matmul", None, 2)]
 
 
@@ -111,7 +107,7 @@ def test_epilogues_and_shared_inputs_become_single_calls(dtype, monkeypatch):
     (plain, fast), x = twins(Block().to(dtype)), random(2, 5, WIDTH, dtype=dtype)
     with torch.no_grad():
         result, codes = run_and_get_code(torch.compile(fast, fullgraph=True), x)
-        close(result, plain(x), 1e-4 if dtype == torch.float32 else 1e-2)
+        assert_near(result, plain(x), 1e-4 if dtype == torch.float32 else 1e-2)
     fused = [
         ("gated", "silu", 3),
         ("matmul", None, 2),
@@ -164,8 +160,8 @@ def test_training_with_dynamic_shapes_beside_a_users_own_pass():
 
     with torch._dynamo.config.patch(error_on_recompile=True), config.patch(force_disable_caches=True):
         ours, codes = run_and_get_code(step, compiled, x := random(3, 5, WIDTH))
-        close(ours, step(plain, x))
-        close(step(compiled, x := random(4, 7, WIDTH)), step(plain, x), 1e-3)
+        assert_near(ours, step(plain, x), 1e-4)
+        assert_near(step(compiled, x := random(4, 7, WIDTH)), step(plain, x), 1e-3)
     own, theirs = calls(codes)
     assert (len(own), theirs) == (5, 0) and "aten.mm.default" in seen
 
@@ -184,7 +180,7 @@ def test_what_only_looks_like_an_activation_keeps_its_own_function():
     operands = random(8, 8), random(8, 8), random(8)
     with gemmery.enable():
         result, codes = run_and_get_code(compiled := torch.compile(function), *operands)
-    close(result, function(*operands))
+    assert_near(result, function(*operands), 1e-4)
     assert sorted(calls(codes)[0]) == [*[("fused_mm", None, 2)] * 3, ("matmul", None, 2)]
     assert all(map(torch.equal, compiled(*operands)[:2], function(*operands)[:2]))  # now by PyTorch's kernels
 
@@ -216,7 +212,7 @@ def test_a_region_with_operands_of_every_shape_is_one_call(dynamic):
     operands += (random(2, 5, 8) > 0,)
     with gemmery.enable(), torch.no_grad():
         result, codes = run_and_get_code(torch.compile(function, fullgraph=True, dynamic=dynamic), *operands)
-        close(result, function(*operands), 1e-3)
+        assert_near(result, function(*operands), 1e-3)
     assert calls(codes) == ([("fused_mm", None, count) for count in (5, 4, 2, 2)], 0)
     assert generated_kernels(codes) == 1  # the copy for `bmm`
 
@@ -233,7 +229,7 @@ def test_a_region_is_left_to_a_kernel_that_reads_it_anyway_and_sees_no_later_wri
     x, w, skip = random(8, 8), random(8, 8), random(8, 8)
     with gemmery.enable():
         result, codes = run_and_get_code(torch.compile(function), x, w, ours := skip.clone())
-    close((*result, ours), (*function(x, w, skip), skip))
+    assert_near((*result, ours), (*function(x, w, skip), skip), 1e-4)
     assert sorted(calls(codes)[0]) == [("fused_mm", None, 3), *[("matmul", None, 2)] * 2]
 
 
@@ -257,7 +253,7 @@ def test_gemmerys_own_functions_are_called_directly_and_under_autocast():
     with torch.autocast(DEVICE, torch.float16):
         compiled = torch.compile(lambda x, w: gemmery.linear(x, w, activation="relu"), fullgraph=True)
         result, codes = run_and_get_code(compiled, x, weight)
-    close(result, F.linear(x.half(), weight.half()).relu(), 1e-2)
+    assert_near(result, F.linear(x.half(), weight.half()).relu(), 1e-2)
     assert calls(codes) == ([("linear", "relu", 2)], 0)
 
 
@@ -268,4 +264,4 @@ def test_modes_with_graphs(mode):
     compiled = torch.compile(fast, mode=mode)
     with torch.no_grad():
         for _ in range(4):
-            close(compiled(x := random(2, 5, WIDTH, dtype=torch.float16)), plain(x), 1e-2)
+            assert_near(compiled(x := random(2, 5, WIDTH, dtype=torch.float16)), plain(x), 1e-2)

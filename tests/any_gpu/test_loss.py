@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, needs_cuda, python, random
+from helpers import DEVICE, assert_near, needs_cuda, python, random
 
 import gemmery
 from gemmery.bench.cases import Case
@@ -32,19 +32,16 @@ def exact(layer, target, softcap=None, temperature=1, weight=None, **settings):
     return F.cross_entropy(z, target, None if weight is None else weight.double(), **settings)
 
 
-def assert_near(result, expected, dtype):
-    assert (result.double() - expected).norm() <= TOLERANCES[dtype] * expected.double().norm()
-
-
 def check(layer, target, scale=1, function=fused, **settings):
     ours, theirs = function(layer, target, **settings), exact(layer, target, **settings)
     assert ours.dtype == torch.promote_types(layer[0].dtype, torch.float32)
     upstream, learning = scale * (torch.rand_like(ours) + 0.5), [x for x in layer if x.requires_grad]
-    results = (ours, *torch.autograd.grad(ours, learning, upstream))
-    for pair in zip(
-        results, (theirs, *torch.autograd.grad(theirs, learning, upstream.double())), strict=True
-    ):
-        assert_near(*pair, layer[0].dtype)
+    assert_near(ours, theirs, TOLERANCES[layer[0].dtype] / 2)
+    assert_near(
+        torch.autograd.grad(ours, learning, upstream),
+        torch.autograd.grad(theirs, learning, upstream.double()),
+        6 * TOLERANCES[layer[0].dtype],
+    )
 
 
 @pytest.mark.parametrize("backend", ["own", "vendor"])
@@ -66,8 +63,8 @@ def test_rows_longer_than_a_block():
     terms, losses = torch.ones(2, 4, device=DEVICE), torch.empty(2, device=DEVICE)
     arguments = "float32", 2, 4600, 4608, False, False, False, True
     assert launches.kernel(softmax.kernel, arguments, (logits, target.int(), terms, losses, losses))
-    assert_near(losses, expected, torch.float32)
-    assert_near(logits[:, :4600], torch.autograd.grad(expected.sum(), wide)[0], torch.float32)
+    assert_near(losses, expected, 1e-5)
+    assert_near(logits[:, :4600], torch.autograd.grad(expected.sum(), wide)[0], 6e-5)
 
 
 def test_a_frozen_head():
@@ -182,7 +179,7 @@ def test_a_second_backward_pass_and_a_second_derivative():
 def test_function_transforms():
     layer, target = operands()
     found = torch.func.grad(lambda x: fused((x, *layer[1:]), target))(layer[0])
-    assert_near(found, torch.autograd.grad(exact(layer, target), layer[0])[0], torch.float32)
+    assert_near(found, torch.autograd.grad(exact(layer, target), layer[0])[0], 6e-5)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

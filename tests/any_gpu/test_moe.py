@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import DEVICE, following, no_vendor_product, plans_for, random
+from helpers import DEVICE, assert_near, following, no_vendor_product, plans_for, random
 
 import gemmery
 from gemmery.ops.experts import routing
@@ -9,6 +9,8 @@ from gemmery.ops.pointwise import ACTIVATE
 
 EXPERTS, TOP = 3, 2
 TOKENS, WIDTH, FEATURES = (150, 136, 520) if DEVICE == "cuda" else (5, 8, 24)
+# The hidden rows are rounded too.
+SHARES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def layer(tokens=TOKENS, dtype=torch.float32, top=TOP, biased=False):
@@ -38,16 +40,6 @@ def exact(x, gate_up, down, experts, weights, activation="silu", gate_up_bias=No
     return ((rows if down_bias is None else rows + down_bias) * shares[..., None]).sum(1)
 
 
-def assert_near(result, expected):
-    """Each element, in proportion to a typical one: the hidden rows have been rounded too."""
-    allowed = (
-        16 * max(torch.finfo(result.dtype).eps / 4, 2**-20) * expected.double().square().mean().sqrt().item()
-    )
-    torch.testing.assert_close(
-        result.double(), expected.double(), atol=allowed, rtol=2 * torch.finfo(result.dtype).eps
-    )
-
-
 @pytest.mark.parametrize("dtype, top, biased", [(torch.bfloat16, 3, True), (torch.float32, 1, False)])
 def test_every_family_gives_the_layer(dtype, top, biased):
     arguments = layer(4, dtype, top, biased)
@@ -56,7 +48,7 @@ def test_every_family_gives_the_layer(dtype, top, biased):
     for plan in plans.values():
         with following(plan), no_vendor_product():
             result = gemmery.moe(**arguments)
-        assert_near(result, exact(**arguments))
+        assert_near(result, exact(**arguments), SHARES[dtype])
 
 
 @pytest.mark.parametrize("backend", ["own", "vendor", "auto"])
@@ -66,7 +58,8 @@ def test_any_strides_and_an_unknown_experts_weight_is_not_read(backend):
     expected = exact(**arguments)
     arguments["weights"][1, 0] = torch.nan
     with gemmery.options(backend=backend):
-        assert_near(gemmery.moe(**{name: x.mT.contiguous().mT for name, x in arguments.items()}), expected)
+        result = gemmery.moe(**{name: x.mT.contiguous().mT for name, x in arguments.items()})
+    assert_near(result, expected, SHARES[torch.float16])
 
 
 @pytest.mark.parametrize("activation", ACTIVATE)
@@ -90,13 +83,12 @@ def test_gradients(backend, activation, biased):
     with gemmery.options(backend=backend):
         result = gemmery.moe(**arguments, activation=activation)
     expected, upstream = exact(**arguments, activation=activation), torch.randn_like(result)
-    assert_near(result, expected)
+    assert_near(result, expected, SHARES[torch.float32])
     gradients = (
         torch.autograd.grad(result, leaves, upstream),
         torch.autograd.grad(expected, leaves, upstream.double()),
     )
-    for pair in zip(*gradients, strict=True):
-        assert_near(*pair)
+    assert_near(*gradients, SHARES[torch.float32])
 
 
 def test_second_derivatives_and_function_transforms():
@@ -110,7 +102,7 @@ def test_second_derivatives_and_function_transforms():
     torch.testing.assert_close(second(gemmery.moe), second(exact), atol=1e-2, rtol=1e-3)
     with gemmery.options(backend="vendor"):
         found = torch.func.grad(lambda x: gemmery.moe(x, **arguments).sum())(x)
-    assert_near(found, torch.autograd.grad(exact(x, **arguments).sum(), x)[0])
+    assert_near(found, torch.autograd.grad(exact(x, **arguments).sum(), x)[0], SHARES[torch.float32])
 
 
 def test_the_operator_has_gradients_of_its_own():
@@ -118,7 +110,9 @@ def test_the_operator_has_gradients_of_its_own():
     arguments = layer(1)
     x = arguments["x"].requires_grad_()
     result = torch.ops.gemmery.moe(*arguments.values(), None, None, 1, 1, *Settings("moe", activation="silu"))
-    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (result, exact(**arguments))))
+    assert_near(
+        *(torch.autograd.grad(y.sum(), x)[0] for y in (result, exact(**arguments))), SHARES[torch.float32]
+    )
 
 
 def test_batch_invariance():
@@ -190,5 +184,5 @@ def test_the_routing_operators_that_exported_programs_name():
     result = old.collect_rows(rows=rows, order=order, places=places)
     gate, up = x.chunk(2, 1)
     expected = ACTIVATE["silu"](gate) * up * scales.where(places >= 0, 0).sum(1, keepdim=True)
-    assert_near(result, expected)
-    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (result, expected)))
+    assert_near(result, expected, SHARES[torch.float32])
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (result, expected)), SHARES[torch.float32])

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from helpers import (
     DEVICE,
     HALVES,
+    assert_near,
     assert_rounded_once,
     exact_product,
     following,
     no_vendor_product,
     plans_for,
     random,
+    relative_error,
 )
 
 import gemmery
@@ -37,17 +39,13 @@ def product(x, w):
     return exact_product(x, w.dequantize(x.dtype if w.scales_n is None else torch.float64).mT)
 
 
-def assert_near(result, exact, tolerance=1e-2):
-    assert result.shape == exact.shape
-    assert (result.double() - exact).norm() <= tolerance * exact.double().norm()
-
-
 @pytest.mark.parametrize("scheme", ERRORS)
 def test_values_are_close_whatever_the_shape_and_layout(scheme, monkeypatch):
     original = random(2, 261, 333, dtype=BF16, transposed=True)
     whole = gemmery.quantize(original, scheme)
     assert (whole.shape, whole.scheme, whole.dequantize().dtype) == (original.shape, scheme, BF16)
-    assert_near(whole.dequantize(), original, ERRORS[scheme])
+    assert relative_error(whole.dequantize(), original) <= ERRORS[scheme]
+    assert_near(whole.dequantize(), original, 4 * ERRORS[scheme])
     monkeypatch.setattr(rounding, "_SLAB_ELEMENTS", 1)
     assert torch.equal(gemmery.quantize(original[1].contiguous(), scheme).dequantize(), whole.dequantize()[1])
 
@@ -57,7 +55,9 @@ def test_zeros_stay_zero_and_extremes_stay_close(scheme):
     assert not gemmery.quantize(torch.zeros(5, 64, device=DEVICE), scheme).dequantize().any()
     for scale, dtype in ((1e30, BF16), (1e-30, BF16), (1e-3, torch.float16), (1e4, torch.float16)):
         original = (random(8, 128) * scale).to(dtype)
-        assert_near(gemmery.quantize(original, scheme).dequantize(), original, 1.5 * ERRORS[scheme])
+        values = gemmery.quantize(original, scheme).dequantize()
+        assert relative_error(values, original) <= 1.5 * ERRORS[scheme]
+        assert_near(values, original, 6 * ERRORS[scheme])
 
 
 def test_each_code_lies_where_the_kernels_look_for_it():
@@ -86,7 +86,7 @@ def test_a_layer_is_that_of_the_dequantized_weight(scheme, dtype):
     exact, magnitude = product(x, w)
     assert_rounded_once(y, F.relu(exact + bias) + residual, magnitude + 4)
     with gemmery.options(backend="vendor"):
-        assert_near(gemmery.linear(x, w, bias, activation="relu", residual=residual), y)
+        assert_near(gemmery.linear(x, w, bias, activation="relu", residual=residual), y, 0.04)
 
 
 @pytest.mark.parametrize(("k", "group_size"), [(333, 16), (320, 96), (320, 256), (72, -1), (1, None)])
@@ -108,11 +108,11 @@ def test_gated_and_several_weights(scheme):
     plans = plans_for(lambda: gemmery.gated_linear(x, *weights[:2]))
     for plan in {plan.config["splits"] > 1: plan for plan in plans[::-1] if "tile_m" in plan.config}.values():
         with following(plan):
-            assert_near(gemmery.gated_linear(x, *weights[:2]), F.silu(gate) * up, 3e-3)
+            assert_near(gemmery.gated_linear(x, *weights[:2]), F.silu(gate) * up, 0.015)
     for y, exact in zip(
         gemmery.multi_linear(x, weights, [None, None, bias]), (gate, up, third + bias), strict=True
     ):
-        assert_near(y, exact, 3e-3)
+        assert_near(y, exact, 0.015)
 
 
 def test_weights_of_different_kinds_may_be_mixed():
@@ -124,8 +124,8 @@ def test_weights_of_different_kinds_may_be_mixed():
     )
     exact = product(x, first)[0], product(x, second)[0], exact_product(x, plain.T)[0]
     for y, expected in zip(gemmery.multi_linear(x, [first, second, plain]), exact, strict=True):
-        assert_near(y, expected)
-    assert_near(gemmery.gated_linear(x, plain, first), F.silu(exact[2]) * exact[0])
+        assert_near(y, expected, 0.04)
+    assert_near(gemmery.gated_linear(x, plain, first), F.silu(exact[2]) * exact[0], 0.04)
 
 
 @pytest.mark.parametrize("function", ["linear", "gated_linear", "multi_linear"])
@@ -142,17 +142,17 @@ def test_gradients_pass_to_the_input_and_the_bias(function, monkeypatch):
     with gemmery.options(backend="vendor"):
         y = calls[function](x.double(), [w.dequantize().double() for w in weights], bias.double())
     for found, exact in zip(ours, torch.autograd.grad(y, (x, bias), upstream), strict=True):
-        assert_near(found, exact)
+        assert_near(found, exact, 0.04)
 
 
 def test_under_the_compiler_vmap_and_autocast():
     w, x = weight("nvfp4"), random(2, 3, K, dtype=BF16)
     expected = gemmery.linear(x, w)
     assert torch.equal(torch.compile(gemmery.linear, fullgraph=True, backend="aot_eager")(x, w), expected)
-    assert_near(torch.vmap(lambda rows: gemmery.linear(rows, w))(x), expected)
+    assert_near(torch.vmap(lambda rows: gemmery.linear(rows, w))(x), expected, 0.04)
     with torch.autocast(DEVICE, BF16):
         assert torch.equal(gemmery.linear(x.float(), w), expected)
-    assert_near(gemmery.linear(x.float(), w), product(x, w)[0], 1e-5)
+    assert_near(gemmery.linear(x.float(), w), product(x, w)[0], 3e-5)
 
 
 def test_a_row_does_not_depend_on_its_company_under_batch_invariance():
@@ -170,8 +170,8 @@ def test_float8_activations_are_rounded_in_blocks_where_rows_are_many(backend):
     with gemmery.options(backend=backend):
         y = gemmery.linear(x, w)
         assert_rounded_once(y, *exact_product(rounded, w.dequantize(torch.float64).T), summing=2**-10)
-        assert_near(gemmery.linear(x[4:8], w), product(x[4:8], w)[0], 3e-3)
-    assert_near(y[4:], product(x[4:], w)[0], 0.04)
+        assert_near(gemmery.linear(x[4:8], w), product(x[4:8], w)[0], 0.015)
+    assert_near(y[4:], product(x[4:], w)[0], 0.2)
 
 
 @pytest.mark.parametrize("scheme", ERRORS)
@@ -188,7 +188,9 @@ def test_the_tools_can_make_and_check_such_products(scheme):
 
 def test_small_float8_scales_keep_their_bits_in_float16():
     w, x = gemmery.quantize(random(N, K) / 500, "float8"), random(3, K, dtype=torch.float16)
-    assert_near(gemmery.linear(x, w), exact_product(x, w.dequantize().T)[0], 6e-4)
+    y, exact = gemmery.linear(x, w), exact_product(x, w.dequantize().T)[0]
+    assert relative_error(y, exact) <= 6e-4
+    assert_near(y, exact, 3e-3)
 
 
 def test_explain_names_the_scheme_and_the_kernel():
@@ -236,4 +238,4 @@ def test_each_expert_multiplies_its_own_rows(scheme, k, ends):
         exact[0, start:end] += bias[i]
     assert_rounded_once(grouped_mm(x, w, offs=offs, bias=bias), *exact)
     with gemmery.options(backend="vendor"):
-        assert_near(grouped_mm(x, w, offs=offs, bias=bias), exact[0])
+        assert_near(grouped_mm(x, w, offs=offs, bias=bias), exact[0], 0.04)

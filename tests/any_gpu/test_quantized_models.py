@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import DEVICE, random
+from helpers import DEVICE, assert_near, random, relative_error
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
@@ -20,6 +20,7 @@ from gemmery.ops.quantized import layout, writing
 hf = pytest.importorskip("transformers")
 files = pytest.importorskip("safetensors.torch")
 BF16 = torch.bfloat16
+ROUNDING = 0.025  # a loaded model is accelerated as a whole, so it may fuse and round differently
 SIZES = {
     **{"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 40},
     **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
@@ -42,10 +43,6 @@ def model_of(kind, **settings):
 @torch.no_grad()
 def logits(model):
     return model(torch.arange(1, 7, device=DEVICE)[None]).logits.float()
-
-
-def assert_near(result, expected, tolerance=0.03):
-    assert (result - expected).norm() <= tolerance * expected.norm()
 
 
 def quantized_names(model):
@@ -73,7 +70,7 @@ def test_a_model_is_quantized_saved_and_loaded(kind, scheme, settings, tmp_path)
             plain, values = twin.get_submodule(name), module.held(key).dequantize()
             transposed = getattr(plain, "is_transposed", not isinstance(plain, nn.Linear))
             getattr(plain, key).data.copy_(values.mT if transposed else values)
-    assert_near(expected := logits(model), logits(twin))
+    assert_near(expected := logits(model), logits(twin), 0.1)
     assert ("experts" in quantized_names(model)) == (kind not in ("llama", "gpt2"))
 
     model.save_pretrained(tmp_path)
@@ -81,7 +78,7 @@ def test_a_model_is_quantized_saved_and_loaded(kind, scheme, settings, tmp_path)
     assert not any(info.values())
     assert quantized_names(loaded) == quantized_names(model)
     assert loaded.config.quantization_config == model.config.quantization_config
-    assert_near(logits(loaded), expected, 1e-3)
+    assert_near(logits(loaded), expected, 6e-3)
     loaded.save_pretrained(tmp_path / "again")
     first, second = (files.load_file(x / "model.safetensors") for x in (tmp_path, tmp_path / "again"))
     assert first.keys() == second.keys()
@@ -154,15 +151,13 @@ def test_other_tools_checkpoints_load_with_their_experts(kind, settings, pack, s
     loaded, info = gemmery.from_pretrained(tmp_path, device_map=DEVICE, output_loading_info=True)
     assert not any(info.values())
     assert "experts" in quantized_names(loaded)
-    assert_near(logits(loaded), logits(model), 0.35)
+    assert relative_error(logits(loaded), logits(model)) <= 0.35
     ours, theirs = (x.model.layers[0].mlp.experts for x in (loaded, model))
     for name in ("gate_up_proj", "down_proj"):
-        original = getattr(theirs, name)
-        assert_near(
-            getattr(ours, name).dequantize().float(),
-            (original.mT if theirs.is_transposed else original).float(),
-            0.13,
-        )
+        values, original = getattr(ours, name).dequantize(), getattr(theirs, name)
+        original = original.mT if theirs.is_transposed else original
+        assert relative_error(values, original) <= 0.13
+        assert_near(values, original, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +226,7 @@ def test_a_weight_that_its_parent_multiplies_is_loaded_as_a_tensor(tmp_path):
     rewrite_checkpoint(model, tmp_path, GPTQ, as_gptq)
     loaded = gemmery.from_pretrained(tmp_path, device_map=DEVICE)
     assert "in_proj" in quantized_names(loaded) and "dt_proj" not in quantized_names(loaded)
-    assert_near(logits(loaded), logits(model), 0.35)
+    assert relative_error(logits(loaded), logits(model)) <= 0.35
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp.down_proj", "lm_head"])
@@ -241,7 +236,9 @@ def test_a_model_that_is_quantized_in_part_is_saved_over_its_original(part, tmp_
     gemmery.accelerate(model.get_submodule(part), weights="int4")
     model.save_pretrained(tmp_path)
     assert model.config is model.model.config
-    assert_near(logits(gemmery.from_pretrained(tmp_path, device_map=DEVICE)), logits(model), 1e-3)
+    loaded = gemmery.from_pretrained(tmp_path, device_map=DEVICE)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_near(logits(loaded), logits(model), ROUNDING)
 
 
 def test_the_backbone_of_a_quantized_model_is_saved_under_its_own_names(tmp_path):
@@ -282,12 +279,15 @@ def test_transformers_loads_a_saved_model_rightly_or_raises(kind, schemes, setti
     for original in (True, False):
         model.save_pretrained(tmp_path / str(original), save_original_format=original)
         loaded = gemmery.from_pretrained(tmp_path / str(original), device_map=DEVICE)
-        assert_near(logits(loaded), logits(model), 1e-3)
+        assert_near(logits(loaded), logits(model), ROUNDING)
     pytest.importorskip("compressed_tensors")
-    for folder in tmp_path.iterdir():
-        with pytest.raises(ValueError, match=refusal) if refusal else contextlib.nullcontext():
-            loaded = hf.AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE)
-            assert_near(logits(loaded), logits(model), 0.05)
+    # Transformers 5.17 does not cast a tensor that it renames, so float32 scales give it a float32 weight.
+    uncast = kind == "hrm_text" and not hasattr(hf.quantizers.HfQuantizer, "get_new_dtype")
+    for original in (True, False):
+        outcome = pytest.raises(ValueError, match=refusal) if refusal else contextlib.nullcontext()
+        with pytest.raises(RuntimeError, match="same dtype") if uncast and original else outcome:
+            loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / str(original), device_map=DEVICE)
+            assert_near(logits(loaded), logits(model), 0.15)
 
 
 def test_what_servers_need_of_a_saved_model():
@@ -297,7 +297,7 @@ def test_what_servers_need_of_a_saved_model():
     state = gemmery.accelerate(model, weights="nvfp4").model.layers[0].state_dict()
     for names in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
         assert len({state[f"{x}_proj.weight_global_scale"].item() for x in names}) == 1
-    assert_near(model.model.layers[0].self_attn.v_proj.weight.dequantize().float(), original, 0.12)
+    assert relative_error(model.model.layers[0].self_attn.v_proj.weight.dequantize(), original) <= 0.12
     model = gemmery.accelerate(model_of("mixtral"), weights="int8")
     assert model.config.quantization_config["format"] == "pack-quantized"
     assert "model.layers.0.block_sparse_moe.gate" in model.config.quantization_config["ignore"]
@@ -391,8 +391,7 @@ def test_gradients_pass_through_quantized_experts():
         )
         for w in (weights, [w.dequantize() for w in weights])
     )
-    for found, expected in zip(ours, plain, strict=True):
-        assert_near(found.float(), expected.float())
+    assert_near(ours, plain, 0.1)
     with pytest.raises(ValueError, match="must have the shape"):
         gemmery.moe(x, weights[1], weights[1], chosen, scale)
 
@@ -424,7 +423,7 @@ def test_the_compilers_pass_merges_layers_with_one_input():
 
     with torch.no_grad():
         y = torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=rewritten))(x)
-        assert_near(y.float(), block(x).float(), 0.01)
+        assert_near(y, block(x), 0.05)
     assert calls == ["quantized_multi_linear", "quantized_gated_linear", "quantized_linear"]
 
 
@@ -435,5 +434,7 @@ def test_compiled_float8_layers_with_one_input_round_it_once(dynamic, monkeypatc
     monkeypatch.setattr(float8, "_rounded", spy := mock.Mock(wraps=float8._rounded))
     torch.compiler.reset()
     with torch.no_grad(), gemmery.options(backend="own"), config.patch(fx_graph_cache=False):
-        assert_near(torch.compile(mlp, fullgraph=True, dynamic=dynamic)(x).float(), mlp(x).float(), 0.04)
+        ours, eager = torch.compile(mlp, fullgraph=True, dynamic=dynamic)(x), mlp(x)
+    assert relative_error(ours, eager) <= 0.04
+    assert_near(ours, eager, 0.4)  # some values round to another float8, which is a large step
     assert [call.args[2] for call in spy.mock_calls] == [128, 256]

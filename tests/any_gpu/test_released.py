@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, random
+from helpers import DEVICE, assert_near, random
 from torch import nn
 
 import gemmery
@@ -36,10 +36,9 @@ def load(name, library=None):
 
 
 @torch.no_grad()
-def assert_same_output(model, saved, tolerance=1e-4):
+def assert_same_output(model, saved, share=3e-4):
     y = model(saved["x"])
-    atol = tolerance * saved["y"].abs().max().item()
-    torch.testing.assert_close(getattr(y, "logits", y), saved["y"], rtol=0, atol=atol)
+    assert_near(getattr(y, "logits", y), saved["y"], share)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def assert_same_output(model, saved, tolerance=1e-4):
 )
 def test_a_pickled_model(name, library):
     saved = load(f"{name}.pt", library)
-    assert_same_output(saved["model"], saved, 3e-2 if name in ("lora", "float8_activations") else 1e-4)
+    assert_same_output(saved["model"], saved, 0.1 if name in ("lora", "float8_activations") else 3e-4)
 
 
 def test_a_pickled_model_still_trains_on_the_fused_loss():
@@ -80,8 +79,7 @@ def test_pickled_quantized_weights():
             x = random(3, weight.shape[1], dtype=torch.float16)
             with gemmery.options(backend="own"):  # the kernels read the stored layout
                 y = gemmery.linear(x, weight).float()
-            exact = x.float() @ values.T
-            torch.testing.assert_close(y, exact, rtol=0, atol=2e-3 * exact.abs().max().item())
+            assert_near(y, x.float() @ values.T, 4e-3)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -1,17 +1,15 @@
 """The loss whose softmax is in its GEMMs. Without a Hopper GPU, PyTorch computes those three."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, needs_cuda, random
+from helpers import DEVICE, assert_near, needs_cuda, random, relative_error
 
 import gemmery
 from gemmery.ops.loss import Call, fused_softmax
 
 T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
-ROUNDING = 2**-8 / math.sqrt(3)  # the most that one to bfloat16 costs, in norm
+ROUNDING = 2**-8 / 3**0.5  # the most that one to bfloat16 costs, in norm
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +52,8 @@ def check(x, head, target, function=gemmery.linear_cross_entropy, **settings):
     expected = torch.autograd.grad(
         exact(*wide, target, **settings), [t for t in wide if t.requires_grad], upstream.double()
     )
-    for grad, wanted in zip(grads, expected, strict=True):
-        assert (grad - wanted).norm() <= 2 * ROUNDING * wanted.norm()
+    assert_near(grads, expected, 0.08)  # a few of the head's rows are far larger than a typical one
+    assert max(map(relative_error, grads, expected)) <= 2 * ROUNDING
     return grads
 
 
@@ -79,7 +77,7 @@ def test_an_untrained_heads_gradient_is_rounded_once(ignored_share):
     target[::2] = target[::2].where(target[::2] < 0, target[::2] % 100)
     ours = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), head)[0]
     theirs = torch.autograd.grad(exact(x, wide := head.double(), target), wide)[0]
-    assert (ours - theirs).norm() < 1.02 * (theirs.bfloat16() - theirs).norm()
+    assert relative_error(ours, theirs) < 1.02 * relative_error(theirs.bfloat16(), theirs)
 
 
 def test_a_confident_token_keeps_its_small_gradient():
@@ -89,7 +87,8 @@ def test_a_confident_token_keeps_its_small_gradient():
     ours, theirs = (
         torch.autograd.grad(f(x, head, target), x)[0][-1] for f in (gemmery.linear_cross_entropy, exact)
     )
-    assert 0 < theirs.norm() < 1e-6 and (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert 0 < theirs.norm() < 1e-6
+    assert_near(ours, theirs, 0.06)
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
@@ -164,7 +163,7 @@ def test_other_kernels_give_the_same_results(monkeypatch, gemms):
     with gemmery.options(backend="vendor"):
         theirs = torch.autograd.grad(gemmery.linear_cross_entropy(x, head, target), (x, head))
     assert len(gemms) == 3
-    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert_near(ours, theirs, 0.2)
 
 
 @needs_cuda

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, needs_cuda, no_vendor_product, python, random
+from helpers import DEVICE, assert_near, needs_cuda, no_vendor_product, python, random
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
@@ -29,10 +29,6 @@ def twins():
     """Square, so that a weight and its transpose cannot be told apart by their shapes."""
     plain = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8, bias=False), Conv1D(8, 8)).to(DEVICE)
     return plain, gemmery.accelerate(copy.deepcopy(plain))
-
-
-def close(ours, theirs):
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -59,7 +55,7 @@ def test_checkpointing_is_right_whichever_path_each_pass_takes(forward, backward
         y.square().sum().backward()
     found = [leaf.grad for leaf in (x, weight, *fast.parameters())]
     expected = torch.autograd.grad((plain(x) @ weight.T).square().sum(), [x, weight, *plain.parameters()])
-    close(found, expected)
+    assert_near(found, expected, 1e-4)
 
 
 def test_autograds_thread_sees_the_options_of_the_thread_that_called_it():
@@ -85,7 +81,7 @@ def test_counters_and_tracers_see_the_plain_model():
 
     assert flops(fast) == flops(plain) > 0
     assert exported(fast) == exported(plain)
-    close(torch.fx.symbolic_trace(fast)(x), plain(x))
+    assert_near(torch.fx.symbolic_trace(fast)(x), plain(x), 1e-4)
 
 
 @pytest.mark.parametrize("change", ["replaced", "setting"])
@@ -106,10 +102,10 @@ def test_undo_finds_a_layer_that_was_parametrized_in_between():
     (plain, fast), x = twins(), random(5, 8)
     for model in (plain, fast):
         parametrize.register_parametrization(model[0], "weight", nn.Tanh())
-    close(fast(x), plain(x))
+    assert_near(fast(x), plain(x), 1e-4)
     gemmery.accelerate(fast, undo=True)
     assert not any(cls.__module__.startswith("gemmery") for m in fast.modules() for cls in type(m).__mro__)
-    close(fast(x), plain(x))
+    assert_near(fast(x), plain(x), 1e-4)
     parametrize.remove_parametrizations(fast[0], "weight")
     assert type(fast[0]) is nn.Linear
 
@@ -123,7 +119,7 @@ def test_device_hooks_come_before_or_after(hooks_first):
     for step in steps[:: -1 if hooks_first else 1]:
         step(plain)
     with no_vendor_product():
-        close(plain(x), expected)
+        assert_near(plain(x), expected, 1e-4)
     gemmery.accelerate(plain, undo=True)
     assert plain[0]._old_forward.__func__ is nn.Linear.forward
     assert torch.equal(plain(x), expected)
@@ -222,5 +218,5 @@ def test_a_layer_that_has_been_repeating_one_call_notices(change, monkeypatch):
         fast(x), fast(x)
         with monkeypatch.context() as patch:
             patch.delattr(dispatch, "prepare")  # a repeat needs none
-            close(fast(x), plain(x))
-        close(change(fast, x), change(plain, x))
+            assert_near(fast(x), plain(x), 1e-4)
+        torch.testing.assert_close(change(fast, x), change(plain, x), atol=1e-4, rtol=1e-4)

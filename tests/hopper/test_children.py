@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import following, random
+from helpers import assert_near, following, random
 
 import gemmery
 from gemmery import planner
@@ -46,10 +46,11 @@ def test_b_is_embedded_as_it_is_packed(m, n, k):
     a, b = (torch.randn(shape, dtype=torch.complex64, device="cuda") for shape in ((m, k), (n, k)))
     a[1, 2] = 1e36  # its row is summed again, from the operands themselves
     exact = a.cdouble() @ b.cdouble().mH
+    row_norms = exact.norm(dim=1, keepdim=True)  # or the large row would excuse the others
     found = gemmery.explain(a, b.mH, precision="bf16x6")
     (child,) = FAMILIES["complex"].children(found.problem, device.gpu_of(a.device))
     plans, _ = one_for_each_kernel(child)
     for plan in list(plans)[: 1 if m > 10000 else None]:
         with following(replace(found.plan, children=(plan,))):
             result = gemmery.matmul(a, b.mH)
-        assert ((result - exact).norm(dim=1) <= 4e-7 * exact.norm(dim=1)).all(), plan.config
+        assert_near(result / row_norms, exact / row_norms, 2.4e-6)
