@@ -9,9 +9,8 @@ from dataclasses import replace
 from gemmery.planner import VENDOR, Plan, Ranking, ranges, stored
 from gemmery.runtime import background, interpreter
 from gemmery.values.gpu import Gpu
-from gemmery.values.gram import Gram
 from gemmery.values.operand import Operand
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.problem import Problem
 
 # Where plans are sampled, the commonest first: powers of two, and sizes just past a tile's edge.
 _COMMON_MS = (1, 4096, 64, 512, 16, 2048, 128, 1024, 256)
@@ -48,18 +47,13 @@ _first_ms: dict[tuple[Problem, Gpu], int] = {}  # by layer
 _expected: dict[tuple[Problem, Gpu, str], None] = {}  # with their backends, in order
 _hurried_ms: set[int] = set()
 _expects_every_layer = False
-_planned: dict[
-    Hashable, tuple[range, int]
-] = {}  # by layer: its first range, and up to which M all are planned
+_planned: dict[Hashable, tuple[range, int]] = {}  # by layer: its first range, and the last M that is planned
 
 
 def is_layer(problem: Problem) -> bool:
     """Not a weight's gradient, whose K varies, nor attention's batches, whose N and K do."""
-    batched = isinstance(problem, Gemm) and problem.batch > 1
-    return (
-        not (batched or isinstance(problem, Gram) or problem.empty or problem.k <= 1)
-        and problem.a.col_stride == 1
-    )
+    batched = problem.a.batch_stride > 0
+    return not (batched or problem.SYMMETRIC or problem.empty or problem.k <= 1) and problem.a.col_stride == 1
 
 
 def with_rows(problem: Problem, m: int) -> Problem:
@@ -78,8 +72,7 @@ def with_rows(problem: Problem, m: int) -> Problem:
         for role, x in problem.operands.items()
         if role in (*_PER_ROW, *problem.outputs)
     }
-    addends = {role: changed.pop(role) for role in problem.epilogue.operands if role in changed}
-    return replace(sized, epilogue=problem.epilogue._replace(**addends), **changed)  # type: ignore[arg-type]
+    return sized.with_operands(changed)
 
 
 def layers_of(problems: Iterable[Problem]) -> list[Problem]:
