@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import printing
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
-from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import RoutingStep, weighted_gate, weighted_gate_gradients
-from gemmery.values.launches import Steps
+from gemmery.values.launches import Rows, Steps, sparing
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -48,17 +47,12 @@ def sort_block(pairs: int) -> int:
 
 def space(problem: Problem, gpu: Gpu) -> Space:
     assert isinstance(problem, RoutingStep)
-    return Space.of(
-        ("block",), [(sort_block(problem.m * problem.top) if problem.step == "sort" else _COLUMNS,)]
-    )
+    block = sort_block(problem.m * problem.top) if problem.step == "sort" else _COLUMNS
+    return Space.of(("block",), [(block,)])
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     return {SERIAL: {"estimate": _LAUNCH_US}}  # there is nothing to rank it against
-
-
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
@@ -68,9 +62,10 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     if p.step == "sort":  # knowing what divides the number of pairs lets several be loaded at a time
         sizes, programs = (p.m * p.top, Varying(p.batch)), p.batch + 1
     elif p.step in ("spread", "collect"):
-        sizes, programs, top = (p.n, p.a.row_stride, p.a.col_stride), p.m * ceil_div(p.n, block), p.top
+        sizes, top = (p.n, p.a.row_stride, p.a.col_stride), p.top
+        programs = Rows(p.m, lambda m: m * ceil_div(p.n, block))
     else:
-        sizes, programs, activation = (p.n,), p.m * p.top, p.epilogue.activation
+        sizes, programs, activation = (p.n,), Rows(p.m, lambda m: m * p.top), p.epilogue.activation
         if p.step == "gate":
             formula = printing.function(weighted_gate(activation), "gate", "up", "scale")
         else:
@@ -78,4 +73,4 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     tensors = {role: p.operands[role] for role in _TENSORS[p.step] if role in p.operands}
     form, warps = Form(block, overlaps(gpu), top, formula), 4 if block <= _COLUMNS else 16
     call = Call(_MODULE, p.step, tuple(tensors.values()), sizes, form, (programs, 1, 1), warps, 1)
-    return [call.on(*tensors)]
+    return sparing(p.m - 1 if isinstance(programs, Rows) else 0, [call.on(*tensors)])
