@@ -12,11 +12,12 @@ from gemmery.bench.cases import Case
 from gemmery.integration.ledger import Ledger
 from gemmery.ops import dispatch
 from gemmery.ops.options import overridden
-from gemmery.planner import VENDOR, Plan, ahead, policy, stored
+from gemmery.planner import VENDOR, Plan, ahead, policy, ranges, stored
 from gemmery.planner.candidates import candidates
 from gemmery.runtime.device import INTERPRETER
 from gemmery.tuning import precompile
 from gemmery.tuning.harness import Harness
+from gemmery.values.launches import without
 from gemmery.workloads import reading
 
 EXPERTS, TOP, WIDTH, FEATURES = 4, 3, 8, 16
@@ -77,6 +78,17 @@ def test_auto_runs_it_on_an_h100_and_precompile_has_every_kernel(
 @pytest.mark.parametrize("learning", [False, True])
 def test_auto_leaves_every_step_to_pytorch_on_a_gpu_without_measurements(learning):
     assert {x.family for x in plans_on(INTERPRETER, lambda: layer(3, learning)).values()} == {VENDOR}
+
+
+def test_routing_steps_share_a_plan_and_a_launch_list_with_nearby_token_counts():
+    steps = [x for x in plans_on(H100, lambda: layer(35, True)) if x.op == "routing" and x.step != "sort"]
+    assert {x.step for x in steps} == {"spread", "gate", "collect", "gate_gradients"}
+    for problem in steps:
+        plan = ranges.choose(problem, H100, "auto")
+        assert plan.ms == ranges.range_of(35) == range(33, 41)
+        (shared,), (exact,) = (x.launches(problem, H100) for x in (plan, planner.own_plan(problem, H100)))
+        assert shared.kernel == exact.kernel and shared.call.sizes == exact.call.sizes
+        assert without(plan.missing(35), shared.call.grid) == exact.call.grid
 
 
 def test_the_ledger_and_a_recording_count_it(monkeypatch):

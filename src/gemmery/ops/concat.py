@@ -1,7 +1,7 @@
 """A sum of two or three products of matrices, in one set of accumulators."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -72,18 +72,6 @@ class ConcatOperation(Operation):
 
     def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         return Fallback(lambda inputs, *_: _added(*(x for x in inputs if x is not None)))
-
-    @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
-        raise NotImplementedError(f"gemmery.{settings.function} runs only where no gradient is recorded")
 
     @classmethod
     def example(cls, product: Product) -> Self:

@@ -93,9 +93,9 @@ def operand_of(tensor: Tensor, batch_stride: int, row_stride: int, col_stride: i
 
 
 def matrix_of(tensor: Tensor) -> Operand:
-    """A vector is a row."""
-    matrix = torch.atleast_2d(tensor)
-    return operand_of(tensor, 0, *(matrix.stride(i) * (matrix.shape[i] > 1) for i in (0, 1)))
+    """Of up to three dimensions. A vector is a row."""
+    steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return operand_of(tensor, *[0, 0, 0, *steps][-3:])
 
 
 def real_number(function: str, name: str, value: object) -> float:
@@ -119,7 +119,7 @@ class Operation(ABC):
     """Making one raises TypeError or ValueError, in the caller's own terms, unless the call is sound."""
 
     PROBLEM: ClassVar[type[Problem]]
-    FUNCTIONS: ClassVar[dict[str, Signature]]  # `PROBLEM.op` is one more, on the problem's own operands
+    FUNCTIONS: ClassVar[dict[str, Signature]] = {}  # `PROBLEM.op` is one more, on the problem's own operands
     # A launch takes the first two, the result, those of the rest that are given, and any further results.
     INPUTS: ClassVar[tuple[str, ...]] = ("a", "b", "b2", "scale_a", "scale_b", "c", "bias", "residual")
     SCALARS: ClassVar[tuple[str, ...]] = ("alpha", "beta")  # the numbers that may change without a new plan
@@ -190,6 +190,12 @@ class Operation(ABC):
         asked = self.settings.precision or options.precision
         return asked if dtypes.takes(dtype, asked) else allowed
 
+    def problem(self, options: Options, sizes: Shape, views: dict[str, Tensor], **fields: Any) -> Problem:
+        """For `describe`, from batch, m, n and k, and the inputs as `matrix_of` is to read them."""
+        operands = {role: matrix_of(x) for role, x in (views | {"out": self.out_or_stand_in()}).items()}
+        fields.update(precision=self.precision(options), batch_invariant=options.batch_invariant)
+        return self.PROBLEM.of(*sizes, operands, **fields)  # type: ignore[call-arg,arg-type]
+
     @cached_property
     def aliased(self) -> bool:
         """Whether `a` and `b` start at one address. It may be set, as `device` may."""
@@ -241,7 +247,6 @@ class Operation(ABC):
         return list(roles)
 
     @classmethod
-    @abstractmethod
     def gradients(
         cls,
         settings: Settings,
@@ -255,6 +260,7 @@ class Operation(ABC):
 
         Autograd sums each to its input's shape, and casts it.
         """
+        raise NotImplementedError(f"gemmery.{settings.function} runs only where no gradient is recorded")
 
     def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor] | None:
         """The inputs of one call that stands for `size` like this one. None makes `vmap` loop.
@@ -296,7 +302,7 @@ class Operation(ABC):
     @classmethod
     def function_for(cls, product: "Product") -> str:
         """The simplest of its functions that computes the product."""
-        return next(iter(cls.FUNCTIONS))
+        return next(iter(cls.FUNCTIONS), cls.PROBLEM.op)
 
     @classmethod
     def takes_scales(cls, product: "Product") -> bool:

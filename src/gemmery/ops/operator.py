@@ -5,7 +5,7 @@ An operator's wrappers cost several times the host time of the call itself, so t
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -137,6 +137,17 @@ def as_autocast(settings: Settings, inputs: Inputs, out: Tensor | None) -> tuple
     return Settings(settings.function, settings.out_dtype, None, *settings[3:]), cast
 
 
+def recomputed(forward: Any, inputs: dict[str, Any], wanted: Collection[str], grad: Any) -> dict[str, Tensor]:
+    """The wanted inputs' gradients, by running `forward(inputs)` again under autograd."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Without views, a gradient would include paths through other inputs, as a tied head's does through x.
+        views = [inputs[role].view_as(inputs[role]) for role in wanted]
+        result = forward(inputs | dict(zip(wanted, views, strict=True)))
+        found = torch.autograd.grad(result, views, grad, create_graph=create_graph)
+    return dict(zip(wanted, found, strict=True))
+
+
 def _own_memory(result: Tensor) -> Tensor:
     """PyTorch's kernels may return a view, which autograd would not let the caller change in place."""
     return result if result._base is None else result.detach()
@@ -187,13 +198,6 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     return *found, *[None] * (len(ctx.scalars) + len(ctx.settings))
 
 
-def _forward(ctx: Any, *args: Any) -> Any:
-    """Gives None wherever `dispatch.run` does."""
-    if (result := _compute(*args)) is not None:
-        _remember(ctx, args, result)
-    return result
-
-
 def _vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
     settings, inputs, scalars = unpack(args)
     kind, size = BY_FUNCTION[settings.function], info.batch_size
@@ -214,18 +218,34 @@ def _vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any
     return [torch.stack(parts) for parts in zip(*results, strict=True)], [0] * len(one.shapes)
 
 
+def define(name: str, schema: str, compute: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    """A new operator in `torch.ops.gemmery`. `describe` gives its results on meta tensors."""
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    _library.impl(name, describe, "Meta")
+    return getattr(torch.ops.gemmery, name).default
+
+
+def differentiable(operator: Any, compute: Any, remember: Any, backward: Any) -> Callable[..., Any]:
+    """Registers an operator's derivative, and gives the same without the dispatcher's host time."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        if (result := compute(*args)) is not None:  # it is None wherever `dispatch.run` gives that
+            remember(ctx, args, result)
+        return result
+
+    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
+    # A profiler's trace calls it by the class's name.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(operator.name(), (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+
 def _define(kind: type[Operation]) -> None:
     name, tensors = kind.OPERATOR, (f"Tensor? {role}" for role in kind.INPUTS)
     arguments = ", ".join((*tensors, *(f"float {scalar}" for scalar in kind.SCALARS), _SETTINGS))
-    _library.define(f"{name}({arguments}) -> Tensor{'[]' * kind.SEVERAL}", tags=[torch.Tag.pt2_compliant_tag])
-    _operators[name] = operator = getattr(torch.ops.gemmery, name).default
-    _library.impl(name, _compute, "CompositeExplicitAutograd")
-    _library.impl(name, _describe, "Meta")
-    torch.library.register_autograd(operator, _backward, setup_context=_remember, lib=_library)
-    torch.library.register_vmap(operator, _vmap, lib=_library)
-    # A profiler's trace calls it by the class's name.
-    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
-    _eager[name] = type(operator.name(), (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+    _operators[name] = define(name, f"({arguments}) -> Tensor{'[]' * kind.SEVERAL}", _compute, _describe)
+    _eager[name] = differentiable(_operators[name], _compute, _remember, _backward)
+    torch.library.register_vmap(_operators[name], _vmap, lib=_library)
 
 
 def register(kind: Kind) -> Kind:

@@ -26,7 +26,7 @@ def is_whole(value: Any, least: int = 0) -> bool:
 
 def kind_of(op: str) -> str:
     """The type of problem that one of gemmery's functions has."""
-    kinds = {name: kind for kind, x in OPERATIONS.items() if x.IS_PRODUCT for name in x.FUNCTIONS}
+    kinds = {name: kind for kind, x in OPERATIONS.items() if x.IS_PRODUCT for name in x.FUNCTIONS or [kind]}
     if op not in kinds:
         raise Skip(f"the operation {op!r} is not one of {', '.join(kinds)}")
     return kinds[op]

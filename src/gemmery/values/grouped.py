@@ -55,11 +55,8 @@ class GroupedGemm(Problem):
     @property
     def mean_sizes(self) -> tuple[int, int, int]:
         """m, n and k of an average group."""
-        m, n, k = (
-            ceil_div(getattr(self, x), self.batch or 1) if x == self.jagged else getattr(self, x)
-            for x in "mnk"
-        )
-        return m, n, k
+        sizes = {"m": self.m, "n": self.n, "k": self.k, self.jagged: ceil_div(self.total, self.batch or 1)}
+        return sizes["m"], sizes["n"], sizes["k"]
 
     @property
     def busy_groups(self) -> float:
@@ -117,9 +114,8 @@ class RoutedGemm(GroupedGemm):
     @cached_property
     def formula(self) -> Formula:
         """`bias2` is the second half of the bias."""
-        return formula.named(
-            ("bias", "bias2") if self.epilogue.bias else (), self.epilogue.activation, gated=True
-        )
+        biases = ("bias", "bias2") if self.epilogue.bias else ()
+        return formula.named(biases, self.epilogue.activation, gated=True)
 
     @property
     def flops(self) -> int:
@@ -133,7 +129,7 @@ class RoutedGemm(GroupedGemm):
 
 @dataclass(frozen=True, kw_only=True)
 class RoutingStep(Problem):
-    """A step of `ops/experts/routing.py`, for `m` tokens of `top` rows of `n`. A sort has `batch` experts."""
+    """A step of `ops/experts/routing.py`, for `m` tokens with `top` rows of `n`. `batch` counts experts."""
 
     op = "routing"
     RIVALLED, AUXILIARY = False, True

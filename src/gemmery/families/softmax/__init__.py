@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from gemmery.runtime import triton_kernel
+from gemmery.runtime.triton_kernel import Call, overlaps
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
 
+_MODULE = "gemmery.families.softmax.kernels"
 _THREAD_BYTES, _LEAST_THREADS, _MOST_THREADS = 32, 256, 1024
 
 
@@ -21,7 +22,7 @@ class Form:
     gradient: bool
 
 
-def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: bool) -> triton_kernel.Call:
+def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: bool) -> Call:
     """The flags are those of `Form`, from `capped` to `gradient`. It takes these contiguous tensors:
 
     logits         (tokens, pitch), of which the first `classes` columns count. Their gradient replaces them.
@@ -36,14 +37,6 @@ def kernel(gpu: Gpu, dtype: str, tokens: int, classes: int, pitch: int, *flags: 
     wide = Operand("float64" if dtype == "float64" else "float32", 0, 0, 1, 4)
     each = max(8, _THREAD_BYTES // logits.element_bytes)
     threads = min(max(1 << (classes // (8 * each)).bit_length(), _LEAST_THREADS), _MOST_THREADS)
-    form = Form(threads * each, triton_kernel.overlaps(gpu), *flags)
-    return triton_kernel.Call(
-        f"{__name__}.kernels",
-        "cross_entropy",
-        (logits, wide._replace(dtype="int32"), wide, wide, wide),
-        (classes, pitch),
-        form,
-        (tokens, 1, 1),
-        threads // gpu.lanes,
-        stages=1,
-    )
+    tensors = logits, wide._replace(dtype="int32"), wide, wide, wide
+    form, warps = Form(threads * each, overlaps(gpu), *flags), threads // gpu.lanes
+    return Call(_MODULE, "cross_entropy", tensors, (classes, pitch), form, (tokens, 1, 1), warps, 1)

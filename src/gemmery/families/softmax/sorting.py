@@ -64,10 +64,8 @@ class Form:
 
 def sort_tokens(gpu: Gpu, all_tokens: int, chunk_tokens: int, classes: int) -> Call:
     window = min(_WINDOW_CHUNKS * chunk_tokens, all_tokens)
-    sizes, form = (
-        tuple(map(Varying, (all_tokens, window, classes))),
-        Form(overlaps(gpu), block=_SORTED_TOKENS),
-    )
+    sizes = tuple(map(Varying, (all_tokens, window, classes)))
+    form = Form(overlaps(gpu), block=_SORTED_TOKENS)
     grid = ceil_div(window, _SORTED_TOKENS), ceil_div(all_tokens, window), 1
     return Call(_MODULE, "sort_tokens", (_LONG, _INT, _INT, _FLOAT), sizes, form, grid, _WARPS, 1)
 

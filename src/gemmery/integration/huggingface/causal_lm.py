@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.huggingface.logits import gemm_dtype, lazy_logits
+from gemmery.integration.huggingface.logits import lazy_logits
 from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
 from gemmery.ops.loss import linear_cross_entropy
-from gemmery.ops.loss.call import Criterion
+from gemmery.ops.loss.call import Criterion, gemm_dtype
 from gemmery.runtime import inductor_private
 
 _RECIPE = "_gemmery_loss"
@@ -43,7 +43,7 @@ class Unproven(Exception):
 
 
 class _StandIn:
-    """A model, but for some attributes."""
+    """A proxy of a model, with some attributes replaced."""
 
     def __init__(self, model: Any, replaced: dict[str, Any]) -> None:
         self._model, self._replaced = model, replaced
@@ -62,7 +62,7 @@ class _Head(_StandIn):
 
 
 class _Backbone:
-    """Any other child of a model that is being measured, any child of that, and their result."""
+    """Stands in for a measured model's other children, for their children, and for what they return."""
 
     def __init__(self, hidden: Tensor, called: bool = False) -> None:
         self.last_hidden_state, self._called = hidden, called
@@ -107,12 +107,12 @@ def _on_logits(model: Any, head: str, logits: Tensor, **keywords: Any) -> Tensor
     hidden = logits.new_zeros(1, tokens, layer.in_features)
     labels = torch.arange(tokens, device="cpu")[None] % 2
 
-    def watched(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def recording(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         seen.append((logits, _standard_loss(partial(F.cross_entropy, logits[0].float()), *args, **kwargs)))
         return model.loss_function(logits, *args, **kwargs)
 
     replaced: dict[str, Any] = dict.fromkeys(model._modules, _Backbone(hidden))
-    replaced |= {head: _Head(layer, lambda _: logits.clone()), "loss_function": watched, "training": True}
+    replaced |= {head: _Head(layer, lambda _: logits.clone()), "loss_function": recording, "training": True}
     forward = classes.own_forward(model)
     if "output_router_logits" in inspect.signature(forward).parameters:
         keywords["output_router_logits"] = False
@@ -161,9 +161,8 @@ def _obstacle(model: Any, layer: Any) -> str | None:
 def _recipe(model: Any, head: str) -> Recipe:
     read = inspect.unwrap(classes.own_forward(model)).__code__.co_names
     own = vars(model).keys() | vars(model.config).keys()
-    names = tuple(
-        x for x in read if x in own - {"training"} and all(type(y) in _PLAIN for y in _settings(model, (x,)))
-    )
+    known = (name for name in read if name in own and name != "training")
+    names = tuple(name for name in known if all(type(x) in _PLAIN for x in _settings(model, (name,))))
     criterion, obstacle = Criterion(0, 0, 1), None
     try:
         if (model.loss_function.__module__, getattr(model.loss_function, "__name__", None)) != _STANDARD_LOSS:
@@ -174,9 +173,8 @@ def _recipe(model: Any, head: str) -> Recipe:
         obstacle = str(reason)
     except Exception as error:  # the model's own code, on stand-ins that it did not expect
         obstacle = f"its forward could not be followed ({type(error).__name__}: {error})"
-    return Recipe(
-        head, criterion.temperature, criterion.softcap or None, names, _settings(model, names), obstacle
-    )
+    softcap = criterion.softcap or None
+    return Recipe(head, criterion.temperature, softcap, names, _settings(model, names), obstacle)
 
 
 @inductor_private.at_trace_time
@@ -215,15 +213,9 @@ class FusedLoss(classes.Shortcut):
             return hidden.new_empty((*hidden.shape[:-2], 0, layer.out_features), dtype=gemm_dtype(hidden))
 
         def cross_entropy(targets: Tensor, **settings: Any) -> Tensor:
-            return linear_cross_entropy(
-                kept[0].reshape(-1, kept[0].shape[-1]),
-                layer.weight,
-                targets.to(kept[0].device),
-                linear_bias=layer.bias,
-                softcap=recipe.softcap,
-                temperature=recipe.temperature,
-                **settings,
-            )
+            rows, targets = kept[0].reshape(-1, kept[0].shape[-1]), targets.to(kept[0].device)
+            settings.update(softcap=recipe.softcap, temperature=recipe.temperature)
+            return linear_cross_entropy(rows, layer.weight, targets, linear_bias=layer.bias, **settings)
 
         def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return _standard_loss(cross_entropy, *args, **kwargs)
@@ -233,11 +225,10 @@ class FusedLoss(classes.Shortcut):
         # A tuple may have the routers' loss before the logits.
         keys = range(len(output)) if isinstance(output, tuple) else list(output.keys())
         results: dict[Any, Any] = {key: output[key] for key in keys}
+        criterion = Criterion(0, recipe.softcap or 0, recipe.temperature)
         for key, x in list(results.items()):
             if isinstance(x, Tensor) and x.shape[-2:] == (0, layer.out_features):
-                results[key] = lazy_logits(
-                    kept[0], layer, Criterion(0, recipe.softcap or 0, recipe.temperature), x
-                )
+                results[key] = lazy_logits(kept[0], layer, criterion, x)
         return tuple(results.values()) if isinstance(output, tuple) else type(output)(**results)
 
 

@@ -16,8 +16,8 @@ from gemmery.integration.fusion import identify
 from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import dispatch
 from gemmery.ops.experts.moe import moe, step_by_step
-from gemmery.ops.operation import Operation, Settings
-from gemmery.ops.options import Options, current_options
+from gemmery.ops.operation import Operation, Settings, Shape
+from gemmery.ops.options import current_options
 from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.runtime.device import capturing
 from gemmery.runtime.inductor_private import at_trace_time
@@ -39,11 +39,8 @@ def _names(module: Any) -> list[str]:
 def _fused_activation(module: Any) -> str | None:
     """Its activation, if `moe` computes just what the module does."""
     usual = module.has_gate and not (module.is_transposed or getattr(module, "has_post_expert_norm", False))
-    if (
-        not usual
-        or type(module)._apply_gate.__name__ != "_default_apply_gate"
-        or "_apply_gate" in module.__dict__
-    ):
+    usual = usual and type(module)._apply_gate.__name__ == "_default_apply_gate"
+    if not usual or "_apply_gate" in module.__dict__:
         return None
     hooked = not torch.compiler.is_compiling() and observed(module.act_fn)
     return None if hooked else identify(module.act_fn)
@@ -59,19 +56,15 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         y = moe(x, up, down, *routed, activation=activation, gate_up_bias=up_bias, down_bias=down_bias)
     else:
         up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-        y = step_by_step(
-            (x, up, down, top_k_index, top_k_weights, down_bias, up_bias),
-            module._apply_gate if module.has_gate else module.act_fn,
-            module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
-        )
+        gate = module._apply_gate if module.has_gate else module.act_fn
+        norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+        y = step_by_step((x, up, down, top_k_index, top_k_weights, down_bias, up_bias), gate, norm)
     return y.to(hidden_states.dtype)
 
 
 @functools.lru_cache(256)
-def _plan(
-    shape: tuple[int, ...], transposed: bool, dtype: torch.dtype, device: torch.device, *_: Options | int
-) -> Plan:
-    """For a grouped GEMM with this weight. It stands for every number of tokens."""
+def _plan(shape: Shape, transposed: bool, dtype: torch.dtype, device: torch.device, *_: object) -> Plan:
+    """For a grouped GEMM with this weight, at any number of tokens. The last arguments only key the cache."""
     weight = torch.empty(shape, dtype=dtype, device="meta")
     weight = weight if transposed else weight.mT
     rows, offs = weight.new_empty(_TYPICAL_ROWS * shape[0], weight.shape[1]), weight.new_empty(shape[0]).int()
@@ -82,7 +75,7 @@ def _plan(
 
 
 @at_trace_time
-def _case_for_pytorch(shapes: tuple[tuple[int, ...], ...], *layout: Any) -> str | None:
+def _case_for_pytorch(shapes: tuple[Shape, ...], *layout: Any) -> str | None:
     plans = (_plan(shape, *layout, current_options(), stored.generation) for shape in shapes)
     return next((plan.reason for plan in plans if plan.family == VENDOR), None)
 
@@ -97,7 +90,7 @@ def obstacle(module: Any) -> str | None:
     """Why gemmery does not run these experts as they are now."""
     if (chosen := module.config._experts_implementation) not in (*_GENERAL, _NAME):
         return f"its implementation is {chosen!r}"
-    # They may have been quantised, sharded or parametrized.
+    # They may have been quantized, sharded or parametrized.
     tensors = [module._parameters.get(name) for name in _names(module)]
     up, down = tensors[:2]
     if not all(ordinary(x) and x.dtype == up.dtype for x in tensors) or not up.ndim == down.ndim == 3:
@@ -118,12 +111,8 @@ class Experts(Shortcut):
         if not (ordinary(x) and ordinary(weights) and type(chosen) is Tensor and x.ndim == 2):
             return None
         # Transformers' implementations disagree on whether autocast reaches the weights.
-        device_type = x.device.type
-        if (
-            autocasting()
-            and torch.is_autocast_enabled(device_type)
-            and torch.get_autocast_dtype(device_type) != down.dtype
-        ):
+        casts = autocasting() and torch.is_autocast_enabled(x.device.type)
+        if casts and torch.get_autocast_dtype(x.device.type) != down.dtype:
             return None
         if not compiling and torch.is_grad_enabled() and (x.requires_grad or down.requires_grad):
             flops = 6 * chosen.numel() * down.shape[1] * down.shape[2]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gemmery.ops.loss.call import Criterion
+from gemmery.ops.loss.call import Criterion, gemm_dtype
 from gemmery.runtime import inductor_private, torch_private
 
 # What Accelerate, DDP and FSDP do to a model's outputs is among these, and computes nothing.
@@ -25,7 +25,7 @@ _STALE = (
 class Source(NamedTuple):
     hidden: Tensor
     layer: list[Tensor]  # the head's weight, and any bias
-    columns: list[Tensor]  # of those that learn, as they were
+    columns: list[Tensor]  # a sample of each that is trained, as it was in the forward pass
     dtype: torch.dtype  # of the head's GEMM
     criterion: Criterion
     requires_grad: bool
@@ -152,13 +152,6 @@ def _copy(source: Source, like: Tensor) -> LazyLogits:
     copy.source = Source(*source[:5], requires_grad, hooks, (*source.casts, like), _in_function(source))
     copy.computed = None
     return copy
-
-
-def gemm_dtype(hidden: Tensor) -> torch.dtype:
-    casts = (
-        hidden.dtype != torch.float64 and not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
-    )
-    return torch.get_autocast_dtype(hidden.device.type) if casts else hidden.dtype
 
 
 def lazy_logits(hidden: Tensor, head: Any, criterion: Criterion, like: Tensor) -> LazyLogits:

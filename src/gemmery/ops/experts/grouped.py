@@ -1,7 +1,7 @@
 """Grouped GEMMs, whose group sizes stay on the device."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,23 +11,12 @@ from torch import Tensor
 from gemmery.ops import widened
 from gemmery.ops.dense import Multiply, laid_out_like
 from gemmery.ops.gemm import gemm
-from gemmery.ops.operation import (
-    Description,
-    Fallback,
-    Inputs,
-    Operation,
-    Run,
-    Settings,
-    Shape,
-    Signature,
-    operand_of,
-)
+from gemmery.ops.operation import Description, Fallback, Operation, Run, Settings, Shape, Signature
 from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime import device as devices
 from gemmery.values.grouped import STACKED, GroupedGemm
-from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
 
 _SETTINGS = Settings("grouped_mm")
@@ -55,20 +44,13 @@ def grouped_mm(
     if not (offs is None and isinstance(a, Tensor) and isinstance(b, Tensor) and a.ndim == b.ndim == 3):
         return run(_SETTINGS if out_dtype is None else Settings("grouped_mm", out_dtype), (a, b, offs, bias))
     if a.shape[0] != b.shape[0] or a.shape[2] != b.shape[1]:
-        raise ValueError(
-            f"gemmery.grouped_mm: a {tuple(a.shape)} and b {tuple(b.shape)} cannot be multiplied"
-        )
+        shapes = f"a {tuple(a.shape)} and b {tuple(b.shape)}"
+        raise ValueError(f"gemmery.grouped_mm: {shapes} cannot be multiplied")
     if isinstance(bias, Tensor):
         if bias.shape != (shape := (b.shape[0], b.shape[2])):
             raise ValueError(f"gemmery.grouped_mm: bias {tuple(bias.shape)} must have the shape {shape}")
         bias = bias[:, None]
     return gemm(a, b, bias=bias, out_dtype=out_dtype)
-
-
-def matrices_of(x: Tensor) -> Operand:
-    """A tensor of up to three dimensions as an operand."""
-    steps = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return operand_of(x, *[0, 0, *steps][-3:])
 
 
 def _ends(offs: Tensor, total: int) -> Tensor:
@@ -80,10 +62,9 @@ def _groups(ends: Tensor, total: int) -> Tensor:
     return torch.searchsorted(ends, torch.arange(total, dtype=ends.dtype, device=ends.device), right=True)
 
 
-def _one_by_one(
-    jagged: str, multiply: Multiply, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None
-) -> Tensor:
+def _one_by_one(jagged: str, multiply: Multiply, *inputs: Any) -> Tensor:
     """It reads the offsets on the host, as PyTorch does where it has no grouped kernel."""
+    a, b, offs, bias = inputs
     total = {"m": a.shape[0], "n": b.shape[1], "k": b.shape[0]}[jagged]
     ends = [0, *([total] * len(offs) if offs.is_meta else _ends(offs, total).tolist())]
     spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
@@ -146,9 +127,8 @@ class GroupedOperation(Operation):
         if offs is None:
             raise self.error(f"{self.show('a', 'b')} need offs, which says where each group ends")
         if offs.ndim != 1 or not offs.shape[0]:
-            raise self.error(
-                f"{self.show('offs')} must be a vector, with an end for each of one or more groups"
-            )
+            wanted = "a vector, with an end for each of one or more groups"
+            raise self.error(f"{self.show('offs')} must be {wanted}")
         self.jagged, self.groups = _JAGGED[a.ndim, b.ndim], offs.shape[0]
         if self.jagged != "k" and self.inputs[STACKED[self.jagged]].shape[0] != self.groups:
             raise self.error(f"{self.show('offs', STACKED[self.jagged])} differ in their number of groups")
@@ -161,23 +141,12 @@ class GroupedOperation(Operation):
         return ((self.groups, *shape) if self.jagged == "k" else shape,)
 
     def describe(self, options: Options) -> Description:
-        tensors = self.inputs | {"out": self.out_or_stand_in()}
-        operands = {role: matrices_of(x[:, None] if role == "bias" else x) for role, x in tensors.items()}
-        problem = GroupedGemm.of(
-            self.groups,
-            self.shapes[0][-2],
-            self.shapes[0][-1],
-            self.inputs["a"].shape[-1],
-            operands,
-            jagged=self.jagged,
-            precision=self.precision(options),
-            batch_invariant=options.batch_invariant,
-        )
-        return Description(problem)
+        views = {role: x[:, None] if role == "bias" else x for role, x in self.inputs.items()}
+        sizes = self.groups, *self.shapes[0][-2:], self.inputs["a"].shape[-1]
+        return Description(self.problem(options, sizes, views, jagged=self.jagged))
 
     def reference(self, alpha: float, beta: float) -> Tensor:
-        a, b, offs, bias = self.in_order(self.inputs)
-        return _one_by_one(self.jagged, lambda x, y: x.double() @ y.double(), a, b, offs, bias)
+        return _one_by_one(self.jagged, lambda x, y: x.double() @ y.double(), *self.in_order(self.inputs))
 
     @property
     def _native(self) -> bool:
@@ -205,14 +174,10 @@ class GroupedOperation(Operation):
             bare = None if "bias" in self.inputs else lambda x, *_: F.grouped_mm(x[0], x[1], offs=x[2])
             return Fallback(lambda inputs, *_: _in_one_launch(traced, *inputs), unguarded=bare)
         rounds_early = "bias" in self.inputs or dtype != self.inputs["a"].dtype
-        multiply: Callable[..., Tensor] = widened.multiply if rounds_early else torch.matmul
+        multiply: Multiply = widened.multiply if rounds_early else torch.matmul
         if options.batch_invariant and jagged == "m":
             multiply = lambda a, b: torch.cat([widened.multiply(row.clone(), b) for row in a.split(1)])  # noqa: E731
-
-        def compute(inputs: Inputs, *_: float) -> Tensor:
-            return _one_by_one(jagged, multiply, *inputs).to(dtype)
-
-        return Fallback(compute, direct=False)
+        return Fallback(lambda inputs, *_: _one_by_one(jagged, multiply, *inputs).to(dtype), direct=False)
 
     @classmethod
     def saved(cls, settings: Settings, roles: Collection[str], wanted: Collection[str]) -> list[str]:

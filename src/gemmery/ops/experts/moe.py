@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops.experts import routing
-from gemmery.ops.experts.grouped import grouped_mm, has_grouped_kernel, matrices_of
+from gemmery.ops.experts.grouped import grouped_mm, has_grouped_kernel
 from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Run, Settings, Shape, Signature
-from gemmery.ops.operator import as_autocast, register, run
+from gemmery.ops.operator import as_autocast, recomputed, register, run
 from gemmery.ops.options import Options, Using
 from gemmery.ops.pointwise import evaluate
 from gemmery.ops.product import Product
@@ -82,12 +82,12 @@ def step_by_step(
     x, gate_up, down, experts, weights, down_bias, gate_up_bias = inputs
     ends, order, places = routing.sort_pairs(experts, down.shape[0])
 
-    def product(rows: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> Tensor:
+    def project(rows: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Quantized):
             return quantized.grouped_mm(rows, weight, offs=ends, bias=bias)
         return multiply(rows, weight.mT, offs=ends, bias=bias)
 
-    both = product(routing.spread_rows(x, order, places), gate_up, gate_up_bias)
+    both = project(routing.spread_rows(x, order, places), gate_up, gate_up_bias)
     # If the hidden rows are weighted, the backward pass does not need the experts' outputs, which are wider.
     learning = torch.is_grad_enabled()
     early = down_bias is None and finish is None and (learning or not callable(gate))
@@ -96,7 +96,7 @@ def step_by_step(
         hidden = (hidden * routing.sorted_scales(weights, order) if early else hidden).to(both.dtype)
     else:
         hidden = routing.gate_rows(both, weights if early else torch.ones_like(weights), order, gate)
-    rows = product(hidden, down, down_bias)
+    rows = project(hidden, down, down_bias)
     if early:
         return routing.collect_rows(rows, order, places)
     if not learning and finish is None:
@@ -109,7 +109,7 @@ def step_by_step(
 
 
 def _top(product: Product) -> int:
-    """Unless it is given, as in Mixtral and in most models with more experts."""
+    """Experts per token. The default is that of Mixtral, and of most models with more experts."""
     return int(product.named_details.get("top", min(max(product.batch // 4, 1), 8)))
 
 
@@ -137,13 +137,9 @@ class MoeOperation(Operation):
         if not count:
             raise self.error(f"{self.show('b2')} has no experts")
         pairs = tokens, self.inputs["experts"].shape[1]
-        shapes = {
-            "b2": (count, features, width),
-            "b": (count, 2 * width, features),
-            "experts": pairs,
-            "scale": pairs,
-        }
-        for role, shape in (shapes | {"bias": (count, 2 * width), "bias2": (count, features)}).items():
+        shapes: dict[str, Shape] = {"b2": (count, features, width), "b": (count, 2 * width, features)}
+        shapes |= {"experts": pairs, "scale": pairs, "bias": (count, 2 * width), "bias2": (count, features)}
+        for role, shape in shapes.items():
             if role in self.inputs and self.inputs[role].shape != shape:
                 others = self.show(*(x for x in ("a", "experts" if role == "scale" else "b2") if x != role))
                 raise self.error(f"with {others}, {self.show(role)} must have the shape {shape}")
@@ -154,19 +150,11 @@ class MoeOperation(Operation):
 
     def describe(self, options: Options) -> Description:
         x, (count, features, width) = self.inputs, self.inputs["b2"].shape
-        views = x | {role: x[role].mT for role in ("b", "b2")} | {"out": self.out_or_stand_in()}
+        views = x | {role: x[role].mT for role in ("b", "b2")}
         views |= {role: x[role][:, None] for role in ("bias", "bias2") if role in x}
-        problem = ExpertLayer.of(
-            count,
-            x["a"].shape[0],
-            width,
-            features,
-            {role: matrices_of(view) for role, view in views.items()},
-            top=x["experts"].shape[1],
-            activation=self.settings.activation,
-            precision=self.precision(options),
-            batch_invariant=options.batch_invariant,
-        )
+        (tokens, top), activation = x["experts"].shape, self.settings.activation
+        sizes = count, tokens, width, features
+        problem = self.problem(options, sizes, views, top=top, activation=activation)
         scattered = frozenset(role for role in ("experts", "scale") if not x[role].is_contiguous())
         return Description(problem, scattered=scattered)
 
@@ -209,14 +197,7 @@ class MoeOperation(Operation):
         run: Run,
     ) -> dict[str, Tensor]:
         """By running the layer again, for a program that was exported without gradients."""
-        differentiable = torch.is_grad_enabled()
-        with torch.enable_grad():
-            own = {role: x.view_as(x) for role, x in inputs.items()}  # in case one tensor has two roles
-            result = step_by_step(cls.in_order(own), settings.activation)
-            found = torch.autograd.grad(
-                result, [own[role] for role in wanted], grad, create_graph=differentiable
-            )
-        return dict(zip(wanted, found, strict=True))
+        return recomputed(lambda x: step_by_step(cls.in_order(x), settings.activation), inputs, wanted, grad)
 
     @classmethod
     def example(cls, product: Product) -> Self:

@@ -8,12 +8,11 @@ Spreading and collecting are each other's gradient, so no backward pass needs an
 
 import functools
 from collections.abc import Collection
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from gemmery.ops.experts.grouped import matrices_of
 from gemmery.ops.operation import (
     Description,
     Fallback,
@@ -21,8 +20,8 @@ from gemmery.ops.operation import (
     Run,
     Settings,
     Shape,
-    Signature,
     dtype_name,
+    matrix_of,
 )
 from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
@@ -128,7 +127,6 @@ class RoutingOperation(Operation):
 
     PROBLEM = RoutingStep
     INPUTS, OPERATOR, SEVERAL = ("a", "b", "places", "scale", "grad"), "routing", True  # `b` is the order
-    FUNCTIONS: ClassVar = {"routing": Signature()}
     ALIASES, DTYPES, EPILOGUE = tuple(_STEPS), _DTYPES, tuple(ACTIVATIONS)
 
     def allowed_dtypes(self, role: str, first: str) -> tuple[str, ...]:
@@ -159,14 +157,13 @@ class RoutingOperation(Operation):
         return (self.dtype, self.inputs["scale"].dtype) if self.step == "gate_gradients" else (self.dtype,)
 
     def describe(self, options: Options) -> Description:
-        operands = {role: matrices_of(x) for role, x in self.inputs.items()}
+        operands = {role: matrix_of(x) for role, x in self.inputs.items()}
         for role, dtype in zip(("out", "out2", "out3"), self.result_dtypes, strict=False):
             operands[role] = Operand(dtype_name(dtype), 0, 0, 1)
         experts = self.inputs["b"].shape[0] if self.step == "sort" else 1
-        settings = {"step": self.step, "top": self.top, "activation": self.settings.activation}
-        problem = RoutingStep.of(
-            experts, self.tokens, self.width, 1, operands, batch_invariant=options.batch_invariant, **settings
-        )
+        fields: dict[str, Any] = {"step": self.step, "top": self.top, "activation": self.settings.activation}
+        fields["batch_invariant"] = options.batch_invariant
+        problem = RoutingStep.of(experts, self.tokens, self.width, 1, operands, **fields)
         strided = {role for role, x in self.inputs.items() if not x.is_contiguous()}
         any_strides = {"a"} if self.step in ("spread", "collect") else set()
         return Description(problem, scattered=frozenset(strided - any_strides))
@@ -199,19 +196,17 @@ class RoutingOperation(Operation):
         run: Run,
     ) -> dict[str, Tensor]:
         if settings.function == "gate":
-            found = gate_rows_backward(
-                inputs["a"], inputs["scale"], inputs["b"], grad[0], settings.activation
-            )
-            return dict(zip(("a", "scale"), found, strict=True))
+            both, scales, order = inputs["a"], inputs["scale"], inputs["b"]
+            both_grad, scales_grad = gate_rows_backward(both, scales, order, grad[0], settings.activation)
+            return {"a": both_grad, "scale": scales_grad}
         if settings.function == "gate_gradients" or "scale" in wanted:
             raise NotImplementedError(f"gemmery: this call of {settings.function} has no gradient")
-        if settings.function == "spread":
-            return {"a": collect_rows(grad[0], inputs["b"], inputs["places"])}
-        return {"a": spread_rows(grad[0], inputs["b"], inputs["places"])}
+        adjoint = collect_rows if settings.function == "spread" else spread_rows
+        return {"a": adjoint(grad[0], inputs["b"], inputs["places"])}
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:
-        """A row of no arithmetic, from which `precompile` finds the kernel. `k` is the width of `a`."""
+        """A workload's row without FLOPs, by which `precompile` finds the kernel. `k` is a row's width."""
         assert isinstance(problem, RoutingStep)
         details = f"step={problem.step} top={problem.top}"
         details += f" scale={problem.scale.dtype}" if problem.scale else ""

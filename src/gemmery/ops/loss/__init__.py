@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.dispatch import PLAIN_TYPES
-from gemmery.ops.loss.call import Call, Criterion
+from gemmery.ops.loss.call import Call, Criterion, gemm_dtype
 from gemmery.ops.loss.operators import NAME, run, unfused
 from gemmery.ops.operation import dtype_name, real_number
 from gemmery.ops.options import check_choice
@@ -24,12 +24,8 @@ def _needs_unfused(tensors: list[Tensor]) -> bool:
     if torch.compiler.is_compiling():
         return False
     foreign = not (all(type(x) in PLAIN_TYPES for x in tensors) or torch_private.dispatch_mode_count())
-    return (
-        foreign
-        or torch_private.transforming()
-        or torch_private.in_forward_mode()
-        or torch_private.jit_tracing()
-    )
+    transformed = torch_private.transforming() or torch_private.in_forward_mode()
+    return foreign or transformed or torch_private.jit_tracing()
 
 
 def _error(message: str, kind: type[Exception] = ValueError) -> Exception:
@@ -72,15 +68,6 @@ def _checked_criterion(label_smoothing: Any, softcap: Any, temperature: Any) -> 
     return found
 
 
-def _as_autocast(named: dict[str, Tensor]) -> dict[str, Tensor]:
-    device_type = named["input"].device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return named
-    dtype, layer = torch.get_autocast_dtype(device_type), ("input", "linear_weight", "linear_bias")
-    narrow = (torch.float16, torch.bfloat16, torch.float32)
-    return {name: x.to(dtype) if name in layer and x.dtype in narrow else x for name, x in named.items()}
-
-
 def checked_call(
     input: Tensor,
     linear_weight: Tensor,
@@ -99,7 +86,8 @@ def checked_call(
     for name, x in named.items():
         if not isinstance(x, Tensor):
             raise _error(f"{name} must be a tensor, not {type(x).__name__}", TypeError)
-    named = _as_autocast(named)
+    if torch_private.autocasting():
+        named |= {name: x.to(gemm_dtype(x)) for name, x in named.items() if name not in ("target", "weight")}
     _check_tensors(named)
     check_choice("reduction", reduction or "", ("mean", "sum", "none"))
     ignore_index = -100 if ignore_index is None else ignore_index

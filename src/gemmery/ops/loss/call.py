@@ -1,6 +1,6 @@
 """What the fused loss's operator takes and gives."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +13,22 @@ from gemmery.values.loss import SEGMENT_CLASSES
 from gemmery.values.space import ceil_div, round_up
 
 CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its GEMM's time
-_FLOAT16_GAIN = 2.0**14  # lifts a probability of 1e-8 among float16's normal numbers
 # Sorting takes a few passes over the input, and saves one over the logits.
 _LEAST_SORTED_CLASSES, _LEAST_CLASSES_PER_K = 4096, 7
+_AUTOCAST_DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 def options_for(x: Tensor) -> Options:
-    """Those under which a loss's GEMMs run."""
+    """The options under which a loss's GEMMs run."""
     options = current_options()
     takes_all = options.backend == "auto" and policy.takes_whole_loss(gpu_for(x.device, "auto"), x.itemsize)
     return options._replace(backend="own") if takes_all else options
+
+
+def gemm_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which autocast gives an operand to a GEMM."""
+    casts = x.dtype in _AUTOCAST_DTYPES and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
 
 
 def logits_pitch(classes: int) -> int:
@@ -97,7 +103,7 @@ class Call(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Those that a call does not need are empty. The last three are for sortable calls."""
+    """The results that a call does not need are empty. The last three are for sortable calls."""
 
     losses: Tensor  # of each token
     factor: Tensor  # by which every gradient is still to be multiplied
@@ -109,8 +115,7 @@ class Results(NamedTuple):
     counts: Tensor  # as `values/loss.py` describes them. The rows that they leave out are zeros.
 
     @classmethod
-    def blank(cls, *args: Any) -> "Results":
-        call = Call(*args)
+    def blank(cls, call: Call) -> "Results":
         x, wide, sortable, (wants_x, wants_head, wants_bias) = call.x, call.wide, call.sortable, call.wants
         (tokens, k), classes = x.shape, call.head.shape[0]
 

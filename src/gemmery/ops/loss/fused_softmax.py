@@ -54,9 +54,8 @@ def forward(call: Call, found: Results, workspace: Tensor, run: Run) -> None:
     for first in range(0, tokens, step):
         size = min(step, tokens - first)
         numerators, rows, remainders = workspace[:size, :classes], all_rows[0, :size], all_rows[-1, :size]
-        row_targets, sums, scales = (
-            t if size == most else t[:size] for t in (all_row_targets, all_sums, all_scales)
-        )
+        per_row = all_row_targets, all_sums, all_scales
+        row_targets, sums, scales = per_row if size == most else (t[:size] for t in per_row)
         tensors = x, head, targets, order, found.places, rows, row_targets, counts
         kernel(sorting.gather_rows, (size, first, tokens, classes, k), tensors)
         operands = {"a": rows, "b": head.T, "counts": counts, "row_targets": row_targets, "sums": sums}

@@ -1,7 +1,7 @@
 """The operations for the three GEMMs in `values/loss.py`, which have kernels only on Hopper."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -9,33 +9,17 @@ from torch import Tensor
 
 from gemmery.ops.gemm import matmul
 from gemmery.ops.loss.call import logits_pitch
-from gemmery.ops.operation import (
-    Description,
-    Fallback,
-    Inputs,
-    Operation,
-    Settings,
-    Shape,
-    Signature,
-    operand_of,
-)
+from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Settings, Shape, operand_of
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options, Using
 from gemmery.ops.product import Product
-from gemmery.values.loss import (
-    LEAST_COUNT,
-    SEGMENT_CLASSES,
-    SUMMED_CLASSES,
-    DeviceKGemm,
-    DeviceMGemm,
-    ExponentialGemm,
-)
+from gemmery.values import loss
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
 Matmul = Callable[[Tensor, Tensor], Tensor]  # whose result is not rounded to the operands' dtype
 
-NUMERATORS, INPUT_GRADIENT, HEAD_GRADIENT = ExponentialGemm.op, DeviceMGemm.op, DeviceKGemm.op
+NUMERATORS, INPUT_GRADIENT, HEAD_GRADIENT = loss.ExponentialGemm.op, loss.DeviceMGemm.op, loss.DeviceKGemm.op
 _MOST_SUM = 2**32  # as in exponentials.cuh
 _DTYPES = {"counts": "int32", "row_targets": "int32", "sums": "float32", "scale_a": "float32", "c": "float32"}
 
@@ -84,18 +68,14 @@ class LossGemm(Operation):
         return Fallback(compute, direct=False)
 
     @classmethod
-    def gradients(cls, *_: Any) -> dict[str, Tensor]:
-        raise RuntimeError(f"gemmery: {cls.PROBLEM.op} has no derivative; linear_cross_entropy has")
-
-    @classmethod
     def example(cls, product: Product) -> Self:
         (a, b), m, n = product.unbatched(product.op).blank_operands(), product.m, product.n
         settings, out = Settings(product.op, getattr(torch, product.result_dtype)), None
         inputs = {"a": a, "b": b, "counts": _blank("counts", m + 1)}
         inputs |= dict.fromkeys(cls.PROBLEM.B_ROLES, b)
-        if cls.PROBLEM is ExponentialGemm:
+        if cls.PROBLEM is loss.ExponentialGemm:
             inputs["row_targets"] = _blank("row_targets", m, 2)
-            inputs["sums"] = _blank("sums", m, 2 * ceil_div(n, SUMMED_CLASSES))
+            inputs["sums"] = _blank("sums", m, 2 * ceil_div(n, loss.SUMMED_CLASSES))
             out = a.new_empty(m, logits_pitch(n), dtype=settings.out_dtype)[:, :n]
         for word in product.epilogue:
             role = "c" if word == "c" else "scale_a"
@@ -111,9 +91,9 @@ class LossGemm(Operation):
         """No token is ignored, and the targets are spread evenly over the classes."""
         if role == "counts":
             tokens = problem.k if problem.LEAST_DEVICE_K else problem.m
-            first_classes = torch.arange(-1, x.numel() - 1) * SEGMENT_CLASSES
+            first_classes = torch.arange(-1, x.numel() - 1) * loss.SEGMENT_CLASSES
             counts = (tokens - tokens * first_classes // problem.m).clamp(min=0)
-            counts[0] = max(tokens, LEAST_COUNT)
+            counts[0] = max(tokens, loss.LEAST_COUNT)
             x.copy_(counts.view(x.shape))
         elif role in ("b2", "row_targets"):  # which tokens get their `b2` depends on the kernel's tiles
             x.zero_()
@@ -123,15 +103,15 @@ class LossGemm(Operation):
 
 @register
 class Numerators(LossGemm):
-    PROBLEM = ExponentialGemm
-    FUNCTIONS: ClassVar = {PROBLEM.op: Signature()}
+    PROBLEM = loss.ExponentialGemm
 
     @staticmethod
     def compute(mm: Matmul, alpha: float, _: float, **x: Tensor) -> Tensor:
         logits, (offset, target) = mm(x["a"], x["b"]), x["row_targets"].split(1, 1)
         classes, offset = logits.shape[1], offset.view(torch.float32)[..., None]
-        logits = F.pad(logits, (0, -classes % SUMMED_CLASSES), value=-torch.inf)
-        tiles = logits.scatter_(1, target.long().clamp(min=0), -torch.inf).unflatten(1, (-1, SUMMED_CLASSES))
+        logits = F.pad(logits, (0, -classes % loss.SUMMED_CLASSES), value=-torch.inf)
+        logits.scatter_(1, target.long().clamp(min=0), -torch.inf)
+        tiles = logits.unflatten(1, (-1, loss.SUMMED_CLASSES))
         fits = ((tiles - offset) * alpha).exp2_().sum(2, True) <= _MOST_SUM
         offsets = offset.where(fits, tiles.amax(2, True))
         tiles.sub_(offsets).mul_(alpha).exp2_()
@@ -141,8 +121,7 @@ class Numerators(LossGemm):
 
 @register
 class InputGradient(LossGemm):
-    PROBLEM = DeviceMGemm
-    FUNCTIONS: ClassVar = {PROBLEM.op: Signature()}
+    PROBLEM = loss.DeviceMGemm
     EPILOGUE = ("row_scales",)
 
     @staticmethod
@@ -152,8 +131,7 @@ class InputGradient(LossGemm):
 
 @register
 class HeadGradient(LossGemm):
-    PROBLEM = DeviceKGemm
-    FUNCTIONS: ClassVar = {PROBLEM.op: Signature()}
+    PROBLEM = loss.DeviceKGemm
     EPILOGUE = ("a_scale", "c")
 
     @staticmethod

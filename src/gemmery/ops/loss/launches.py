@@ -11,6 +11,8 @@ from gemmery.ops.options import current_options
 from gemmery.runtime import triton_kernel
 from gemmery.runtime.replay import Program
 
+Describe = Callable[..., triton_kernel.Call]
+
 
 def gemm(run: Run, function: str, out: Tensor | None, alpha: float = 1.0, **inputs: Tensor | None) -> Tensor:
     """`run` is `operator.run`, except in a dry run."""
@@ -21,7 +23,7 @@ def gemm(run: Run, function: str, out: Tensor | None, alpha: float = 1.0, **inpu
 class _Kernel(NamedTuple):
     """The `dispatch.Offer` for a Triton kernel, which has no plan to choose."""
 
-    describe: Callable[..., triton_kernel.Call]
+    describe: Describe
     arguments: tuple[object, ...]
 
     def __call__(self, inputs: Inputs, out: Tensor | None, /) -> dispatch.Call:
@@ -38,13 +40,7 @@ def _device(inputs: Inputs, out: Tensor | None) -> object:
     return inputs[0].device
 
 
-def kernel(
-    describe: Callable[..., triton_kernel.Call],
-    arguments: tuple[object, ...],
-    tensors: Inputs,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-) -> bool:
+def kernel(describe: Describe, arguments: Any, tensors: Inputs, alpha: float = 1, beta: float = 1) -> bool:
     """Launches `describe(gpu, *arguments)`. False where gemmery's kernels do not run, as on meta tensors."""
     offer: Any = _Kernel(describe, arguments)  # mypy takes no tuple for a callable
     return dispatch.run(offer, tensors, None, alpha, beta, guard=_device) is not None

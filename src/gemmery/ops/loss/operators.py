@@ -23,7 +23,7 @@ def _algorithm(sortable: bool, x: Tensor, head: Tensor) -> ModuleType:
 
 
 def _forward(call: Call, algorithm: ModuleType, run: Run) -> Results:
-    found, x = Results.blank(*call), call.x
+    found, x = Results.blank(call), call.x
     rows = min(call.chunk_tokens, x.shape[0])
     workspace = found.held if call.keeps_logits else x.new_empty(rows, call.pitch)
     algorithm.forward(call, found, workspace, run)
@@ -41,9 +41,8 @@ def _compute(*args: Any) -> tuple[Tensor, ...]:
 def _head_gradient(held: Tensor, rows: Tensor, counts: Tensor, factor: Tensor, classes: int) -> Tensor:
     """Of a sortable call that has kept its logits. Either forward pass leaves what either GEMM needs."""
     with Using(options_for(rows)), torch_private.no_autocast():
-        return _algorithm(True, rows, held).head_gradient(
-            held[:, :classes], rows, counts, factor, operator.run
-        )
+        algorithm = _algorithm(True, rows, held)
+        return algorithm.head_gradient(held[:, :classes], rows, counts, factor, operator.run)
 
 
 def dry_run(call: Call, backward: bool = False) -> list[Operation]:
@@ -135,47 +134,29 @@ def unfused(call: Call) -> Tensor:
 
 
 def _unfused_gradients(call: Call, upstream: Tensor) -> list[Tensor | None]:
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, or the gradient of a tied head would include the path through x, and autograd add it again.
-        layer = [None if x is None else x.view_as(x) for x in call[:3]]
-        losses, wanted = unfused(Call._make([*layer, *call[3:]])), [*compress(layer, call.wants)]
-        found = iter(torch.autograd.grad(losses, wanted, upstream, create_graph=differentiable))  # type: ignore[arg-type]
-    return [next(found) if wants else None for wants in call.wants]
+    layer = dict(zip(Call._fields, call[:3], strict=False))
+    wanted = [*compress(layer, call.wants)]
+    found = operator.recomputed(lambda given: unfused(call._replace(**given)), layer, wanted, upstream)
+    return [found.get(name) for name in layer]
 
 
-class _Eager(torch.autograd.Function):
-    """The operator without the host time of PyTorch's dispatcher."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        _remember(ctx, args, results := _compute(*args))
-        return results
-
-    backward = staticmethod(_backward)
-
-
-_Eager.__name__ = f"gemmery::{NAME}"  # what a profiler's trace calls it
-_library = torch.library.Library("gemmery", "FRAGMENT")
-_library.define(
-    f"{NAME}(Tensor x, Tensor head, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? upstream, "
+OPERATOR = operator.define(
+    NAME,
+    "(Tensor x, Tensor head, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? upstream, "
     "int ignore_index, float label_smoothing, float softcap, float temperature, bool summed, bool[] wants) "
     f"-> ({', '.join(['Tensor'] * len(Results._fields))})",
-    tags=[torch.Tag.pt2_compliant_tag],
+    _compute,
+    lambda *args: tuple(Results.blank(Call(*args))),
 )
-OPERATOR = getattr(torch.ops.gemmery, NAME).default
-_library.impl(NAME, _compute, "CompositeExplicitAutograd")
-_library.impl(NAME, lambda *args: tuple(Results.blank(*args)), "Meta")
-torch.library.register_autograd(OPERATOR, _backward, setup_context=_remember, lib=_library)
-_library.define(
-    "head_gradient(Tensor held, Tensor rows, Tensor counts, Tensor factor, SymInt classes) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+_eager = operator.differentiable(OPERATOR, _compute, _remember, _backward)
+_head_operator = operator.define(
+    "head_gradient",
+    "(Tensor held, Tensor rows, Tensor counts, Tensor factor, SymInt classes) -> Tensor",
+    _head_gradient,
+    lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[2]),
 )
-_head_operator = torch.ops.gemmery.head_gradient.default
-_library.impl("head_gradient", _head_gradient, "CompositeExplicitAutograd")
-_library.impl("head_gradient", lambda _, rows, *rest: rows.new_empty(rest[-1], rows.shape[2]), "Meta")
 
 
 def run(*args: Any) -> tuple[Tensor, ...]:
     """From the fields of a `Call` to those of its `Results`."""
-    return (OPERATOR if operator.is_tracing() or args[0].is_meta else _Eager.apply)(*args)
+    return (OPERATOR if operator.is_tracing() or args[0].is_meta else _eager)(*args)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gemmery.families import softmax
-from gemmery.ops.loss.call import Call, Criterion, Results
+from gemmery.ops.loss.call import Call, Results
 from gemmery.ops.loss.launches import gemm, kernel
 from gemmery.ops.operation import Run, dtype_name
 from gemmery.values.loss import LEAST_COUNT
@@ -35,38 +35,32 @@ def _labels(call: Call, factor: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     return targets, terms, class_weights if smoothing else None
 
 
-def _by_pytorch(
-    logits: Tensor,
-    targets: Tensor,
-    terms: Tensor,
-    weights: Tensor | None,
-    criterion: Criterion,
-    gradient: bool,
-) -> Tensor:
+def _by_pytorch(call: Call, logits: Tensor, targets: Tensor, terms: Tensor, weights: Tensor | None) -> Tensor:
+    """What `softmax.kernel` does: it gives the losses, and writes any gradient over the logits."""
     own, spread, whole, gain = terms[:, :, None].unbind(1)
     targets, ignored = targets.clamp(min=0).long()[:, None], targets[:, None] < 0
     class_weights = 1 if weights is None else weights
-    z = criterion.squashed(logits.to(own.dtype))
+    z = call.criterion.squashed(logits.to(own.dtype))
     logs = z.log_softmax(1)
     losses = -own * logs.gather(1, targets)
-    if criterion.label_smoothing:
+    if call.label_smoothing:
         losses -= spread * (logs * class_weights).sum(1, keepdim=True)
-    if gradient:
+    if any(call.wants):
         grad = logs.exp_().mul_(whole)
         grad.scatter_(1, targets, grad.gather(1, targets) - own)
-        if criterion.label_smoothing:
+        if call.label_smoothing:
             grad -= spread * class_weights
-        if criterion.softcap:
-            grad *= 1 - (z / criterion.softcap).square()
+        if call.softcap:
+            grad *= 1 - (z / call.softcap).square()
         logits.copy_(grad.mul_(gain).masked_fill_(ignored, 0))
     return losses.masked_fill(ignored, 0)[:, 0]
 
 
 def forward(call: Call, found: Results, workspace: Tensor, run: Run) -> None:
     x, head, step, (tokens, classes) = call.x, call.head, call.chunk_tokens, (len(call.x), len(call.head))
-    (wants_x, wants_head, wants_bias), gradient = call.wants, any(call.wants)
+    wants_x, wants_head, wants_bias = call.wants
     all_targets, all_terms, weights = _labels(call, found.factor)
-    flags = call.softcap > 0, call.label_smoothing > 0, weights is not None, gradient
+    flags = call.softcap > 0, call.label_smoothing > 0, weights is not None, any(call.wants)
     if wants_bias:
         found.bias_grad.zero_()
     for first in range(0, tokens, step):
@@ -78,7 +72,7 @@ def forward(call: Call, found: Results, workspace: Tensor, run: Run) -> None:
         if not kernel(softmax.kernel, (*sizes, *flags), tensors, 1 / call.temperature, call.softcap):
             strips = (t.split(max(1, _STRIP_ELEMENTS // classes)) for t in (losses, logits, targets, terms))
             for out, *strip in zip(*strips, strict=True):
-                out.copy_(_by_pytorch(*strip, weights, call.criterion, gradient))  # type: ignore[call-arg]
+                out.copy_(_by_pytorch(call, *strip, weights))  # type: ignore[call-arg]
         if wants_x:
             gemm(run, "gemm", found.x_grad[rows], a=logits, b=head)
         if wants_head and not call.keeps_logits:

@@ -1,18 +1,17 @@
 """Experts for few tokens, in two launches. Nothing is sorted: each pair reads its own weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable import printing
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
-from gemmery.search.bound import Floors
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import ExpertLayer
-from gemmery.values.launches import Steps, Workspace
+from gemmery.values.launches import Step, Steps, Workspace
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space, ceil_div
 
@@ -70,13 +69,9 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     return {SERIAL: {"estimate": np.full(len(choices["up_n"]), _LAUNCHES_US + reading_us)}}
 
 
-def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
-    return {}
-
-
-def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
-    assert isinstance(p, ExpertLayer)
-    tensors = (*p.operands.values(), p.products[0].out)
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    assert isinstance(problem, ExpertLayer)
+    p, tensors = problem, (*problem.operands.values(), problem.products[0].out)
     places = {role: i for i, role in enumerate(p.operands)}
     # One token gets the strides of several, so that they share a compiled kernel.
     steps = p.operands | {"a": p.a._replace(row_stride=p.a.row_stride if p.m > 1 else p.k)}
@@ -85,18 +80,13 @@ def _calls(p: Problem, gpu: Gpu, config: Config) -> list[Call]:
     strides = (stride for x in steps.values() for stride in x.strides)
     sizes = Varying(p.m), p.n, p.k, Varying(p.batch), *strides
     gate = printing.function(p.products[0].formula, "acc", "acc2", "bias", "bias2")
-    form = Form(0, 0, p.top, _power_of_two(p.top), gate, overlaps(gpu), 0)
+    slots, hidden = _power_of_two(p.top), Workspace(p.pairs * p.n * p.a.element_bytes)
 
-    def call(name: str, weights: int, rows: int, n: int, k: int, bias: str) -> Call:
+    def launch(name: str, weights: int, rows: int, n: int, k: int, bias: str) -> Step:
         tile_n, step, warps = (config[f"{name}_{choice}"] for choice in ("n", "step", "warps"))
         tile_k = min(_power_of_two(k), max(step * 2 // (p.b.element_bytes * weights * tile_n), 1))
-        own = replace(form, tile_n=tile_n, tile_k=tile_k, bias=places.get(bias, 0))
-        return Call(_MODULE, name, tensors, sizes, own, (rows * ceil_div(n, tile_n), 1, 1), warps, 1)
+        form = Form(tile_n, tile_k, p.top, slots, gate, overlaps(gpu), places.get(bias, 0))
+        call = Call(_MODULE, name, tensors, sizes, form, (rows * ceil_div(n, tile_n), 1, 1), warps, 1)
+        return call.on(*p.operands, hidden)
 
-    return [call("up", 2, p.pairs, p.n, p.k, "bias"), call("down", form.slots, p.m, p.k, p.n, "bias2")]
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
-    assert isinstance(problem, ExpertLayer)
-    hidden = Workspace(problem.pairs * problem.n * problem.a.element_bytes)
-    return [call.on(*problem.operands, hidden) for call in _calls(problem, gpu, config)]
+    return [launch("up", 2, p.pairs, p.n, p.k, "bias"), launch("down", slots, p.m, p.k, p.n, "bias2")]

@@ -106,13 +106,11 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
     return arithmetic_floor(problem, gpu, problem.flops / gpu.sms)
 
 
-def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
-    p = _by_rows(problem)
+def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    p, tile = _by_rows(problem), (config["tile_m"], config["tile_n"], config["tile_k"])
     places = {role: i for i, role in enumerate(p.operands)}
     form = Form(
-        config["tile_m"],
-        config["tile_n"],
-        config["tile_k"],
+        *tile,
         p.jagged,
         1 << p.batch.bit_length(),
         p.precision or "",
@@ -123,22 +121,10 @@ def _call(problem: Problem, gpu: Gpu, config: Config) -> Call:
         places.get("bias", 0),
     )
     row_tiles, top = _row_tiles(p, form.tile_m), p.top if isinstance(p, RoutedGemm) else 1
-    sizes = [
-        Varying(size) if axis == p.jagged else size for axis, size in zip("mnk", (p.m, p.n, p.k), strict=True)
-    ]
-    sizes += [Varying(p.batch), *(stride for x in p.operands.values() for stride in x.strides)]
-    return Call(
-        f"{__name__}.kernels",
-        "grouped_product",
-        tuple(p.operands.values()),
-        (*sizes, Varying(row_tiles), Varying(top)),
-        form,
-        (row_tiles * ceil_div(p.n, form.tile_n), 1, 1),
-        config["warps"],
-        config["stages"],
-    )
-
-
-def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
-    steps = [_call(problem, gpu, config).on(*_by_rows(problem).operands)]
-    return steps if _by_rows(problem) is problem else rebound(steps, {"a": "b", "b": "a"})
+    extents = (Varying(p.total) if axis == p.jagged else getattr(p, axis) for axis in "mnk")
+    strides = (stride for x in p.operands.values() for stride in x.strides)
+    sizes = *extents, Varying(p.batch), *strides, Varying(row_tiles), Varying(top)
+    launch = (row_tiles * ceil_div(p.n, form.tile_n), 1, 1), config["warps"], config["stages"]
+    call = Call(f"{__name__}.kernels", "grouped_product", tuple(p.operands.values()), sizes, form, *launch)
+    steps = [call.on(*p.operands)]
+    return steps if p is problem else rebound(steps, {"a": "b", "b": "a"})
