@@ -82,6 +82,7 @@ def test_auto_leaves_every_step_to_pytorch_on_a_gpu_without_measurements(learnin
 
 def test_routing_steps_share_a_plan_and_a_launch_list_with_nearby_token_counts():
     steps = [x for x in plans_on(H100, lambda: layer(35, True)) if x.op == "routing" and x.step != "sort"]
+    steps = [x for x in steps if x.a.col_stride]  # not the gradient of the sum, which is one number
     assert {x.step for x in steps} == {"spread", "gate", "collect", "gate_gradients"}
     for problem in steps:
         plan = ranges.choose(problem, H100, "auto")
