@@ -1,5 +1,6 @@
 """The kernels compile without a GPU, and the host describes their arguments as they declare them."""
 
+import ctypes
 import re
 from dataclasses import replace
 
@@ -13,8 +14,8 @@ from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import hopper
 from gemmery.families.hopper import packing, source
-from gemmery.families.hopper.arguments import arguments
-from gemmery.families.hopper.structs import I32, divisor, layout_checks, struct
+from gemmery.families.hopper.arguments import arguments, arguments_type, array_lengths
+from gemmery.families.hopper.structs import Struct, divisor, struct
 from gemmery.families.hopper.variants import VARIANTS
 from gemmery.ops.fused.operation import settings_for
 from gemmery.ops.operation import OPERATIONS, Operation
@@ -76,7 +77,7 @@ def test_layouts_dtypes_and_epilogues(line):
 
 @pytest.mark.parametrize("name", ["int8", "bf16", "tf32", "fp64", "bf16x6", "fp16x3"])
 def test_packing(name):
-    assert_compiles_cleanly(source.pack(Case.parse(f"matmul {name} nt 255").problem))
+    assert_compiles_cleanly(packing.kernel_source(Case.parse(f"matmul {name} nt 255").problem))
 
 
 @pytest.mark.parametrize("tile", [(2, 256, 1), (3, 192, 2)])
@@ -141,26 +142,63 @@ def test_a_compilation_error_shows_the_compilers_words():
         nvrtc.cubin("main.cu", {"main.cu": "nonesuch x;"}, source.ARCH)
 
 
+def layout_checks(kind):
+    """A `static_assert` for the struct's size and each field's place and size, in nested structs too."""
+    name = kind.__name__
+    yield f"static_assert(sizeof({name}) == {kind.size_bytes});"
+    for field, field_type in kind._fields_:
+        place = getattr(kind, field)
+        yield f"static_assert((u64)__INTADDR__(&(({name}*)0)->{field}) == {place.offset});"
+        yield f"static_assert(sizeof({name}::{field}) == {place.size});"
+        while issubclass(field_type, ctypes.Array):
+            field_type = field_type._type_
+        if issubclass(field_type, Struct):
+            yield from layout_checks(field_type)
+
+
+def compile_layout_checks(kernel, header, kinds):
+    checks = "\n".join(check for kind in kinds for check in layout_checks(kind))
+    files = kernel.files | {"checks.cu": f'#include "{header}"\n{checks}'}
+    nvrtc.run("checks.cu", files, nvrtc.flags(source.ARCH))
+
+
 @pytest.mark.parametrize(
-    "fields",
+    ("header", "name", "folder"),
     [
-        {"value": I32, "shift": I32, "multiplier": I32},
-        {"value": I32, "multiplier": I32},
-        {"value": I32 * 2, "shift": I32},
+        ("raster.cuh", "Raster", ""),
+        ("schedulers/concat.cuh", "ConcatParams", ""),
+        ("schedulers/triangle.cuh", "Triangle", ""),
+        ("schedulers/multi.cuh", "MultiParams", ""),
+        ("schedulers/device_m.cuh", "DeviceMParams", "loss"),
+        ("schedulers/grouped_k.cuh", "GroupedKParams", "grouped"),
+        ("schedulers/grouped_rows.cuh", "GroupedRowParams", "grouped"),
     ],
-    ids=["exchanged", "missing", "wider"],
 )
-def test_a_struct_that_the_host_lays_out_differently_does_not_compile(fields):
-    problem = Case.parse("matmul bf16 nt 64").problem
+def test_the_host_lays_out_gemm_arguments_as_the_compiler_does(header, name, folder):
+    problem = Case.parse("multi_linear bf16 nt 16x6144x4096").problem
     kernel = kernel_of(problem, H100, hopper.space(problem, H100)[0])
-    wrong = kernel._replace(host_layouts="\n".join(layout_checks(struct("Divisor", **fields))))
-    with pytest.raises(RuntimeError, match="the host has another Divisor"):
-        wrong.cubin()
+    config = kernel.config + "constexpr int COUNTS = 3, WIDTH_STEP = 16, RASTER_PIECES = 8;"
+    kinds = arguments_type(problem), struct(name, folder, **array_lengths(problem))
+    compile_layout_checks(source.Source(kernel.main, config, folder), header, kinds)
+
+
+def test_the_host_lays_out_other_arguments_as_the_compiler_does():
+    problem = Case.parse("int4 bf16 nt 1x4096x4096").problem
+    (step,) = planner.own_plan(problem, H100).launches(problem, H100)
+    compile_layout_checks(step.source, "plan.cuh", [struct("Arguments", "quantized")])
+    kernel = packing.kernel_source(Case.parse("matmul bf16 nt 255").problem)
+    compile_layout_checks(kernel, "pack.cu", [struct("PackArguments")])
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        compile_layout_checks(
+            step.source, "plan.cuh", [type("Strides", (Struct,), {"size_bytes": 8, "_fields_": []})]
+        )
 
 
 def test_an_argument_that_does_not_fit_is_refused():
     with pytest.raises(OverflowError, match="rows"):
-        packing.PackJob(rows=2**31)
+        struct("PackArguments")(jobs=[{"rows": 2**31}])
+    with pytest.raises(IndexError):
+        struct("Prefetch")(pieces=[1] * 4)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +219,8 @@ def test_the_largest_accepted_problems_fit_the_kernels_indices(line):
     assert hopper.accepts(problem, H100)
     for config in list(hopper.space(problem, H100))[::7]:
         launched, tiling = hopper.as_launched(problem, H100, config)
-        arguments(launched, H100, tiling), packing.arguments(launched, packing.packed(launched))
+        arguments(launched, H100, tiling)
+        packing.steps(launched, {x.role: x.role for x in packing.packed(launched)})
         assert VARIANTS[type(launched)].scheduler.params(launched, tiling).tiles + 2 * H100.sms < 2**31
         assert (tiling.cols * tiling.tile_n * tiling.cluster[1]) < 2**31
         assert (tiling.rows * tiling.tile_m * tiling.cluster[0]) < 2**31
@@ -194,7 +233,7 @@ def test_larger_problems_are_refused(shape):
 
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1))
 def test_division_by_multiplication_is_exact(number, value):
-    x = divisor(value)
+    x = struct("Divisor")(**divisor(value))
     assert ((((number * x.multiplier) >> 32) + number) % 2**32) >> x.shift == number // value
 
 

@@ -13,7 +13,7 @@ import gemmery
 from gemmery import planner
 from gemmery.bench.cases import LAYOUTS, Case
 from gemmery.families import hopper
-from gemmery.families.hopper import source
+from gemmery.families.hopper import packing, source
 from gemmery.families.hopper.arguments import arguments, grid, shared_bytes
 from gemmery.families.hopper.model import SPARE_SMS
 from gemmery.families.hopper.slabs import slabs
@@ -100,7 +100,7 @@ def test_every_number_of_rows_takes_at_most_a_dozen_kernels(weight, gpu):
         plan = planner.own_plan(problem, gpu)
         if plan.family == "hopper":
             kernels.add(source.gemm(*hopper.as_launched(problem, gpu, plan.config)))
-            kernels |= {source.pack(problem)} if hopper.packed_bytes(problem) else set()
+            kernels |= {packing.kernel_source(problem)} if hopper.packed_bytes(problem) else set()
         else:
             kernels.add((*list(plan.config.values())[:3], plan.config["splits"] > 1))
     assert len(kernels) <= 12

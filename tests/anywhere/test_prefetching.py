@@ -56,11 +56,11 @@ def test_weights_with_gaps_are_not_prefetched(row_length, expected_bytes):
 )
 def test_pieces_lie_apart_within_their_operand_and_fit_in_l2(op, n, k, idle_us):
     operands = prefetched(Case.parse(f"{op} bf16 nt 8x{8 * n}x{8 * k}").problem)
-    plan = prefetch(operands, [0] * len(operands), branch_bytes(H100, idle_us))
-    assert plan.period_bytes >= PIECE_BYTES and plan.period_bytes % 16 == 0
-    for pieces, size_bytes in zip(plan.pieces, sizes_bytes(operands), strict=False):
-        assert pieces > 0 and (pieces - 1) * plan.period_bytes + PIECE_BYTES <= size_bytes
-    assert sum(plan.pieces) * PIECE_BYTES <= H100.l2_bytes / 2
+    plan = prefetch([(0, size) for size in sizes_bytes(operands)], branch_bytes(H100, idle_us))
+    assert plan["period_bytes"] >= PIECE_BYTES and plan["period_bytes"] % 16 == 0
+    for pieces, size_bytes in zip(plan["pieces"], sizes_bytes(operands), strict=False):
+        assert pieces > 0 and (pieces - 1) * plan["period_bytes"] + PIECE_BYTES <= size_bytes
+    assert sum(plan["pieces"]) * PIECE_BYTES <= H100.l2_bytes / 2
 
 
 def test_one_short_kernel_leaves_too_little_time_for_a_branch():

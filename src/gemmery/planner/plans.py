@@ -70,7 +70,7 @@ class Plan:
             if isinstance(step, TritonStep):
                 found.append(triton_compiler.binary(step.call, gpu))
                 continue
-            own = (step, step.head_start.prefetcher) if step.head_start and step.streamed else (step,)
+            own = (step, step.placement.prefetcher) if step.placement and step.streamed else (step,)
             found += [Binary(x.name, x.source.cubin(), x.threads, x.shared_bytes) for x in own]
         return list(dict.fromkeys([max(found, key=lambda x: x.shared_bytes), *found]))
 

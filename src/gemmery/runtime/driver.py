@@ -28,9 +28,9 @@ def _kernel(cubin: bytes, name: str, ordinal: int) -> Any:
     kernel = checked(cuda.cuLibraryGetKernel(_library(cubin), name.encode()))
     device, attribute = checked(cuda.cuDeviceGet(ordinal)), cuda.CUfunction_attribute
     most = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    free_bytes = checked(cuda.cuDeviceGetAttribute(most, device)) - checked(
-        cuda.cuKernelGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, device)
-    )
+    static = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    static_bytes = checked(cuda.cuKernelGetAttribute(static, kernel, device))
+    free_bytes = checked(cuda.cuDeviceGetAttribute(most, device)) - static_bytes
     dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cuda.cuKernelSetAttribute(dynamic, free_bytes, kernel, device))
     return kernel

@@ -53,9 +53,8 @@ def run(main: str, files: Mapping[str, str], flags: tuple[str, ...]) -> tuple[by
     program = checked(nvrtc.nvrtcCreateProgram(files[main].encode(), main.encode(), len(files), texts, names))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        log = (
-            read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace").rstrip("\0")
-        )
+        log_bytes = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = log_bytes.decode(errors="replace").rstrip("\0")
         if status:
             raise RuntimeError(f"NVRTC could not compile {main}:\n{log}")
         return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log

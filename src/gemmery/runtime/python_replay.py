@@ -46,9 +46,9 @@ def _add_to_graph(kernel: Any, tensors: Sequence[torch.Tensor], stream: int) -> 
     step = kernel.step
     if not capture.supported():
         kernel.launch(stream)
-    elif step.head_start and devices.head_starts.get():
+    elif step.placement and devices.head_starts.get():
         streamed = [(tensors[i].data_ptr() + offset, size) for (i, offset), size in step.streamed]
-        step.head_start.place(kernel, streamed)
+        step.placement.place(kernel, streamed)
     else:
         kernel.add_to_graph()
 

@@ -114,7 +114,7 @@ class Source(Hashable, Protocol):
     def cubin(self) -> bytes: ...
 
 
-class HeadStart(Protocol):
+class GraphPlacement(Protocol):
     """Chooses where a step goes in a CUDA graph that is being captured."""
 
     @property
@@ -138,7 +138,7 @@ class CudaStep:
     cluster: Dim3 = (1, 1, 1)
     # Programmatic dependent launch: it may start before the previous kernel ends, and waits for that itself.
     overlaps: bool = True
-    head_start: HeadStart | None = None
+    placement: GraphPlacement | None = None
     streamed: tuple[tuple[Address, int], ...] = ()  # weights worth prefetching, with their sizes in bytes
     spare_rows: int = 0  # how many of M may be missing, once every `Rows` among its numbers has followed
 

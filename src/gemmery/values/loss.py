@@ -52,7 +52,7 @@ class ExponentialGemm(DeviceMGemm):
     """
 
     op = "loss_numerators"
-    HAND_WRITTEN_EPILOGUE = "exponentials"
+    HAND_WRITTEN_EPILOGUE, TILE_COLUMNS = "exponentials", SUMMED_CLASSES
 
     row_targets: Operand
     sums: Operand

@@ -61,6 +61,7 @@ class Problem:
     SYMMETRIC: ClassVar[bool] = False  # one triangle of the output gives the other
     LEAST_DEVICE_K: ClassVar[int] = 0  # if only the GPU knows how much of K counts, the least that it can be
     HAND_WRITTEN_EPILOGUE: ClassVar[str | None] = None  # the name of one that no formula describes
+    TILE_COLUMNS: ClassVar[int] = 0  # if that epilogue needs tiles of one width
     BENCHMARKED_AS: ClassVar[str | None] = None  # the kind of calibration data that speaks for it, if any
     RIVALLED: ClassVar[bool] = True  # unless PyTorch's way is many times slower on any GPU
     AUXILIARY: ClassVar[bool] = False  # a step between GEMMs, which stays with PyTorch where all of those do

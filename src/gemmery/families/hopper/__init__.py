@@ -3,10 +3,10 @@
 from collections.abc import Collection, Hashable
 
 from gemmery.families.hopper import packing
-from gemmery.families.hopper.bound import floors
-from gemmery.families.hopper.model import work
+from gemmery.families.hopper.bound import floors as floors
+from gemmery.families.hopper.model import work as work
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
-from gemmery.families.hopper.space import space
+from gemmery.families.hopper.space import space as space
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.families.hopper.variants import VARIANTS
 from gemmery.runtime import nvrtc
@@ -15,19 +15,6 @@ from gemmery.values.gpu import Gpu
 from gemmery.values.launches import Steps, rebound
 from gemmery.values.problem import SWAPPED_ROLES, Problem
 from gemmery.values.space import Config, ceil_div
-
-__all__ = [
-    "NAME",
-    "accepts",
-    "build",
-    "build_on_planes",
-    "floors",
-    "missing",
-    "planes",
-    "space",
-    "unrivalled",
-    "work",
-]
 
 NAME = "hopper"
 _DTYPES = {*dtypes.FLOATS, "int8", "float8_e4m3fn", "float8_e5m2"}
@@ -45,10 +32,10 @@ def _indices_fit(problem: Problem) -> bool:
 
 
 def _operands_match(problem: Problem) -> bool:
-    """One kernel reads each side's operands in one way, and all of the biases."""
-    ways = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
+    """A kernel is compiled for one layout and dtype on each side, and for one dtype of bias."""
+    layouts = {(x.is_a, x.batches, x.k_major, x.source.dtype) for x in tma_operands(problem)}
     biases = {x.dtype for part in problem.by_output.values() if (x := part.epilogue.bias)}
-    return len(ways) == 2 and len(biases) <= 1
+    return len(layouts) == 2 and len(biases) <= 1
 
 
 def accepts(problem: Problem, gpu: Gpu) -> bool:
@@ -84,16 +71,15 @@ def as_launched(problem: Problem, gpu: Gpu, config: Config) -> tuple[Problem, Ti
 
 
 def _roles(config: Config) -> dict[str, str]:
-    """From those of the problem that the kernel sees to the caller's, where they differ."""
+    """Maps the kernel's operand roles to the caller's, where they differ."""
     return SWAPPED_ROLES | {"a2": "b2"} if config["swapped"] else {}
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     from gemmery.families.hopper import launch  # imports the driver, which only a CUDA machine has
 
-    return rebound(
-        launch.slab_by_slab(*as_launched(problem, gpu, config), gpu, "mn"[config["swapped"]]), _roles(config)
-    )
+    steps = launch.slab_by_slab(*as_launched(problem, gpu, config), gpu, "mn"[config["swapped"]])
+    return rebound(steps, _roles(config))
 
 
 def planes(problem: Problem, gpu: Gpu, config: Config) -> dict[str, tuple[Hashable, int]]:
@@ -113,4 +99,4 @@ def build_on_planes(problem: Problem, gpu: Gpu, config: Config, ready: Collectio
     given = {x.role: roles.get(x.role, x.role) for x in packing.packed(problem)}
     copies = {own: (role, "planes") for own, role in given.items()}
     stale = {own: copies[own] for own, role in given.items() if role not in ready}
-    return rebound([*launch.pack(problem, stale), *launch.multiply(problem, tiling, gpu, copies)], roles)
+    return rebound([*packing.steps(problem, stale), *launch.multiply(problem, tiling, gpu, copies)], roles)

@@ -1,23 +1,10 @@
 """The run-time values of a launch: `Arguments` in arguments.cuh, the grid and shared memory."""
 
-import functools
 from typing import Any
 
 from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
-from gemmery.families.hopper.prefetching import Prefetch
 from gemmery.families.hopper.schedulers import raster_group_rows
-from gemmery.families.hopper.structs import (
-    F32,
-    I32,
-    POINTER,
-    TENSOR_MAP,
-    Divisor,
-    Strides,
-    Struct,
-    divisor,
-    strides,
-    struct,
-)
+from gemmery.families.hopper.structs import Fields, Struct, divisor, struct
 from gemmery.families.hopper.tiling import BARRIER_BYTES, ROW_BYTES, Tiling, can_transpose
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
@@ -30,59 +17,25 @@ _LONG_READ_US = 8
 # Split-K partials of up to this many rows go from registers straight to the block that adds them.
 _MOST_INBOX_ROWS = 32
 
-PipelineParams = struct(
-    "PipelineParams", a_bytes=I32, b_bytes=I32, stage_bytes=I32, stages=I32, barriers_at=I32
-)
-LoadParams = struct(
-    "LoadParams",
-    batch_steps=I32 * 2,
-    trims_edges=I32 * 2,
-    evict_first=I32 * 2,
-    prefetch_stages=I32,
-    prefetch_gaps=I32,
-    prefetchers=I32 * 2,
-    lead_stages=I32,
-)
-StoreParams = struct("StoreParams", staging_buffers=I32, evict_first=I32, transposed=I32, vectorized=I32)
-SplitParams = struct("SplitParams", row_quads=Divisor, owned_rows=Divisor, inbox_at=I32)
-PlaneParams = struct("PlaneParams", exponents=POINTER * 3, pack_blocks=I32 * 2)
 
-
-@functools.cache
-def _arguments_type(b_maps: int, out_maps: int, tensors: int, scalars: int) -> Any:
-    return struct(
-        "Arguments",
-        64,
-        a=TENSOR_MAP,
-        b=TENSOR_MAP * b_maps,
-        out=TENSOR_MAP * out_maps,
-        edges=TENSOR_MAP * (1 + b_maps),
-        scalars=F32 * scalars,
-        data=POINTER * tensors,
-        workspace=POINTER,
-        counter=I32,
-        m=I32,
-        n=I32,
-        k=I32,
-        k_blocks=I32,
-        width=I32,
-        pipeline=PipelineParams,
-        load=LoadParams,
-        store=StoreParams,
-        split=SplitParams,
-        planes=PlaneParams,
-        next_weights=Prefetch,
-        strides=Strides * tensors,
-    )
+def array_lengths(problem: Problem) -> dict[str, int]:
+    b_maps, out_maps = len(tma_operands(problem)) - 1, len(problem.outputs)
+    return Fields(B_MAPS=b_maps, OUT_MAPS=out_maps, TENSORS=len(problem.operands), SCALARS=problem.scalars)
 
 
 def arguments_type(problem: Problem) -> Any:
-    b_maps = len(tma_operands(problem)) - 1
-    return _arguments_type(b_maps, len(problem.outputs), len(problem.operands), problem.scalars)
+    return struct("Arguments", **array_lengths(problem))
+
+
+def shape_arguments(problem: Problem, t: Tiling) -> Struct:
+    """`Arguments` with only the sizes and strides filled in."""
+    args = arguments_type(problem)(m=problem.m, n=problem.n, k=problem.k, k_blocks=t.k_blocks, width=t.width)
+    args.fill(strides=[x.strides for x in problem.operands.values()])
+    return args
 
 
 def _clusters(t: Tiling) -> int:
-    """Without a split, no more than run at once: each goes on to further tiles."""
+    """Without split K the kernel is persistent, so it has no more clusters than can run at once."""
     return int(t.tiles if t.splits > 1 else min(t.tiles, t.capacity << t.halved))
 
 
@@ -117,12 +70,12 @@ def _lead_stages(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> int:
 
 
 def _has_edge(problem: Problem, t: Tiling, is_a: bool) -> bool:
-    """Whether some tile of A, or of B, reaches beyond it. Planes are left whole."""
+    """Whether some tile of A, or of B, reaches beyond it. Planes are never trimmed."""
     lines = t.tile_m * t.cluster[0] if is_a else t.tile_n * t.cluster[1]
     return problem.mma.planes == 1 and any(x.lines % lines for x in tma_operands(problem) if x.is_a == is_a)
 
 
-def _load_params(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> Struct:
+def _load_params(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> Fields:
     a, b, *_ = tma_operands(problem)
     # How many blocks in flight read the same lines of A, and of B.
     group_rows = raster_group_rows(t)
@@ -130,7 +83,7 @@ def _load_params(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> Struct:
     readers = int(group_cols * t.cluster[1]), int(group_rows * t.cluster[0])
     # A block that starts beside its predecessor has time to prefetch a pipeline's worth for the others too.
     prefetch_stages = 0 if packed_bytes(problem) else stages * (min(readers) if t.halved else 1)
-    return LoadParams(
+    return Fields(
         batch_steps=(a.batches > 1, b.batches > 1),
         trims_edges=[_has_edge(problem, t, is_a) for is_a in (True, False)],
         evict_first=(t.cols == 1, t.rows == 1),
@@ -141,12 +94,12 @@ def _load_params(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> Struct:
     )
 
 
-def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -> Struct:
+def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -> Fields:
     out = problem.out
     suits = t.cluster[2] == 1 or t.owned_rows % 4 == 0  # split K transposes four rows at a time
     transposed = suits and can_transpose(problem) and out.row_stride == 1 and out.col_stride != 1
     outs = [out.transposed()] if transposed else [part.out for part in problem.by_output.values()]
-    return StoreParams(
+    return Fields(
         staging_buffers=staging_buffers,
         evict_first=sum(map(problem.size_bytes, problem.outputs)) > gpu.l2_bytes,
         transposed=transposed,
@@ -156,7 +109,7 @@ def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -
 
 def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     """All but what changes with each call: tensor maps, scalars, addresses and the counter."""
-    most_steps = t.steps * (2 if problem.LEAST_DEVICE_K else 1)  # it may take each stage again
+    most_steps = t.steps * (2 if problem.LEAST_DEVICE_K else 1)  # a tile may load a stage twice
     stages = int(min(t.stages, most_steps * ceil_div(t.tiles, _clusters(t))))
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS
     if has_inbox:
@@ -164,25 +117,14 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     pipeline_bytes = stages * int(t.stage_bytes)
     buffers = 2 if t.splits == 1 and pipeline_bytes + 2 * t.tail_bytes <= t.free_bytes else 1
     reduction_bytes = pipeline_bytes + t.partial_bytes if has_inbox else t.exchange_bytes
-    return arguments_type(problem)(
-        m=problem.m,
-        n=problem.n,
-        k=problem.k,
-        k_blocks=t.k_blocks,
-        width=t.width,
-        pipeline=PipelineParams(
-            a_bytes=t.a_bytes,
-            b_bytes=t.b_bytes,
-            stage_bytes=t.stage_bytes,
-            stages=stages,
-            barriers_at=max(pipeline_bytes + buffers * t.tail_bytes, reduction_bytes),
-        ),
+    barriers_at = max(pipeline_bytes + buffers * t.tail_bytes, reduction_bytes)
+    inbox_at = pipeline_bytes if has_inbox else 0
+    stage = Fields(a_bytes=t.a_bytes, b_bytes=t.b_bytes, stage_bytes=t.stage_bytes)
+    args = shape_arguments(problem, t)
+    args.fill(
+        pipeline=stage | Fields(stages=stages, barriers_at=barriers_at),
         load=_load_params(problem, gpu, t, stages),
         store=_store_params(problem, gpu, t, buffers),
-        split=SplitParams(
-            row_quads=divisor(t.tile_n // 4),
-            owned_rows=divisor(t.owned_rows),
-            inbox_at=pipeline_bytes if has_inbox else 0,
-        ),
-        strides=[strides(x.strides) for x in problem.operands.values()],
+        split=Fields(row_quads=divisor(t.tile_n // 4), owned_rows=divisor(t.owned_rows), inbox_at=inbox_at),
     )
+    return args

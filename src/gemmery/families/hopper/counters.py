@@ -5,12 +5,10 @@ A counter is zero between launches, so launches that are ordered can share one, 
 
 import itertools
 
-from gemmery.families.hopper.source import TILE_COUNTERS
-from gemmery.values.launches import (
-    Counter,
-)
+from gemmery.values.launches import Counter
 
-NONE = -1  # tiles are then dealt out in turn
+TILE_COUNTERS = 16384
+NONE = -1  # clusters then take tiles round-robin
 
 _numbers = itertools.count()
 _counters: dict[tuple[int, int], int] = {}

@@ -7,7 +7,6 @@ from gemmery.families.hopper.operands import packed_bytes
 from gemmery.values import dtypes
 from gemmery.values.expression import Expr
 from gemmery.values.formula import ACC
-from gemmery.values.loss import SUMMED_CLASSES
 from gemmery.values.problem import Problem
 
 Widths = tuple[int, ...]
@@ -40,15 +39,11 @@ _FLOAT8_KERNELS = _KERNELS | {
 _PLANE_KERNELS: _Table = {
     (count, split): [_widths(32, 128, 32)] for count in (1, 2) for split in (False, True)
 }
-# A triangle's tiles seldom come to a whole wave, so it has one more size to fill one with.
+# A triangle's tiles seldom come to a whole wave, so it gets one more tile size to fill the last with.
 _TRIANGLE_KERNELS: _Table = _KERNELS | {(3, True): [(192,)]}
 _SWAPPED_GATE_KERNELS: _Table = {(2, False): [_widths(72, 128), _widths(136, 160)]}
 _OVERLAPPED = ("several_outputs", "staged_operands")
-_SOLE_TILES = {
-    "float64": (2, 128),
-    "exponentials": (2, SUMMED_CLASSES),
-    **dict.fromkeys(_OVERLAPPED, (2, 256)),
-}
+_FIXED_WIDTHS = {"float64": 128, **dict.fromkeys(_OVERLAPPED, 256)}  # by epilogue
 
 
 def in_whole_vectors(problem: Problem, role: str, dtype: str) -> bool:
@@ -89,11 +84,14 @@ class Kind(NamedTuple):
     a_tiles: int = 1
     block_scaled: bool = False
     mirrored: bool = False
+    fixed_width: int = 0  # if its epilogue leaves no choice
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
-        shared = problem.a.dtype, problem.mma.planes, problem.b_tiles, _epilogue(problem)
-        return cls(*shared, len(problem.A_ROLES), problem.block_scaled, problem.SYMMETRIC)
+        finish = _epilogue(problem)
+        shared = problem.a.dtype, problem.mma.planes, problem.b_tiles, finish, len(problem.A_ROLES)
+        fixed_width = _FIXED_WIDTHS.get(finish, problem.TILE_COLUMNS)
+        return cls(*shared, problem.block_scaled, problem.SYMMETRIC, fixed_width)
 
     @property
     def overlaps(self) -> bool:
@@ -106,32 +104,16 @@ class Kind(NamedTuple):
         return self.planes > 1 or self.dtype in dtypes.FLOAT8S
 
     @property
-    def main_loop(self) -> str:
-        if self.block_scaled:
-            return "mainloops/block_scaled.cuh"
-        name = "float64" if self.dtype == "float64" else "promoting" if self.promotes else "wgmma"
-        return f"mainloops/{name}.cuh"
-
-    @property
-    def epilogue(self) -> str:
-        return f"epilogues/{self.finish}.cuh"
-
-    @property
     def sole_tile(self) -> tuple[int, int] | None:
         """The warpgroups and width, if there is no choice of them."""
-        return _SOLE_TILES.get(self.finish)
-
-    @property
-    def most_light_warpgroups(self) -> int:
-        """Up to this many, two blocks with narrow tiles fit in an SM's registers."""
-        return 1 if self.promotes or self.dtype == "float64" else 2
+        return (2, self.fixed_width) if self.fixed_width else None
 
 
 @functools.cache
 def kernel_widths(kind: Kind, warpgroups: int, split: bool) -> tuple[Widths, ...]:
     """The tile widths on offer, by kernel."""
-    if kind.sole_tile:
-        return (kind.sole_tile[1:],)
+    if kind.fixed_width:
+        return ((kind.fixed_width,),)
     if kind.finish == "residues" and split:
         return ()
     table = _PLANE_KERNELS if kind.planes > 1 else _FLOAT8_KERNELS if kind.promotes else _KERNELS

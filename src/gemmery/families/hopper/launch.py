@@ -1,7 +1,7 @@
 """Turns a configuration into launches: pack the operands that need it, multiply, add up the partials.
 
-`axis` is "m" or "n", whichever is the caller's M, where a list is also to serve fewer rows, and else empty.
-Such a replay has the same grid, tiles and copies. Only the extents and the boxes on the edge shrink.
+If a list must also serve fewer rows, `axis` is the kernel's name for the caller's M: "m" or "n".
+Otherwise it is empty. Fewer rows keep the grid, tiles and copies. Only the extents and the edge boxes shrink.
 """
 
 import functools
@@ -11,34 +11,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from gemmery.families.hopper import counters, packing, source
-from gemmery.families.hopper.arguments import (
-    LoadParams,
-    PlaneParams,
-    arguments,
-    claims_tiles,
-    grid,
-    shared_bytes,
-)
-from gemmery.families.hopper.head_start import HeadStart
+from gemmery.families.hopper.arguments import arguments, claims_tiles, grid, shared_bytes
+from gemmery.families.hopper.graphs import GraphPlacement
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import dense_bytes, streamed
 from gemmery.families.hopper.slabs import slabs
-from gemmery.families.hopper.structs import Struct
+from gemmery.families.hopper.structs import Fields, Struct
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
 from gemmery.families.hopper.variants import VARIANTS
+from gemmery.values import launches
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import (
-    Address,
-    CudaStep,
-    Parameter,
-    Rows,
-    Scalar,
-    Steps,
-    TensorMap,
-    Workspace,
-    rebound,
-    sparing,
-)
+from gemmery.values.launches import Address, CudaStep, Parameter, Rows, Scalar, Steps, TensorMap, Workspace
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
@@ -48,7 +31,7 @@ _TMA_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _REDUCE_THREADS = 128
 
 
-def _tokens(problem: Problem, axis: str) -> list[str]:
+def _roles_along(problem: Problem, axis: str) -> list[str]:
     """The roles of the operands whose lines run along `axis`."""
     return [x.role for x in tma_operands(problem) if axis == ("m" if x.is_a else "n")]
 
@@ -57,14 +40,14 @@ def _may_shrink(problem: Problem, axis: str) -> bool:
     """An epilogue may read two neighbouring columns at once, if it was compiled for an even number."""
     operands = (problem.operands.get(role) for role in problem.formula.operands)
     pairs = axis == "n" and any(x and x.col_stride == 1 for x in operands)
-    by_rows = all(x.k_major for x in tma_operands(problem) if x.role in _tokens(problem, axis))
+    by_rows = all(x.k_major for x in tma_operands(problem) if x.role in _roles_along(problem, axis))
     return by_rows and problem.batch == 1 and not (pairs or problem.SYMMETRIC or problem.block_scaled)
 
 
 def _operand_maps(
     problem: Problem, t: Tiling, x: TmaOperand, buffer: Any, trims: bool, shrinks: bool
 ) -> tuple[TensorMap | None, TensorMap | None]:
-    """For whole tiles and for the one on the edge, where loader.cuh uses them."""
+    """The tensor maps for whole tiles and for the edge tile. None is one that loader.cuh will not use."""
     size, planes = element_bytes(problem), problem.mma.planes
     # This type has TMA round float32 to TF32, which the tensor cores would truncate.
     element = "TFLOAT32" if problem.precision == "tf32" else _TMA_ELEMENTS[size]
@@ -96,7 +79,7 @@ def _output_map(problem: Problem, role: str, transposed: bool, axis: str) -> Ten
 
 def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str) -> Struct:
     args, operands = arguments(problem, gpu, t), tma_operands(problem)
-    trims, tokens = list(args.load.trims_edges), _tokens(problem, axis)
+    trims, tokens = list(args.load.trims_edges), _roles_along(problem, axis)
     maps = [
         _operand_maps(problem, t, x, copies.get(x.role, x.role), trims[not x.is_a], x.role in tokens)
         for x in operands
@@ -106,7 +89,7 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str)
         args.fill(**{axis: Rows(top)})
         if problem.mma.planes == 1 and not trims[side]:  # with fewer rows it has an edge
             trims[side] = Rows(top, lambda rows: rows < top)
-            args.fill(load=LoadParams.like(args.load, trims_edges=trims))
+            args.fill(load=Fields(trims_edges=trims))
     stored_by_tma = problem.outputs if args.store.vectorized and t.splits == 1 else ()
     args.fill(
         a=maps[0][0],
@@ -117,7 +100,7 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str)
         data=map(Address, problem.operands),
         workspace=Address(Workspace(int(t.partials_bytes))) if t.sliced else None,
         counter=counters.CLAIMED if claims_tiles(problem, args, t) else counters.NONE,
-        planes=PlaneParams(
+        planes=Fields(
             exponents=[Address(copies[x.role], x.packed_bytes) for x in packing.packed(problem)],
             pack_blocks=[packing.blocks_per_batch(problem, x) for x in operands[:2]],
         ),
@@ -125,23 +108,12 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str)
     return args
 
 
-def pack(problem: Problem, copies: Copies, axis: str = "") -> Steps:
-    """Fills these copies."""
-    if not (operands := [x for x in packing.packed(problem) if x.role in copies]):
-        return []
-    code, parameters = (
-        source.pack(problem),
-        (packing.arguments(problem, operands, copies, _tokens(problem, axis)).parameter(),),
-    )
-    return [CudaStep(code, *kernel, parameters) for kernel in packing.kernels(problem, operands)]
-
-
 def multiply(
     problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str = "", code: source.Source | None = None
 ) -> Steps:
     args, blocks, code = _arguments(problem, t, gpu, copies, axis), grid(t), code or source.gemm(problem, t)
     parameters = args.parameter(), VARIANTS[type(problem)].scheduler.params(problem, t).parameter()
-    tokens = _tokens(problem, axis)
+    tokens = _roles_along(problem, axis)
     gemm = CudaStep(
         code,
         "gemm",
@@ -150,7 +122,7 @@ def multiply(
         parameters,
         shared_bytes(args),
         t.cluster,
-        head_start=HeadStart(gpu, type(args), bool(math.prod(blocks) <= t.capacity * t.cluster_size)),
+        placement=GraphPlacement(gpu, type(args), bool(math.prod(blocks) <= t.capacity * t.cluster_size)),
         streamed=tuple(
             (Address(x.role), Rows(x.rows, x.pitch_bytes.__mul__) if x.role in tokens else dense_bytes(x))
             for x in streamed(problem, t)
@@ -174,9 +146,12 @@ def slab_by_slab(problem: Problem, tiling: Tiling, gpu: Gpu, axis: str) -> Steps
         t = tiling if piece == problem else Tiling(piece, gpu, tiling.choices)
         copies = {x.role: Workspace(packing.copy_bytes(piece, x)) for x in packing.packed(piece)}
         own = axis if shrinks and has_last_row else ""
-        found = [*pack(piece, copies, own), *multiply(piece, t, gpu, copies, own, code)]
-        return sparing(getattr(pieces[-1].problem, axis) - 1, found) if shrinks else found
+        found = [
+            *packing.steps(piece, copies, _roles_along(piece, own)),
+            *multiply(piece, t, gpu, copies, own, code),
+        ]
+        return launches.sparing(getattr(pieces[-1].problem, axis) - 1, found) if shrinks else found
 
     cuts_rows = getattr(pieces[0].problem, axis) < getattr(problem, axis)
-    each = (rebound(steps(x.problem, x is pieces[-1] or not cuts_rows), x.places) for x in pieces)
+    each = (launches.rebound(steps(x.problem, x is pieces[-1] or not cuts_rows), x.places) for x in pieces)
     return [step for own in each for step in own]

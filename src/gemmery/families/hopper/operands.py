@@ -61,10 +61,8 @@ def _describe(problem: Problem, role: str, lines: int, matrix: Operand) -> TmaOp
     if in_place:
         pitch_bytes = source.row_stride * size or pitch_bytes
     batch_pitch_bytes = (source.batch_stride * size if in_place else 0) or rows * pitch_bytes
-    packed_bytes = 0 if in_place else round_up(batches * problem.mma.planes * batch_pitch_bytes, 128)
-    return TmaOperand(
-        role, source, k_major, batches, rows, cols, pitch_bytes, batch_pitch_bytes, packed_bytes
-    )
+    copy_bytes = 0 if in_place else round_up(batches * problem.mma.planes * batch_pitch_bytes, 128)
+    return TmaOperand(role, source, k_major, batches, rows, cols, pitch_bytes, batch_pitch_bytes, copy_bytes)
 
 
 @functools.lru_cache(64)

@@ -1,32 +1,19 @@
-"""The host's side of `cuda/pack.cu`: the sizes of its copies, its arguments and its grids."""
+"""The host's side of `cuda/pack.cu`: the sizes of its copies, its source and its launches."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from gemmery.families.hopper import source
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, packed_bytes, tma_operands
-from gemmery.families.hopper.structs import I32, I64, POINTER, Strides, Struct, strides, struct
-from gemmery.values.launches import Address, Rows
+from gemmery.families.hopper.printing import constants
+from gemmery.families.hopper.structs import Fields, struct
+from gemmery.values.launches import Address, CudaStep, Rows, Steps
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div, round_up
 
 THREADS = 256
 EXPONENT_LINES = 16  # that a block of `find_exponents` takes
 _MOST_SHARED_BYTES = 1 << 30  # of a product's planes. Sharing needs them whole, where slabs would bound them.
-
-PackJob = struct(
-    "PackJob",
-    operand=POINTER,
-    copy=POINTER,
-    source=Strides,
-    exponents_at=I64,
-    pitch_bytes=I64,
-    batches=I32,
-    rows=I32,
-    cols=I32,
-    k_major=I32,
-    blocks=I32,
-)
-PackArguments = struct("PackArguments", jobs=PackJob * 3)
 
 
 def packed(problem: Problem) -> list[TmaOperand]:
@@ -50,15 +37,22 @@ def shares_planes(problem: Problem) -> bool:
     return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
 
 
-def arguments(
-    problem: Problem, operands: list[TmaOperand], copies: Mapping[str, Any], tokens: Collection[str]
-) -> Struct:
-    """The rows of `tokens` follow M."""
+def kernel_source(problem: Problem) -> source.Source:
+    element = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[problem.a.element_bytes]
+    plane = "float16" if problem.precision == "fp16x3" else "bfloat16"
+    config = f"using Element = {element};\nusing Plane = {plane};\n" + source.planes_config(problem)
+    return source.Source("pack.cu", config + constants(THREADS=THREADS, EXPONENT_LINES=EXPONENT_LINES))
+
+
+def steps(problem: Problem, copies: Mapping[str, Any], tokens: Collection[str] = ()) -> Steps:
+    """Fills the buffers in `copies`, which are by role. The rows of the roles in `tokens` follow M."""
+    if not (operands := [x for x in packed(problem) if x.role in copies]):
+        return []
     jobs = [
-        PackJob(
+        Fields(
             operand=Address(x.role),
             copy=Address(copies[x.role]),
-            source=strides(x.source.strides),
+            source=x.source.strides,
             exponents_at=x.packed_bytes,
             pitch_bytes=x.pitch_bytes,
             batches=x.batches,
@@ -69,13 +63,9 @@ def arguments(
         )
         for x in operands
     ]
-    return PackArguments(jobs=jobs)
-
-
-def kernels(problem: Problem, operands: list[TmaOperand]) -> list[tuple[str, tuple[int, int, int], int]]:
-    """The name, grid and threads of each launch, in order."""
+    code, args = kernel_source(problem), struct("PackArguments")(jobs=jobs).parameter()
     blocks = max(x.batches * blocks_per_batch(problem, x) for x in operands)
     groups = max(x.batches * ceil_div(x.lines, EXPONENT_LINES) for x in operands)
-    find_exponents = "find_exponents", (groups, len(operands), 1), 1024
-    pack = "pack", (round_up(blocks, 16), len(operands), 1), THREADS
+    find_exponents = CudaStep(code, "find_exponents", (groups, len(operands), 1), 1024, (args,))
+    pack = CudaStep(code, "pack", (round_up(blocks, 16), len(operands), 1), THREADS, (args,))
     return [find_exponents, pack] if problem.precision == "fp16x3" else [pack]

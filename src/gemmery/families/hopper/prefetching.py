@@ -1,7 +1,7 @@
 """How much of a product's weights to prefetch into L2 while the short kernels before it leave DRAM idle."""
 
 from gemmery.families.hopper.operands import TmaOperand, packed_bytes, tma_operands
-from gemmery.families.hopper.structs import I32, I64, POINTER, Struct, struct
+from gemmery.families.hopper.structs import Fields
 from gemmery.families.hopper.tiling import Tiling
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
@@ -15,7 +15,6 @@ _DRAM_SHARE, _L2_SHARE = 0.6, 0.5
 _LEAST_BYTES = 8_000_000
 
 Regions = list[tuple[int, int]]  # the address and the size in bytes of each operand
-Prefetch = struct("Prefetch", operands=POINTER * 3, period_bytes=I64, pieces=I32 * 3)
 
 
 def dense_bytes(x: TmaOperand) -> int:
@@ -32,10 +31,8 @@ def _total_bytes(operands: list[TmaOperand]) -> int:
 
 def streamed(problem: Problem, tiling: Tiling) -> list[TmaOperand]:
     """The operands worth prefetching: large, and read once, so that DRAM sets the product's time."""
-    sides = ([x for x in tma_operands(problem) if x.is_a == is_a] for is_a in (True, False))
-    read_once = [
-        operands for operands, reads in zip(sides, (tiling.cols, tiling.rows), strict=True) if reads == 1
-    ]
+    reads = {True: tiling.cols, False: tiling.rows}  # of A, and of B
+    read_once = [[x for x in tma_operands(problem) if x.is_a == is_a] for is_a in reads if reads[is_a] == 1]
     largest = max(read_once, key=_total_bytes, default=[])
     return largest if _total_bytes(largest) >= _LEAST_BYTES and not packed_bytes(problem) else []
 
@@ -50,14 +47,10 @@ def branch_blocks(gpu: Gpu) -> int:
     return max(1, round(_DRAM_SHARE * gpu.dram_bytes_per_us / (_SM_BYTES_PER_CYCLE * gpu.rated_mhz)))
 
 
-def prefetch(operands: list[TmaOperand], addresses: list[int], size_bytes: float) -> Struct:
-    return prefetch_of(list(zip(addresses, map(dense_bytes, operands), strict=True)), size_bytes)
-
-
-def prefetch_of(regions: Regions, size_bytes: float) -> Struct:
+def prefetch(regions: Regions, size_bytes: float) -> Fields:
     """Pieces lie evenly over the operands, so that the product keeps both L2 and DRAM busy throughout."""
     addresses, sizes_bytes = zip(*regions, strict=True)
     total_bytes = sum(sizes_bytes)
     period_bytes = round_up(total_bytes // int(min(size_bytes, total_bytes) / PIECE_BYTES), 128)
     pieces = [size // period_bytes for size in sizes_bytes]
-    return Prefetch(operands=addresses, period_bytes=period_bytes, pieces=pieces)
+    return Fields(operands=addresses, period_bytes=period_bytes, pieces=pieces)

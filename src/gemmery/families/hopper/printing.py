@@ -10,6 +10,8 @@ import numpy as np
 from gemmery.values.expression import CONDITIONS, PRIMITIVES, Expr
 from gemmery.values.formula import SCALARS, Formula
 
+_PARAMETERS = "float acc, float acc2, const float* operands, const float* scalars, float* results"
+
 
 def printable(formula: Formula) -> bool:
     return all(PRIMITIVES[x.op].cuda for x in formula.expanded.nodes if x.args)
@@ -28,7 +30,7 @@ def _constant(number: float) -> str:
 
 
 def _clamps_as_extremes(x: Expr) -> Expr:
-    """They differ only in their gradients."""
+    """Rewrites a clamp as `maximum` or `minimum`, from which it differs only in its gradient."""
     if x.op == "where" and (test := x.args[0]).op == "lt" and set(test.args) == set(x.args[1:]):
         bound = x.args[1]
         if bound.number is not None:
@@ -61,16 +63,10 @@ def function(formula: Formula, operands: tuple[str, ...], result_bytes: int) -> 
     expanded = formula.expanded.rewritten(_clamps_as_extremes)
     assignments, results = expanded.printed(leaf, template)
     types = ("bool" if x.op in CONDITIONS else "float" for x in expanded.nodes)
-    return "".join(
-        (
-            f"constexpr int OPERANDS = {len(operands)}, RESULTS = {len(results)};\n",
-            "INLINE void formula(float acc, float acc2, const float* operands, const float* scalars,",
-            " float* results) {\n",
-            *(
-                f"  const {kind} {name} = {code};\n"
-                for kind, (name, code) in zip(types, assignments, strict=True)
-            ),
-            *(f"  results[{i}] = {name};\n" for i, name in enumerate(results)),
-            "}\n",
-        )
-    )
+    lines = [
+        f"constexpr int OPERANDS = {len(operands)}, RESULTS = {len(results)};",
+        f"INLINE void formula({_PARAMETERS}) {{",
+        *(f"  const {kind} {name} = {code};" for kind, (name, code) in zip(types, assignments, strict=True)),
+        *(f"  results[{i}] = {name};" for i, name in enumerate(results)),
+    ]
+    return "\n".join(lines) + "\n}\n"

@@ -1,56 +1,32 @@
 """The host's side of `cuda/schedulers`: each one's parameters."""
 
-import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gemmery.families.hopper.structs import I32, Divisor, Struct, divisor, struct
+from gemmery.families.hopper.structs import Fields, Struct, divisor, struct
 from gemmery.families.hopper.tiling import Tiling
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
-Raster = struct(
-    "Raster",
-    tiles=I32,
-    cols=I32,
-    last_group=I32,
-    batch_tiles=Divisor,
-    group_tiles=Divisor,
-    group_rows=Divisor,
-    last_group_rows=Divisor,
-)
-Triangle = struct(
-    "Triangle",
-    tiles=I32,
-    rows=I32,
-    cols=I32,
-    group_rows=I32,
-    cluster_cols=I32,
-    cluster_rows=Divisor,
-    batch_tiles=Divisor,
-)
-ConcatParams = struct("ConcatParams", raster=Raster, segments=I32 * 2)
-Weight = struct("Weight", first_col=I32, n=I32, out=I32, bias=I32)
-
 
 class Scheduler(NamedTuple):
-    header: str
-    params_type: Callable[[Problem], Any]
+    name: str  # of its header
     params: Callable[[Problem, Tiling], Struct]
     config: str = ""  # constants that only its header needs
+    folder: str = ""  # the subpackage that has the header, unless it is shared
 
 
 def raster_group_rows(t: Tiling) -> int:
-    """A raster group is as tall as makes the tiles in flight a square."""
+    """The height of a raster group for which the tiles in flight form a square."""
     square_rows = (t.capacity * t.tile_n * t.cluster[1] / (t.a_tiles * t.tile_m * t.cluster[0])) ** 0.5
     return ceil_div(t.rows, max(1, round(t.rows / square_rows)))
 
 
-def raster(t: Tiling) -> Struct:
+def raster(t: Tiling) -> Fields:
     group_rows = raster_group_rows(t)
     last_group = (t.rows - 1) // group_rows
-    return Raster(
+    return Fields(
         tiles=t.tiles,
         cols=t.cols,
         last_group=last_group,
@@ -61,8 +37,8 @@ def raster(t: Tiling) -> Struct:
     )
 
 
-def triangle(t: Tiling) -> Struct:
-    return Triangle(
+def _triangle_params(problem: Problem, t: Tiling) -> Struct:
+    return struct("Triangle")(
         tiles=t.tiles,
         rows=t.rows,
         cols=t.cols,
@@ -73,29 +49,22 @@ def triangle(t: Tiling) -> Struct:
     )
 
 
-@functools.cache
-def _multi_params_type(weights: int) -> Any:
-    return struct("MultiParams", raster=Raster, weights=Weight * weights)
-
-
 def _multi_params(problem: Problem, t: Tiling) -> Struct:
     parts, tensors = problem.by_output, {role: i for i, role in enumerate(problem.operands)}
     first_cols = itertools.accumulate((ceil_div(part.n, t.tile_n) for part in parts.values()), initial=0)
     weights = [
-        Weight(
-            first_col=first_col, n=part.n, out=tensors[f"out{suffix}"], bias=tensors.get(f"bias{suffix}", -1)
-        )
-        for (suffix, part), first_col in zip(parts.items(), first_cols, strict=False)
+        Fields(first_col=col, n=part.n, out=tensors["out" + suffix], bias=tensors.get("bias" + suffix, -1))
+        for (suffix, part), col in zip(parts.items(), first_cols, strict=False)
     ]
-    return _multi_params_type(len(weights))(raster=raster(t), weights=weights)
+    return struct("MultiParams", B_MAPS=len(weights))(raster=raster(t), weights=weights)
 
 
 def _concat_params(problem: Problem, t: Tiling) -> Struct:
     first, second, *_ = (part.k for part in problem.by_depth.values())
-    return ConcatParams(raster=raster(t), segments=(first, first + second))
+    return struct("ConcatParams")(raster=raster(t), segments=(first, first + second))
 
 
-DENSE = Scheduler("schedulers/dense.cuh", lambda _: Raster, lambda _, t: raster(t))
-CONCAT = Scheduler("schedulers/concat.cuh", lambda _: ConcatParams, _concat_params)
-TRIANGLE = Scheduler("schedulers/triangle.cuh", lambda _: Triangle, lambda _, t: triangle(t))
-MULTI = Scheduler("schedulers/multi.cuh", lambda x: _multi_params_type(len(x.outputs)), _multi_params)
+DENSE = Scheduler("dense", lambda _, t: struct("Raster")(**raster(t)))
+CONCAT = Scheduler("concat", _concat_params)
+TRIANGLE = Scheduler("triangle", _triangle_params)
+MULTI = Scheduler("multi", _multi_params)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
 from gemmery.families.hopper.tiling import Grid
-from gemmery.values.launches import (
-    Address,
-)
+from gemmery.values.launches import Address
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -21,16 +19,13 @@ class Slab(NamedTuple):
 
 
 def slabs(problem: Problem, grid: Grid) -> list[Slab]:
-    """The thinnest that cost next to no time. Each packs the smaller operand again."""
+    """The thinnest slabs that add almost no time. Each packs the smaller operand again."""
     a_bytes = tma_operands(problem)[0].packed_bytes
     small_bytes, large_bytes = sorted((a_bytes, packed_bytes(problem) - a_bytes))
     along_m = a_bytes == large_bytes
     # A strip is a row or a column of tiles.
-    extent, strips, strip_lines = (
-        (problem.m, grid.rows, grid.tile_m * grid.cluster[0])
-        if along_m
-        else (problem.n, grid.cols, grid.tile_n * grid.cluster[1])
-    )
+    extent, strips = (problem.m, grid.rows) if along_m else (problem.n, grid.cols)
+    strip_lines = grid.tile_m * grid.cluster[0] if along_m else grid.tile_n * grid.cluster[1]
 
     def waves(count: int) -> int:
         return ceil_div(grid.tiles // strips * count, grid.capacity)

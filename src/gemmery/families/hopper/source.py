@@ -1,17 +1,17 @@
-"""Writes the generated headers: `config.cuh`, which depends on the problem, and `host_layouts.cuh`."""
+"""Writes `config.cuh`, the part of a kernel's source that depends on the problem."""
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from gemmery.families.hopper import epilogue, packing
-from gemmery.families.hopper.arguments import arguments_type
-from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, Widths, kernel_widths
+from gemmery.families.hopper import epilogue
+from gemmery.families.hopper.arguments import array_lengths
+from gemmery.families.hopper.counters import TILE_COUNTERS
+from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
 from gemmery.families.hopper.operands import element_bytes, tma_operands
-from gemmery.families.hopper.prefetching import PIECE_BYTES, Prefetch
+from gemmery.families.hopper.prefetching import PIECE_BYTES
 from gemmery.families.hopper.printing import constants
-from gemmery.families.hopper.structs import layout_checks
+from gemmery.families.hopper.structs import cuda_files
 from gemmery.families.hopper.tiling import Tiling, can_transpose
 from gemmery.families.hopper.variants import VARIANTS
 from gemmery.runtime import nvrtc
@@ -21,7 +21,6 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
 ARCH = "sm_90a"
-TILE_COUNTERS = 16384  # see counters.py
 _PTX_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -40,12 +39,12 @@ _SCALE_REGISTERS = 10
 
 class Source(NamedTuple):
     main: str
-    config: str
-    host_layouts: str
+    config: str = ""
+    folder: str = ""  # the subpackage whose CUDA files it needs beside the shared ones
 
     @property
     def files(self) -> dict[str, str]:
-        return _shipped_files() | {"config.cuh": self.config, "host_layouts.cuh": self.host_layouts}
+        return cuda_files(self.folder) | {"config.cuh": self.config}
 
     def cubin(self) -> bytes:
         return _cubin(self)
@@ -56,24 +55,10 @@ def _cubin(source: Source) -> bytes:
     return nvrtc.cubin(source.main, source.files, ARCH)
 
 
-@functools.cache
-def _shipped_files() -> dict[str, str]:
-    here = Path(__file__).parent
-    files = ((x, folder) for folder in (here / "cuda", here / "grouped/cuda") for x in folder.rglob("*.cu*"))
-    return {x.relative_to(folder).as_posix(): x.read_text(encoding="utf-8") for x, folder in files}
-
-
-@functools.cache
-def _layouts(*structs: type) -> str:
-    return "".join(dict.fromkeys(f"{check}\n" for kind in structs for check in layout_checks(kind)))
-
-
-def _planes(problem: Problem) -> str:
-    scaled = int(problem.precision == "fp16x3")
-    signs = problem.signs
-    negative = sum((sign < 0) << i for i, sign in enumerate(signs))
-    planes = constants(PLANES=problem.mma.planes, EMBEDDED_B=bool(signs), NEGATIVE_IN_BLOCK=negative)
-    return f"{planes}#define SCALED_PLANES {scaled}\n"
+def planes_config(problem: Problem) -> str:
+    negative = sum((sign < 0) << i for i, sign in enumerate(problem.signs))
+    planes = constants(PLANES=problem.mma.planes, EMBEDDED_B=bool(problem.signs), NEGATIVE_IN_BLOCK=negative)
+    return f"{planes}#define SCALED_PLANES {int(problem.precision == 'fp16x3')}\n"
 
 
 @functools.cache
@@ -108,27 +93,29 @@ def threads(tiling: Tiling) -> int:
 
 
 class Parts(NamedTuple):
-    """What gemm.cu is put together from."""
+    """What gemm.cu is put together from: the names of its three parts, and its tile widths."""
 
     scheduler: str
     main_loop: str
     epilogue: str
-    params_type: type  # the scheduler's
     widths: Sequence[int]
-    config: str = ""  # anything else that those three need
+    folder: str
+    config: str = ""  # anything else that the three parts need
     registers: tuple[int, int] | None = None  # of a producer and a consumer, unless the usual shares serve
-    instruction_widths: Widths = ()  # unless they are the tile's
     formula: Formula | None = None  # unless it is the problem's
+
+
+def _main_loop(kind: Kind, width: int) -> str:
+    if kind.promotes:
+        return "halves" if width == HALVED_WIDTH else "block_scaled" if kind.block_scaled else "promoting"
+    return "float64" if kind.dtype == "float64" else "wgmma"
 
 
 def gemm(problem: Problem, tiling: Tiling) -> Source:
     kind, scheduler = Kind.of(problem), VARIANTS[type(problem)].scheduler
     widths = next(w for w in kernel_widths(kind, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
-    parts = Parts(scheduler.header, kind.main_loop, kind.epilogue, scheduler.params_type(problem), widths)
-    parts = parts._replace(config=scheduler.config)
-    if kind.promotes and tiling.width == HALVED_WIDTH:
-        parts = parts._replace(main_loop="mainloops/halves.cuh", instruction_widths=(HALVED_WIDTH // 2,))
-    return assembled(problem, tiling, parts)
+    names = scheduler.name, _main_loop(kind, tiling.width), kind.finish
+    return assembled(problem, tiling, Parts(*names, widths, scheduler.folder, scheduler.config))
 
 
 def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
@@ -138,16 +125,14 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
     even_share = min(255, (512 // ceil_div(resident_blocks * threads(tiling), 128)) // 8 * 8)
     accumulator_registers = kind.a_tiles * (widths[-1] // 2) * (1 + kind.promotes)
     output_registers = (widths[-1] // kind.b_tiles) * problem.out.element_bytes // 8
-    needed_registers = (
-        accumulator_registers + output_registers + _WORKING_REGISTERS + kind.block_scaled * _SCALE_REGISTERS
-    )
-    defers = needed_registers <= (consumer_registers or even_share)
-    roomy = parts.main_loop == "mainloops/wgmma.cuh" and tiling.splits == 1 and not tiling.light
+    other_registers = _WORKING_REGISTERS + kind.block_scaled * _SCALE_REGISTERS
+    defers = accumulator_registers + output_registers + other_registers <= (consumer_registers or even_share)
+    roomy = parts.main_loop == "wgmma" and tiling.splits == 1 and not tiling.light
     preloaded = epilogue.preloaded(problem, defers) if roomy and kind.finish == "elementwise" else {}
     config = (
-        f'#define SCHEDULER "{parts.scheduler}"\n'
-        f'#define MAIN_LOOP "{parts.main_loop}"\n'
-        f'#define EPILOGUE "{parts.epilogue}"\n'
+        f'#define SCHEDULER "schedulers/{parts.scheduler}.cuh"\n'
+        f'#define MAIN_LOOP "mainloops/{parts.main_loop}.cuh"\n'
+        f'#define EPILOGUE "epilogues/{parts.epilogue}.cuh"\n'
         f"#define SPLIT_K {int(tiling.splits > 1)}\n"
         f"using Acc = {dtypes.accumulator(problem.a.dtype)};\n"
         f"using Out = {problem.out.dtype};\n"
@@ -158,10 +143,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         A_K_MAJOR=a.k_major,
         B_K_MAJOR=b.k_major,
         GATED=kind.a_tiles * kind.b_tiles == 2,
-        B_MAPS=len(tma_operands(problem)) - 1,
-        OUT_MAPS=len(problem.outputs),
-        TENSORS=len(problem.operands),
-        SCALARS=problem.scalars,
+        **array_lengths(problem),
         WARPGROUPS=tiling.warpgroups,
         THREADS=threads(tiling),
         MIN_WIDTH=widths[0],
@@ -177,32 +159,14 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
     )
     config += f"constexpr int WIDTHS[] = {{{', '.join(map(str, widths))}}};\n"
     if problem.mma.unit == "float8":
-        config += constants(
-            SCALE_BLOCK_N=problem.b.scales.block_mn if problem.b.scales and problem.block_scaled else 0
-        )
-    config += (
-        _planes(problem)
-        + epilogue.config(problem, parts.formula or problem.formula, preloaded)
-        + parts.config
-    )
+        scales = problem.b.scales if problem.block_scaled else None
+        config += constants(SCALE_BLOCK_N=scales.block_mn if scales else 0)
+    config += planes_config(problem) + epilogue.config(problem, parts.formula or problem.formula, preloaded)
     if kind.finish == "residues":
         moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
         config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
     if problem.a.dtype != "float64":
         types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
-        config += _wgmma(
-            types, element_bytes(problem), (a.k_major, b.k_major), parts.instruction_widths or widths
-        )
-    return Source("gemm.cu", config, _layouts(arguments_type(problem), parts.params_type))
-
-
-def prefetch() -> Source:
-    return Source("prefetch.cu", constants(PIECE_BYTES=PIECE_BYTES), _layouts(Prefetch))
-
-
-def pack(problem: Problem) -> Source:
-    element = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[problem.a.element_bytes]
-    plane = "float16" if problem.precision == "fp16x3" else "bfloat16"
-    config = f"using Element = {element};\nusing Plane = {plane};\n" + _planes(problem)
-    config += constants(THREADS=packing.THREADS, EXPONENT_LINES=packing.EXPONENT_LINES)
-    return Source("pack.cu", config, _layouts(packing.PackArguments))
+        instruction_widths = (HALVED_WIDTH // 2,) if parts.main_loop == "halves" else widths
+        config += _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), instruction_widths)
+    return Source("gemm.cu", config + parts.config, parts.folder)

@@ -30,7 +30,7 @@ _SWAPPED_SPLIT_CLUSTERS = [(1, 1, 2, 0, 0), (1, 2, 2, 0, 0), (1, 2, 1, 1, 0)]
 
 
 class _Menu(NamedTuple):
-    """What fits in an SM, and what no shape changes about each of those configurations."""
+    """The configurations that fit in an SM, with their properties that do not depend on the shape."""
 
     space: Space
     narrowest: Numbers
@@ -63,21 +63,11 @@ def _menu(kind: Kind, gpu: Gpu, most_warpgroups: int, splitting: bool, swapping:
     widest = GatedGemm if kind.b_tiles == 2 else Gemm
     operands = {"a": across[0], **dict.fromkeys((*widest.B_ROLES, "out"), across[1])}
     t = Tiling(widest.of(1, 1024, 1024, 1024, operands, precision=precision), gpu, menu.columns)
-    fits = (
-        (t.stages >= 2 + (kind.planes == 1))
-        & (t.exchange_bytes <= t.free_bytes)
-        & (t.light | (t.halved == 0))
-    )
+    fits = (t.stages >= 2 + (kind.planes == 1)) & (t.exchange_bytes <= t.free_bytes)
+    fits &= t.light | (t.halved == 0)
     cols, width = (np.array(narrower, np.int64) // t.b_tiles)[fits], t.width[fits]
-    return _Menu(
-        menu.where(fits), cols == 0, np.maximum(cols, 1), width % 64 == 0, (width > NARROW) & (width % 32 > 0)
-    )
-
-
-def may_split(problem: Problem, gpu: Gpu) -> bool:
-    """Whether the output is so small that splitting K may be needed to fill the GPU."""
-    outputs = problem.batch * problem.m * problem.n
-    return outputs <= gpu.sms * (192 * 192 if problem.SYMMETRIC else 128 * 128)
+    unusual_width = (width > NARROW) & (width % 32 > 0)
+    return _Menu(menu.where(fits), cols == 0, np.maximum(cols, 1), width % 64 == 0, unusual_width)
 
 
 def _can_swap_gate(problem: Problem) -> bool:
@@ -86,7 +76,7 @@ def _can_swap_gate(problem: Problem) -> bool:
 
 
 def _suits_halves(problem: Problem) -> bool:
-    """It takes scales for whole blocks of B. With scales for rows, narrower tiles measure faster."""
+    """halves.cuh needs scales for whole blocks of B. With scales for rows, narrower tiles are faster."""
     if problem.block_scaled:
         return bool(problem.b.scales and problem.b.scales.block_mn > 1)
     return not any(x.scales and any(x.scales.values.strides) for x in (problem.a, problem.b))
@@ -97,23 +87,21 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     if tile := kind.sole_tile:
         pairs = problem.a.dtype != "float64" and gpu.clusters[1] > 0
         return Space.of(_NAMES, [(*tile, 0, *x, 1, 0, 0) for x in (_SHARING[1:] if pairs else _SHARING[:1])])
-    splitting = may_split(problem, gpu) and not (problem.batch_invariant or problem.LEAST_DEVICE_K)
+    # Only a small output may need split K to fill the GPU.
+    small = problem.batch * problem.m * problem.n <= gpu.sms * (192 * 192 if kind.mirrored else 128 * 128)
+    splitting = small and not (problem.batch_invariant or problem.LEAST_DEVICE_K)
     swapping = problem.m > 128 and (can_transpose(problem) or _can_swap_gate(problem))
     swapping &= not problem.block_scaled
-    most_warpgroups = min(3, (problem.m + 63) // 64)
-    menu, narrowest, narrower_cols, whole_boxes, unusual_width = _menu(
-        kind, gpu, most_warpgroups, splitting, swapping
-    )
-    g = Grid(problem, gpu, menu.columns)
+    menu = _menu(kind, gpu, min(3, (problem.m + 63) // 64), splitting, swapping)
+    g = Grid(problem, gpu, menu.space.columns)
     split, swapped = g.splits > 1, g.swapped == 1
 
     # A width must need fewer tiles than the next narrower one, or be a whole number of boxes.
-    tight = narrowest | (g.cols_at(narrower_cols) > g.cols) | (whole_boxes & (g.tile_n <= g.n))
+    tight = menu.narrowest | (g.cols_at(menu.narrower_cols) > g.cols) | (menu.whole_boxes & (g.tile_n <= g.n))
     tight |= kind.mirrored  # a triangle's count of tiles does not follow from its columns
     # Each warpgroup and each block of a cluster must have something to do.
-    busy = (g.m > np.maximum(g.tile_m - 64, g.tile_m * (g.cluster[0] - 1))) & (
-        g.n > g.tile_n * (g.cluster[1] - 1)
-    )
+    busy = g.m > np.maximum(g.tile_m - 64, g.tile_m * (g.cluster[0] - 1))
+    busy &= g.n > g.tile_n * (g.cluster[1] - 1)
     # Narrow tiles and split K are for filling the GPU.
     room = g.capacity << g.halved
     needed = (g.width >= np.minimum(96, g.n)) | (g.tiles <= 2 * room)
@@ -123,17 +111,18 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     sliceable = (g.sliced == 0) | ((g.slices > 2 - g.swapped) & (not repacked))
     # Part of a GPU, such as a green context, may have no room for a large cluster.
     keep = tight & busy & needed & filling & sliceable & (g.capacity > 0)
-    # These serve a few hundred rows, swapped. Where that makes another layout, they would cost more kernels.
+    # Unusual widths and swapped split K are only for a few hundred rows with the operands swapped. They are
+    # left out where swapping changes the layout, which would need more kernels.
     a, b, *_ = tma_operands(problem)
-    in_between = ((g.warpgroups == 1) | split) & unusual_width
+    in_between = ((g.warpgroups == 1) | split) & menu.unusual_width
     for_ragged_rows = in_between | (swapped & split)
     keep &= ~for_ragged_rows | (swapped & (g.splits <= 4) & (a.k_major == b.k_major))
     if problem.tile_operands:  # swapped, only split K reads these along their rows
         keep &= ~swapped | split
     if problem.mma.unit == "float8" and not _suits_halves(problem):
         keep &= g.width < HALVED_WIDTH
-    # At the power limit, saved traffic is speed. Calibration's samples are too short to show that,
-    # so there blocks share their loads wherever there are tiles to share them.
+    # At the power limit, less traffic means more speed. Calibration's samples are too short to show that,
+    # so such GEMMs always multicast if they have enough tiles.
     if problem.mma.passes * problem.flops / gpu.flops_per_us(problem.mma.unit) > HOT_US:
         keep &= (g.cluster[0] * g.cluster[1] > 1) | (np.minimum(g.rows, g.cols) < 4) | (kind.mirrored & split)
-    return menu.where(keep)
+    return menu.space.where(keep)

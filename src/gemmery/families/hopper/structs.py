@@ -1,99 +1,87 @@
-"""The host's side of the kernels' C structs. The compiler checks each layout against the kernel's own."""
+"""The kernels' argument structs, as ctypes structures that are read from their C++ declarations."""
 
 import ctypes
-import operator
-from collections.abc import Iterator
+import functools
+import re
+from pathlib import Path
 from typing import Any
 
 from gemmery.values.launches import Parameter, Patch
 from gemmery.values.space import round_up
 
-I32, U32, I64, F32, POINTER = ctypes.c_int32, ctypes.c_uint32, ctypes.c_int64, ctypes.c_float, ctypes.c_uint64
+Fields = dict[str, Any]  # the values of a nested struct
+_TYPES: dict[str, Any] = {
+    "int": ctypes.c_int32,
+    "u32": ctypes.c_uint32,
+    "i64": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "TensorMap": ctypes.c_int64 * 16,
+}
 
 
 class Struct(ctypes.Structure):
     """Fields that are left out or None are zero. Unlike ctypes, it refuses a number that does not fit.
 
-    In place of a value any field may be given a patch, which a replay fills in.
+    A nested struct is given as a dict or a tuple. Any field may be given a patch, which a replay fills in.
     """
 
-    alignment_bytes = 1  # where the kernel asks for more than the fields need
+    size_bytes: int  # with the padding that a tensor map's alignment adds
     patches: tuple[tuple[int, Patch], ...] = ()
 
     def __init__(self, **values: Any) -> None:
         self.fill(**values)
 
     def fill(self, **values: Any) -> None:
-        types = {name: kind for name, kind, *_ in self._fields_}
-        for name, value in values.items():
-            setattr(self, name, self._stored(types[name], value, name, getattr(type(self), name).offset))
+        self._write(type(self), values, "", 0)
 
-    def _stored(self, kind: Any, value: Any, name: str, at: int) -> Any:
+    def _write(self, kind: Any, value: Any, name: str, at: int) -> None:
         if isinstance(value, Patch):
             self.patches += ((at, value),)
         if value is None or (isinstance(value, Patch) and not isinstance(value, int)):
-            return kind()
+            return
         if issubclass(kind, ctypes.Array):
-            item, size = kind._type_, ctypes.sizeof(kind._type_)
-            return kind(*(self._stored(item, x, name, at + i * size) for i, x in enumerate(value)))
-        if issubclass(kind, Struct):
-            self.patches += tuple((at + offset, patch) for offset, patch in value.patches)
-            return value
-        number = int(value)
-        if kind(number).value != number:
-            raise OverflowError(f"{name} = {number} does not fit the kernel's argument")
-        return number
-
-    @classmethod
-    def like(cls, other: "Struct", **changes: Any) -> "Struct":
-        """A copy of one that has no patches."""
-        (copy := cls.from_buffer_copy(other)).fill(**changes)
-        return copy
-
-    @classmethod
-    def size_bytes(cls) -> int:
-        return round_up(ctypes.sizeof(cls), cls.alignment_bytes)
-
-    def __bytes__(self) -> bytes:
-        return bytes(memoryview(self)).ljust(self.size_bytes(), b"\0")
+            offsets = range(at, at + ctypes.sizeof(kind), ctypes.sizeof(kind._type_))
+            for i, x in enumerate(value):
+                self._write(kind._type_, x, name, offsets[i])
+        elif issubclass(kind, Struct):
+            types = {field: of for field, of, *_ in kind._fields_}
+            for field, x in value.items() if isinstance(value, dict) else zip(types, value, strict=True):
+                self._write(types[field], x, field, at + getattr(kind, field).offset)
+        elif kind(int(value)).value == int(value):
+            kind.from_buffer(self, at).value = int(value)
+        else:
+            raise OverflowError(f"{name} = {value} does not fit the kernel's argument")
 
     def parameter(self) -> Parameter:
-        return Parameter(bytes(self), self.patches)
+        return Parameter(bytes(self).ljust(self.size_bytes, b"\0"), self.patches)
 
 
-def struct(name: str, alignment_bytes: int = 1, /, **fields: Any) -> Any:
-    """The type that mirrors the kernel's struct of this name."""
-    return type(name, (Struct,), {"_fields_": list(fields.items()), "alignment_bytes": alignment_bytes})
+@functools.cache
+def cuda_files(folder: str = "") -> dict[str, str]:
+    """The shared sources by name, and then those of this subpackage, which take precedence."""
+    root = Path(__file__).parent / folder / "cuda"
+    own = {x.relative_to(root).as_posix(): x.read_text(encoding="utf-8") for x in root.rglob("*.cu*")}
+    return cuda_files() | own if folder else own
 
 
-def layout_checks(kind: Any) -> Iterator[str]:
-    """A `static_assert` for the struct's size and each field's place and size, in nested structs too."""
-    name = kind.__name__
-    yield f'static_assert(sizeof({name}) == {kind.size_bytes()}, "the host has another {name}");'
-    for field, field_type in kind._fields_:
-        offset, size = operator.attrgetter("offset", "size")(getattr(kind, field))
-        yield (
-            f"static_assert(OFFSET_OF({name}, {field}) == {offset} && sizeof({name}::{field}) == {size},"
-            f' "the host has another {name}::{field}");'
-        )
-        while issubclass(field_type, ctypes.Array):
-            field_type = field_type._type_
-        if issubclass(field_type, Struct):
-            yield from layout_checks(field_type)
+@functools.cache
+def struct(name: str, folder: str = "", **lengths: int) -> Any:
+    """`lengths` are the constants in its arrays' sizes. Its fields end at the first blank line."""
+    sources = "".join([*cuda_files().values(), *cuda_files(folder).values()])
+    *_, body = re.findall(rf"^struct {name} {{\n(.*?)\n(?:\n|}};)", sources, re.MULTILINE | re.DOTALL)
+    fields = []
+    for base, declarators in re.findall(r"(?:const )?(\w+)(.*);", re.sub("//.*", "", body)):
+        item = ctypes.c_uint64 if "*" in declarators else _TYPES.get(base) or struct(base, folder)
+        for field, size in re.findall(r"(\w+)(?:\[(.+?)\])?", declarators):
+            length = sum(int(lengths.get(term, term)) for term in re.findall(r"\w+", size))
+            fields.append((field, item * length if size else item))
+    kind: Any = type(name, (Struct,), {"_fields_": fields})
+    kind.size_bytes = round_up(ctypes.sizeof(kind), 64 if "TensorMap" in body else 1)
+    return kind
 
 
-TENSOR_MAP = I64 * 16
-Strides = struct("Strides", batch=I64, row=I64, col=I64)
-Divisor = struct("Divisor", value=U32, multiplier=U32, shift=U32)
-
-
-def strides(values: tuple[int, int, int]) -> Struct:
-    batch, row, col = values
-    return Strides(batch=batch, row=row, col=col)
-
-
-def divisor(value: int) -> Struct:
+def divisor(value: int) -> Fields:
     """Granlund and Montgomery's: n // value == (((n * multiplier) >> 32) + n) >> shift."""
     value = int(value)
     shift = (value - 1).bit_length()
-    return Divisor(value=value, multiplier=(((1 << shift) - value) << 32) // value + 1, shift=shift)
+    return Fields(value=value, multiplier=(((1 << shift) - value) << 32) // value + 1, shift=shift)

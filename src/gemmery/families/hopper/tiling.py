@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gemmery.families.hopper.kernels import Kind
 from gemmery.families.hopper.operands import element_bytes, tma_operands
+from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Numbers, ceil_div, round_up
@@ -49,9 +49,8 @@ class Grid:
 
         # From here on, tiles are counted in whole clusters.
         self.rows = ceil_div(self.m, self.tile_m * self.cluster[0])
-        self._extents = (
-            [part.n for part in parts] if len(parts := problem.by_output.values()) > 1 else [self.n]
-        )
+        parts = problem.by_output.values()
+        self._extents = [part.n for part in parts] if len(parts) > 1 else [self.n]
         self.cols = self.cols_at(self.tile_n)
         self.batch_tiles = self._triangle() if problem.SYMMETRIC else self.rows * self.cols
         self.tiles = problem.batch * self.batch_tiles
@@ -83,10 +82,9 @@ class Tiling(Grid):
         super().__init__(problem, gpu, choices)
         a, b, *_ = tma_operands(problem)
         self.steps = ceil_div(self.k_blocks, self.splits)
-        # Whether two blocks fit in an SM's registers.
-        self.light = (self.a_tiles * self.width <= NARROW) & (
-            self.warpgroups <= Kind.of(problem).most_light_warpgroups
-        )
+        # Whether two blocks fit in an SM's registers. Promotion and float64 take twice the accumulators.
+        doubled = problem.mma.planes > 1 or problem.a.dtype in (*dtypes.FLOAT8S, "float64")
+        self.light = (self.a_tiles * self.width <= NARROW) & (self.warpgroups <= (1 if doubled else 2))
 
         # With few rows, only those are loaded. wgmma also reads whatever follows them in shared
         # memory, which affects only rows of the output that do not exist.
@@ -104,6 +102,6 @@ class Tiling(Grid):
         self.partials_bytes = self.sliced * self.tiles * self.cluster_size * self.slices * self.partial_bytes
 
         self.free_bytes = block_bytes(gpu, self.halved) - BARRIER_BYTES
-        # After the stages comes the output's staging, or with a split just room for that reading.
+        # After the stages comes the output's staging, or with split K only the room that wgmma reads past A.
         self.tail_bytes = self.warpgroups * STAGING_BYTES - (self.splits > 1) * self.a_bytes
         self.stages = np.minimum((self.free_bytes - self.tail_bytes) // self.stage_bytes, MAX_STAGES)

@@ -41,8 +41,8 @@ def _can_mirror(problem: Problem) -> bool:
 
 
 def _has_epilogue(problem: Problem) -> bool:
-    one_way = len(problem.outputs) == 1 or Kind.of(problem).overlaps
-    return one_way and printing.printable(problem.formula)
+    has_epilogue = len(problem.outputs) == 1 or Kind.of(problem).overlaps
+    return has_epilogue and printing.printable(problem.formula)
 
 
 VARIANTS: dict[type[Problem], Variant] = {
@@ -51,7 +51,7 @@ VARIANTS: dict[type[Problem], Variant] = {
     SwappedGate: Variant(schedulers.DENSE),
     FusedGemm: Variant(schedulers.DENSE, _has_epilogue),
     FusedDualGemm: Variant(schedulers.DENSE, _has_epilogue),
-    # The blocks are formed as B is split into planes.
+    # B's 2x2 blocks are formed as B is split into planes.
     EmbeddedGemm: Variant(schedulers.DENSE, lambda problem: problem.precision == "bf16x6"),
     ResidueGemm: Variant(schedulers.DENSE),
     DeviceMGemm: Variant(loss.DEVICE_M, _unpacked),

@@ -3,6 +3,8 @@
 // `config.cuh` is generated. It fixes only what the instructions force: dtypes, layouts, the
 // number of consumer warpgroups and a range of tile widths. Everything else is a run-time value,
 // so that a handful of kernels serves every shape.
+//
+// structs.py reads the argument structs from these files. So their fields come first, with no blank line among them.
 #pragma once
 #include "dtypes.cuh"
 #include "math.cuh"
@@ -72,7 +74,7 @@ struct PlaneParams {
 
 struct Arguments {
   TensorMap a, b[B_MAPS], out[OUT_MAPS];  // b[1] is a gate's second weight, on either side
-  TensorMap edges[1 + B_MAPS];                // of `a` and each `b`, with boxes that end where the operand does
+  TensorMap edges[1 + B_MAPS];            // of `a` and each `b`, with boxes that end where the operand does
   float scalars[SCALARS];
   char* data[TENSORS];
   char* workspace;  // for split K's partials

@@ -20,7 +20,6 @@
 #include "producer.cuh"
 #include MAIN_LOOP
 #include EPILOGUE
-#include "host_layouts.cuh"
 
 #if !SPLIT_K
 
@@ -75,7 +74,7 @@ reduce_partials(const __grid_constant__ Arguments args, const __grid_constant__ 
                 int splits) {
   launch_dependents();
   if constexpr (TileOrder::READS_MEMORY) wait_for_previous_kernel();
-  TileOrder order(args, params);
+  TileOrder order{args, params};
   const u32 x = blockIdx.x / shape.y, index = x / shape.x;
   if (TileOrder::READS_MEMORY && index >= order.count()) return;
   const Tile tile = order.locate(index, {shape, {x % shape.x, blockIdx.x % shape.y}});

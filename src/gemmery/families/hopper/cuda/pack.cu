@@ -23,8 +23,6 @@ struct PackArguments {
   PackJob jobs[3];
 };
 
-#include "host_layouts.cuh"
-
 constexpr int VECTOR = 16 / sizeof(Element);
 constexpr int READS = PLANES > 1 ? 2 : 1;  // vectors read for each vector written
 

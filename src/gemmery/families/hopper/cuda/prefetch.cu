@@ -4,8 +4,6 @@
 #include "config.cuh"
 #include "prefetch.cuh"
 
-#include "host_layouts.cuh"
-
 // One thread to a block. An SM asks for a line each cycle, so the number of blocks sets the pace.
 extern "C" __global__ void prefetch_l2(const __grid_constant__ Prefetch prefetch) {
   prefetch.run(blockIdx.x, gridDim.x);

@@ -14,8 +14,6 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-#define OFFSET_OF(Type, member) ((u64)__INTADDR__(&((Type*)0)->member))
-
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // The same value, which the compiler now knows to be equal across the warp.
@@ -121,11 +119,6 @@ INLINE void arrive_in_cluster_if(bool condition, u32 barrier) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
       ::"r"(barrier), "r"((u32)condition) : "memory");
-}
-
-// The barrier's phase also lasts until this thread's earlier calls of `copy_async_if` have landed.
-INLINE void track_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 }  // namespace mbarrier

@@ -2,7 +2,7 @@
 //
 // The file that SCHEDULER names defines a `TileOrder`, which says what the tiles are:
 //   Params                      the kernel's second parameter
-//   TileOrder(args, params)
+//   TileOrder{args, params}
 //   READS_MEMORY                whether it must wait for the previous kernel before it knows any tile
 //   count()                     how many clusters of tiles there are
 //   locate(index, place)        a block's Tile in one of them; each call has a greater index
@@ -26,7 +26,7 @@ struct Scheduler {
   u32 slot;  // where the index after this one appears
 
   INLINE Scheduler(const Arguments& args, const TileOrder::Params& params)
-      : args(args), order(args, params), slot(scheduler_slots(args.pipeline)) {}
+      : args(args), order{args, params}, slot(scheduler_slots(args.pipeline)) {}
 
   INLINE bool next_tile(Tile& tile) {
     const bool started = index >= 0;

@@ -5,9 +5,8 @@ from typing import cast
 import numpy as np
 
 from gemmery.families.hopper import missing as missing
-from gemmery.families.hopper.grouped import launch
+from gemmery.families.hopper.grouped.launch import MOST_GROUPS, Kernel, as_dense
 from gemmery.families.hopper.grouped.model import work as work
-from gemmery.families.hopper.grouped.setup import MOST_GROUPS, Kernel, as_dense
 from gemmery.families.hopper.operands import tma_operands
 from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.values import dtypes
@@ -68,4 +67,4 @@ def floors(problem: Problem, gpu: Gpu, choices: Choices) -> Floors:
 
 
 def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
-    return launch.build(Kernel(problem, gpu, config))
+    return Kernel(problem, gpu, config).steps()

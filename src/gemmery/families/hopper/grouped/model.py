@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gemmery.families.hopper.grouped.setup import WIDTH_STEP, as_dense
+from gemmery.families.hopper.grouped.launch import WIDTH_STEP, as_dense
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import GroupedGemm, RoutedGemm

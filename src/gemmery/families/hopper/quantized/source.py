@@ -1,25 +1,12 @@
 """Writes `config.cuh`, the part of the kernel's source that depends on the problem."""
 
-from pathlib import Path
-
 from gemmery.families.hopper import printing
 from gemmery.families.hopper.prefetching import PIECE_BYTES
-from gemmery.families.hopper.quantized.arguments import Arguments
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
 from gemmery.families.hopper.source import Source
-from gemmery.families.hopper.structs import layout_checks
 from gemmery.values.quantized import BLOCK
 
 _FROM_TILING = "width", "slabs", "lanes", "split_k", "paired", "steps", "producers", "threads", "stage_bytes"
-_LAYOUTS = "\n".join(dict.fromkeys(layout_checks(Arguments)))
-
-
-class _Source(Source):
-    @property
-    def files(self) -> dict[str, str]:
-        """Its own, and the dense kernel's headers."""
-        own = Path(__file__).with_name("cuda").glob("*.cu*")
-        return super().files | {path.name: path.read_text(encoding="utf-8") for path in own}
 
 
 def _wgmma(width: int, dtype: str) -> str:
@@ -61,7 +48,7 @@ def source(tiling: Tiling) -> Source:
         f"using Residual = {(residual or problem.out).dtype};\n"
         f"constexpr Scheme SCHEME = Scheme::{problem.scheme};\n"
         + printing.function(problem.formula, ("bias", "residual"), problem.out.element_bytes)
-        + "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
+        + printing.constants(**{name: int(value) for name, value in constants.items()})
         + _wgmma(tiling.width, problem.a.dtype)
     )
-    return _Source("quantized.cu", config, _LAYOUTS)
+    return Source("quantized.cu", config, "quantized")

@@ -4,14 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
+from gemmery.families.hopper.tiling import MAX_STAGES, block_bytes
 from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.quantized import BLOCK, QuantizedGemm
 from gemmery.values.space import Choices, Numbers, ceil_div, round_up
 
 BARRIER_BYTES = 1024
-_RESERVED_BYTES = 1024  # of shared memory, for each block
-_MOST_STAGES = 32
 # By consumer warpgroups: the registers of a producer and of a consumer, once the first has handed some over.
 _REGISTER_SHARES = np.array([(0, 0), (0, 0), (40, 232), (32, 160), (32, 112)])
 
@@ -47,10 +46,10 @@ class Tiling:
 
         self.weight_bytes = 64 * self.slabs * (BLOCK * problem.bits // 8 + scale_bytes(problem))  # of a stage
         self.stage_bytes = round_up(2 * BLOCK * self.width + self.weight_bytes, 1024)
-        free_bytes = (gpu.shared_bytes + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES - BARRIER_BYTES
+        free_bytes = block_bytes(gpu, halved=self.resident - 1) - BARRIER_BYTES
         # Each stage is always filled by the same producer, and drained by the same lane.
         step = np.where(self.lanes > 1, np.lcm(self.lanes, self.producers), 1)
-        self.stages = (np.minimum(free_bytes // self.stage_bytes, _MOST_STAGES) // step) * step
+        self.stages = (np.minimum(free_bytes // self.stage_bytes, MAX_STAGES) // step) * step
 
     @property
     def row_tiles(self) -> Numbers:
@@ -58,7 +57,7 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
-        """Of the grid, for each split. They are persistent, unless K is split or there are experts."""
+        """The grid's blocks for each split. They are persistent, unless K is split or there are experts."""
         tiles = self.row_tiles * self.col_tiles
         most = (2 * self.gpu.clusters[1] if self.paired else self.gpu.sms) * self.resident
         return int(tiles if self.split_k or self.problem.offs else min(tiles, most))
@@ -69,7 +68,7 @@ class Tiling:
 
     @cached_property
     def _even_registers(self) -> Numbers:
-        """A thread's, if all get the same. A quarter of the SM has 512 for each thread of a warp."""
+        """The registers of a thread, if all get the same. Each quarter of an SM has 512 x 32."""
         warps = ceil_div(self.resident * (4 * self.warpgroups + self.producers), 4)
         return np.minimum((512 // warps // 8) * 8, 248)
 
@@ -89,7 +88,7 @@ class Tiling:
 
     @property
     def steps(self) -> int:
-        """The instructions in a run."""
+        """How many wgmmas are issued together, while the next ones' weights are widened."""
         return 4 if self.width <= 64 and self._has_registers_for(4) else 1 + self._has_registers_for(2)
 
     @property

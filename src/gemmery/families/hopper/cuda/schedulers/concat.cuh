@@ -15,8 +15,6 @@ struct TileOrder {
   const Arguments& args;
   const Params& params;
 
-  INLINE TileOrder(const Arguments& args, const Params& params) : args(args), params(params) {}
-
   INLINE int count() const { return params.raster.tiles; }
 
   INLINE Tile locate(int index, ClusterPlace place) const {

@@ -9,8 +9,6 @@ struct TileOrder {
   const Arguments& args;
   const Raster& raster;
 
-  INLINE TileOrder(const Arguments& args, const Params& raster) : args(args), raster(raster) {}
-
   INLINE int count() const { return raster.tiles; }
   INLINE Tile locate(int index, ClusterPlace place) const { return Tile(args, raster.locate(index, place)); }
 };

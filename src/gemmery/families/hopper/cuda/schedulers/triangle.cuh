@@ -24,8 +24,6 @@ struct TileOrder {
   int top = 0, col = 0;  // the group's first row, and the column in it
   int passed = 0;        // a batch's tiles before that column
 
-  INLINE TileOrder(const Arguments& args, const Params& triangle) : args(args), triangle(triangle) {}
-
   INLINE int count() const { return triangle.tiles; }
 
   INLINE Tile locate(int index, ClusterPlace place) {

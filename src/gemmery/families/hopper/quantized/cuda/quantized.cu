@@ -5,7 +5,6 @@
 #include "load.cuh"
 #include "store.cuh"
 #include "widen.cuh"
-#include "host_layouts.cuh"
 
 // Each warp releases a stage once its wgmmas on it have ended. They took all that it read, so no read is pending.
 INLINE void release(u32 empty, bool wanted) {

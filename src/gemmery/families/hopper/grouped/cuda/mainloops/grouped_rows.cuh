@@ -23,6 +23,11 @@ struct GateUpLoader : DenseLoader<A> {
   }
 };
 
+// The barrier's phase also lasts until this thread's earlier calls of `copy_async_if` have landed.
+INLINE void track_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Hopper's TMA cannot gather, so every producer warp but A's copies: eight threads for each row.
 struct GatherLoader;
 
@@ -53,7 +58,7 @@ template <> struct Producer<B, GatherLoader> {
           const u32 to = swizzled(first_row + (i % 2) * ROW_STEP, 16 * vector) + (i - i % 2) * ROW_STEP * ROW_BYTES;
           copy_async_if(first_row + i * ROW_STEP < tile.width, pipeline.data + to, from + starts[i], exists ? 16 : 0);
         }
-        mbarrier::track_copies(pipeline.full);
+        track_copies(pipeline.full);
         sync_threads<NamedBarrier::WARPGROUP, 32 * WARPS>(WARPGROUPS);
         if (thread == 0) mbarrier::arrive(pipeline.full);
       }

@@ -18,9 +18,7 @@ struct TileOrder {
 
   const Arguments& args;
   const Params& params;
-  const GroupTable table;
-
-  INLINE TileOrder(const Arguments& args, const Params& params) : args(args), params(params), table(params.groups) {}
+  const GroupTable table{params.groups};
 
   INLINE int count() const { return params.raster.tiles; }
 

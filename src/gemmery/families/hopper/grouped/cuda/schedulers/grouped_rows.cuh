@@ -17,9 +17,7 @@ struct TileOrder {
 
   const Arguments& args;
   const Params& params;
-  const GroupTable table;
-
-  INLINE TileOrder(const Arguments& args, const Params& params) : args(args), params(params), table(params.groups) {}
+  const GroupTable table{params.groups};
 
   INLINE int pieces() const { return table.entries[params.groups.count + 1].first_piece; }
   INLINE int count() const { return pieces() * params.weight_tiles; }

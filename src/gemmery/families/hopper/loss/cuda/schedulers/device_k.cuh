@@ -14,8 +14,6 @@ struct TileOrder {
   const Raster& raster;
   const int k_blocks = min((counts()[0] + BLOCK_K - 1) / BLOCK_K, args.k_blocks);
 
-  INLINE TileOrder(const Arguments& args, const Params& raster) : args(args), raster(raster) {}
-
   INLINE int count() const { return k_blocks ? raster.tiles : 0; }
 
   INLINE Tile locate(int index, ClusterPlace place) const {

@@ -1,6 +1,6 @@
-"""Places a product in a CUDA graph so that it starts reading before the kernels ahead of it have ended.
+"""Adds programmatic dependent launch and weight prefetching to a GEMM in a CUDA graph that is being captured.
 
-A stream runs forwards only, but a graph that is being captured can still be given work for earlier on.
+Unlike a stream, such a graph can still be given work that runs beside kernels launched earlier.
 """
 
 import re
@@ -8,14 +8,16 @@ import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from gemmery.families.hopper import source
-from gemmery.families.hopper.prefetching import Prefetch, Regions, branch_blocks, branch_bytes, prefetch_of
-from gemmery.families.hopper.structs import Struct
+from gemmery.families.hopper.prefetching import PIECE_BYTES, Regions, branch_blocks, branch_bytes, prefetch
+from gemmery.families.hopper.printing import constants
+from gemmery.families.hopper.source import Source
+from gemmery.families.hopper.structs import Fields, Struct, struct
 from gemmery.families.hopper.tiling import block_bytes
 from gemmery.runtime import capture, driver
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import CudaStep
 
+_PREFETCH_SOURCE = Source("prefetch.cu", constants(PIECE_BYTES=PIECE_BYTES))
 _SM_THREADS = 2048
 _KERNEL_US = 1.4  # about the least that a kernel takes in a graph
 _ATTENTION_US = 12  # one wave of it is bound by latency, and reads its cache slowly
@@ -56,7 +58,7 @@ def _ends_soon(node: capture.Node) -> bool:
 
 
 def _idle_us(kernel: capture.Kernel | None, gpu: Gpu) -> float:
-    """For about how long it leaves DRAM idle. One wave of threads that stage no tiles moves little data."""
+    """About how long it leaves DRAM idle. A single wave with little shared memory moves little data."""
     if kernel is None or kernel.own or kernel.threads > gpu.sms * _SM_THREADS:
         return 0
     if _ATTENTION.match(kernel.name):
@@ -80,36 +82,36 @@ def _before_idle_run(node: capture.Node, gpu: Gpu) -> tuple[capture.Node, float]
     return node, run_us
 
 
-def _prefetcher(gpu: Gpu, what: Struct) -> CudaStep:
-    grid = branch_blocks(gpu), 1, 1
-    return CudaStep(source.prefetch(), "prefetch_l2", grid, 1, (what.parameter(),), overlaps=False)
+def _prefetcher(gpu: Gpu, what: Fields) -> CudaStep:
+    grid, parameter = (branch_blocks(gpu), 1, 1), struct("Prefetch")(**what).parameter()
+    return CudaStep(_PREFETCH_SOURCE, "prefetch_l2", grid, 1, (parameter,), overlaps=False)
 
 
 def _prefetch_weights(last: capture.Node, regions: Regions, gpu: Gpu) -> list[capture.Node]:
-    """Has them prefetched before `last` ends, if that pays. Returns the end of any branch that it adds."""
+    """Prefetches the weights before `last` ends, if that pays. Returns the end of any branch that it adds."""
     if not regions:
         return []
     fork, idle_us = _before_idle_run(last, gpu)
     if size_bytes := branch_bytes(gpu, idle_us):
-        kernel = driver.Kernel(_prefetcher(gpu, prefetch_of(regions, size_bytes)))
+        kernel = driver.Kernel(_prefetcher(gpu, prefetch(regions, size_bytes)))
         capture.follow([fork])
         kernel.add_to_graph()
         return capture.ends()
     # The run is too short for a branch, so the product before it prefetches as it ends.
     if idle_us and _latest.node == _identity(fork):
-        _latest.args.next_weights = prefetch_of(regions, _GAP_US * gpu.dram_bytes_per_us)
-        capture.replace_first_parameter(fork, bytes(_latest.args))
+        _latest.args.fill(next_weights=prefetch(regions, _GAP_US * gpu.dram_bytes_per_us))
+        capture.replace_first_parameter(fork, _latest.args.parameter().data)
     return []
 
 
-class HeadStart(NamedTuple):
+class GraphPlacement(NamedTuple):
     gpu: Gpu
     arguments_type: Any  # of the kernel's first parameter, which has the field `next_weights`
     has_room: bool  # the GPU has an SM for each block
 
     @property
     def prefetcher(self) -> CudaStep:
-        return _prefetcher(self.gpu, Prefetch())
+        return _prefetcher(self.gpu, {})
 
     def place(self, kernel: driver.Kernel, streamed: Regions) -> None:
         ends = capture.ends()
