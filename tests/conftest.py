@@ -16,6 +16,8 @@ os.environ["GEMMERY_BACKEND"] = "own"
 os.environ["GEMMERY_STORE"] = f"{(_store_folder := tempfile.TemporaryDirectory()).name}/plans.db"
 os.environ.pop("GEMMERY_LOCK", None)
 os.environ["GEMMERY_COMPILE_AHEAD"] = "0"  # on a GPU, each tiny model would occupy every core
+# Scalar C++ spares each process Inductor's trial builds for every vector instruction set.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 import torch
 

@@ -56,5 +56,6 @@ def work(rank, folder):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.multiprocessing.spawn(work, (sys.argv[1],), WORLD)
+    method = "spawn" if DEVICE == "cuda" else "fork"  # which spares importing everything again
+    torch.multiprocessing.start_processes(work, (sys.argv[1],), WORLD, start_method=method)
     print("agreed")
