@@ -216,6 +216,27 @@ def test_identity_copies_pickles_and_undoing():
     ).keys()
 
 
+def test_a_report_groups_like_layers_and_ends_with_a_summary():
+    blocks = [nn.ModuleDict({"up": nn.Linear(4, 4), "down": nn.Linear(4, 4)}) for _ in range(4)]
+    blocks[1]["down"] = Doubling(4, 4)
+    model, changes, undone = nn.ModuleList(blocks).to(DEVICE), [], []
+    with gemmery.options(backend="vendor"):
+        gemmery.accelerate(model, report=changes.append)
+    *groups, summary = changes
+    assert [str(x).partition(",")[0] for x in groups[::2]] == [
+        "{0..3}.up (4 modules): changed",
+        "1.down: left alone",
+    ]
+    assert str(groups[1]).startswith("{0,2,3}.down (3 modules): changed")
+    assert (groups[1].name, groups[1].names) == ("0.down", ("0.down", "2.down", "3.down"))
+    assert (
+        str(summary)
+        == "Modules changed: 7. Left alone: 1. PyTorch still runs the GEMMs of 7 of the changed ones."
+    )
+    gemmery.accelerate(model, undo=True, report=undone.append)
+    assert str(undone[-1]) == "Modules changed: 7. Left alone: 0."
+
+
 def test_unusual_layers_are_left_alone_with_a_reason():
     class Sharded(torch.Tensor):
         pass
@@ -226,6 +247,7 @@ def test_unusual_layers_are_left_alone_with_a_reason():
     model[3].forward = torch.neg
     changes = []
     gemmery.accelerate(model, report=changes.append)
+    assert str(changes.pop()) == "Modules changed: 0. Left alone: 4."
     assert [change.changed for change in changes] == [False] * 4
     assert all(
         word in change.reason

@@ -235,7 +235,7 @@ def test_a_loss_that_is_not_proven_equal_is_left_and_reported(squash, penalty, w
 
     model.__class__ = Unusual
     gemmery.accelerate(model, loss=True, report=changes.append)
-    assert type(model) is Unusual and not changes[-1].changed and words in changes[-1].reason
+    assert type(model) is Unusual and not changes[-2].changed and words in changes[-2].reason
 
 
 def test_compiled_under_peft_without_a_break(quick):

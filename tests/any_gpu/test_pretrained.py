@@ -39,7 +39,7 @@ def test_the_same_logits_and_greedy_tokens(name, fused):
     ):
         found = model.generate(**prompt, **settings)
 
-    assert all(change.changed for change in changes) and fused in changes[-1].reason
+    assert all(change.changed for change in changes) and fused in changes[-2].reason
     assert not {"aten::linear", "aten::addmm", "aten::mm"} & {event.key for event in profile.key_averages()}
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-5, atol=2e-4)

@@ -68,7 +68,8 @@ def accelerate(
 
     fuse: also merges an activation or a gate into the layer before it.
     undo: gives every module its own class back. Quantized ones stay, since their weights cannot come back.
-    report: is called for each module that is changed or deliberately left alone; try `report=print`.
+    report: is called for each group of like modules that is changed or deliberately left alone, and then
+        with a summary; try `report=print`.
     loss: a Transformers language model that trains with `labels` uses `linear_cross_entropy`. Its logits
         are computed only if they are read.
     weights: quantizes the layers and experts in place, to one of `quantize`'s schemes. The head is spared.
@@ -90,6 +91,7 @@ def accelerate(
             reporter.tell(name, True, "it has its own class again")
     if undo:
         converting.warn_of_undo(model, reporter)
+        reporter.finish()
         return model
     if weights:
         converting.quantize_model(model, weights, activations, reporter)
@@ -106,5 +108,6 @@ def accelerate(
             reporter.tried(name, causal_lm.install(module), "it trains on the fused loss")
     if loss and not any(causal_lm.is_model(module) for _, module in named):
         reporter.tried("", "it holds no language model of Transformers' whose loss could be fused", "")
+    reporter.finish()
     ahead.compile_for(model)
     return model

@@ -1,6 +1,7 @@
 """What `accelerate` tells its caller: who will run each layer's GEMM, and which GEMMs it misses."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,22 +16,43 @@ from gemmery.ops.operation import Operation, Settings
 from gemmery.planner import VENDOR
 
 _ROWS = (1, 16, 256, 4096)
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+_BY_PYTORCH = "but PyTorch runs its product"
 _ELSEWHERE = "gemmery.enable() reaches its products"
 _UNCALLED = "its parent multiplies its weight without calling it; " + _ELSEWHERE
 # These have parameters of two or more dimensions, but no GEMM that gemmery could take.
 _OTHER_WORK = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm, nn.RMSNorm, Projection)
 
 
+def _any_of(parts: Sequence[str]) -> str:
+    """One name, or several indices as a shell would write them."""
+    if len(set(parts)) == 1:
+        return parts[0]
+    first, *_, last = indices = sorted({*map(int, parts)})
+    return f"{{{first}..{last}}}" if last - first < len(indices) else f"{{{','.join(map(str, indices))}}}"
+
+
 @dataclass(frozen=True)
 class Change:
-    """What `accelerate` did with one module."""
+    """What `accelerate` did with the modules `names`, which differ only in indices. `name` is the first."""
 
     name: str
     changed: bool
     reason: str
+    names: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.name or '(the model)'}: {'changed' if self.changed else 'left alone'}, {self.reason}"
+        parts = zip(*(name.split(".") for name in self.names or [self.name]), strict=True)
+        pattern = ".".join(map(_any_of, parts)) or "(the model)"
+        count = f" ({len(self.names)} modules)" if len(self.names) > 1 else ""
+        return f"{pattern}{count}: {'changed' if self.changed else 'left alone'}, {self.reason}"
+
+
+class Summary(Change):
+    """The last that a report is given. It has no `names`."""
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 def is_sharded(x: Tensor) -> bool:
@@ -52,7 +74,7 @@ def _who_runs(
     if len(ours) == len(plans):
         return "its product runs through gemmery"
     if not ours:
-        return f"but PyTorch runs its product: {plans[_ROWS[-1]].reason}"
+        return f"{_BY_PYTORCH}: {plans[_ROWS[-1]].reason}"
     theirs = [str(rows) for rows, plan in plans.items() if plan.family == VENDOR]
     return f"gemmery runs its product at {' and '.join(ours)} rows, and PyTorch at {' and '.join(theirs)}"
 
@@ -60,13 +82,28 @@ def _who_runs(
 class Reporter:
     def __init__(self, model: nn.Module, report: Callable[[Change], Any] | None) -> None:
         self._model, self._report, self._who_runs = model, report, functools.cache(_who_runs)
+        self._groups: dict[tuple[str, bool, str], list[str]] = {}
 
     def _parent(self, name: str) -> nn.Module:
         return self._model.get_submodule(name.rpartition(".")[0])
 
     def tell(self, name: str, changed: bool, reason: str) -> None:
         if self._report:
-            self._report(Change(name, changed, reason))
+            self._groups.setdefault((_INDEX.sub("*", name), changed, reason), []).append(name)
+
+    def finish(self) -> None:
+        if self._report is None:
+            return
+        changes = [
+            Change(x[0], changed, reason, tuple(x)) for (_, changed, reason), x in self._groups.items()
+        ]
+        changed = {name for x in changes if x.changed for name in x.names}
+        left = {name for x in changes for name in x.names} - changed
+        summary = f"Modules changed: {len(changed)}. Left alone: {len(left)}."
+        if idle := sum(len(x.names) for x in changes if x.reason.startswith(_BY_PYTORCH)):
+            summary += f" PyTorch still runs the GEMMs of {idle} of the changed ones."
+        for change in (*changes, Summary("", bool(changed), summary)):
+            self._report(change)
 
     def tried(self, name: str, obstacle: str | None, change: str) -> None:
         self.tell(name, obstacle is None, obstacle or change)
