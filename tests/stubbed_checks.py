@@ -310,7 +310,8 @@ def test_the_guard_tells_apart_all_that_a_plan_depends_on():
 
 @pytest.mark.parametrize("way", ["layer", "function", "enable"])
 def test_a_backward_pass_splits_the_gradient_once(way, monkeypatch):
-    monkeypatch.setattr(dispatch, "observer", type("Observer", (), {"chosen": lambda _, __, call: call})())
+    observer = type("Observer", (), dict.fromkeys(("chosen", "planned"), lambda *args: args[-1]))
+    monkeypatch.setattr(dispatch, "observer", observer())
     x, layer = torch.zeros(1024, 1024, requires_grad=True), torch.nn.Linear(1024, 1024)
     forward = {"layer": gemmery.accelerate, "function": lambda m: lambda x: gemmery.linear(x, m.weight)}
     with (

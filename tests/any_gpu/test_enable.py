@@ -143,8 +143,13 @@ raise ValueError("the program's own")""")
     assert (done.returncode, done.stdout) == (1, "__main__ ['--json'] 576.0 24\n")
     assert "ValueError: the program's own" in done.stderr and "runpy" not in done.stderr
     assert "gemmery ran 67% of" in done.stderr and "not int64" in done.stderr
+    assert "GPU time saved: unknown, since" in done.stderr
     done = python(*command, "--json", "--precision", "ieee", tmp_path / "script.py", GEMMERY_BACKEND="vendor")
-    row = json.loads(done.stdout)["rows"][0]
+    report = json.loads(done.stdout)
+    assert (
+        report["wall_s"] > 0 and report["saved_s"] is None and (DEVICE != "cpu" or report["gpu_busy"] is None)
+    )
+    row = report["rows"][0]
     assert (row["shape"], row["manner"], row["runner"], row["calls"]) == ("24x24x24", "ieee nn", "PyTorch", 2)
     assert "backend" in row["reason"]
 

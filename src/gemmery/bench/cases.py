@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmery.ops import operator, tolerance
 from gemmery.ops.operation import OPERATIONS, Operation
-from gemmery.ops.options import Options, check_choice, overridden
+from gemmery.ops.options import Options, Using, check_choice, overridden
 from gemmery.ops.product import Product
 from gemmery.planner import VENDOR, Plan
 from gemmery.runtime.strides import span
@@ -141,6 +141,15 @@ class Case:
 
         def call(*operands: Tensor) -> Tensor:
             with overridden(**changes), self._tf32_as_asked(operands[0]):
+                return self.ours(*operands)
+
+        return call
+
+    def under(self, options: Options) -> Callable[..., Tensor]:
+        """gemmery's function, as it is planned under these options."""
+
+        def call(*operands: Tensor) -> Tensor:
+            with Using(options), self._tf32_as_asked(operands[0]):
                 return self.ours(*operands)
 
         return call

@@ -1,20 +1,22 @@
 """`gemmery run`."""
 
 import contextlib
-import dataclasses
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from gemmery.bench.display import Table
+from gemmery.bench.gains import Gains
 from gemmery.bench.results import VERSION
 from gemmery.command.flags import Precision
 from gemmery.command.output import show
 from gemmery.integration import script
-from gemmery.integration.ledger import Entry
+
+_GAINS = ("wall_s", "gpu_busy", "saved_s", "timed_calls", "timed_flops", "advice")
+_COLUMNS = ("shape", "manner", "runner", "reason", "flops_each", "calls", "flops")
 
 
 @contextlib.contextmanager
@@ -30,20 +32,21 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _print(entries: Sequence[Entry], top: int) -> None:
+def _print(gains: Gains, top: int) -> None:
+    entries = gains.entries
     total = sum(x.flops for x in entries)
     if not total:
-        print("gemmery saw no matrix product in this process.", file=sys.stderr)
+        print("gemmery saw no matrix product in this process.", *gains.lines(), sep="\n", file=sys.stderr)
         return
-    taken = sum(x.flops for x in entries if x.runner == "gemmery")
+    taken = gains.share(lambda x: x.runner == "gemmery")
     rows = [
         (x.shape, x.manner, x.runner, x.reason, f"{x.calls:,}", f"{x.flops / total:.1%}")
         for x in entries[:top]
     ]
-    title = f"gemmery ran {taken / total:.0%} of the arithmetic in this program's matrix products."
+    title = f"gemmery ran {taken:.0%} of the arithmetic in this program's matrix products."
     footer = [f"{len(entries) - top:,} lighter ones are not shown."] if len(entries) > top else []
     header = ("MxNxK", "Kind", "Run by", "Because", "Calls", "Share")
-    Table(title, header, [rows], footer, text_columns=4).print(sys.stderr)
+    Table(title, header, [rows], footer + gains.lines(), text_columns=4).print(sys.stderr)
 
 
 def run(
@@ -54,18 +57,21 @@ def run(
     precision: Precision = None,
     top: Annotated[int, Option(min=1, help="How many GEMMs to list.")] = 12,
     as_json: Annotated[
-        bool, Option("--json", help="Print the list as one JSON object. The program's output goes to stderr.")
+        bool,
+        Option("--json", help="Print the report as one JSON object. The program's output goes to stderr."),
     ] = False,
 ) -> None:
-    """Run a Python program with gemmery enabled, then list its GEMMs, who ran each, and why.
+    """Run a Python program with gemmery enabled, then say what it gained, and who ran each GEMM.
 
     Example: gemmery run train.py --epochs 3
     """
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-        status, entries = script.run(program[0], program[1:], module, precision and precision.lower())
+        status, ledger, start_s = script.run(program[0], program[1:], module, precision and precision.lower())
+        gains = Gains.of(status, ledger, start_s)
     if as_json:
-        rows = [dataclasses.asdict(x) | {"flops": x.flops} for x in entries]
-        show({"version": VERSION, "command": "run", "status": status, "rows": rows})
+        rows = [{key: getattr(x, key) for key in _COLUMNS} for x in gains.entries]
+        found = {key: getattr(gains, key) for key in _GAINS} | {"summary": gains.lines(), "rows": rows}
+        show({"version": VERSION, "command": "run", "status": status, **found})
     else:
-        _print(entries, top)
+        _print(gains, top)
     raise Exit(status)

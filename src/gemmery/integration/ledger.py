@@ -1,14 +1,28 @@
 """Counts a program's GEMMs, with who ran each and why, for `gemmery run`."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any
+import time
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
 
 from gemmery.ops import dispatch
-from gemmery.ops.operation import Inputs, dtype_name
+from gemmery.ops.operation import OPERATIONS, Description, Inputs, dtype_name
+from gemmery.ops.options import Options, current_options
 from gemmery.ops.product import Product
-from gemmery.planner import VENDOR
+from gemmery.planner import VENDOR, Plan
+from gemmery.runtime.sensors import BusyMeter
 from gemmery.values.problem import shape_text
+
+
+class Origin(NamedTuple):
+    """What it takes to make a call again."""
+
+    product: Product
+    device: torch.device
+    options: Options
+    estimate_us: float
 
 
 @dataclass
@@ -18,6 +32,7 @@ class Entry:
     runner: str  # "gemmery" or "PyTorch"
     reason: str
     flops_each: int
+    origin: Origin | None = None  # None if gemmery has no such GEMM
     calls: int = 0
 
     @property
@@ -29,17 +44,24 @@ class Ledger:
     """Sees the calls that are prepared from now on. It does not see a CUDA graph's replays."""
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[str, ...], Entry] = {}
+        self._entries: dict[tuple[Any, ...], Entry] = {}
         self._lock = threading.Lock()
+        self.meter: BusyMeter | None = None  # of the first GPU to run a GEMM, from then on
+        self.metered_from_s = 0.0
         dispatch.observer = self
 
     @property
     def entries(self) -> list[Entry]:
-        """The most arithmetic first."""
-        return sorted((x for x in list(self._entries.values()) if x.calls), key=lambda x: -x.flops)
+        """Copies, the most arithmetic first."""
+        return sorted((replace(x) for x in list(self._entries.values()) if x.calls), key=lambda x: -x.flops)
 
-    def _counting(self, entries: list[Entry], call: dispatch.Call) -> dispatch.Call:
-        shared = [self._entries.setdefault((x.shape, x.manner, x.runner, x.reason), x) for x in entries]
+    def _counting(self, entries: list[Entry], device: torch.device, call: dispatch.Call) -> dispatch.Call:
+        shared = [
+            self._entries.setdefault((x.shape, x.manner, x.runner, x.reason, device), x) for x in entries
+        ]
+        with self._lock:
+            if self.meter is None and device.type in ("cuda", "xpu"):
+                self.meter, self.metered_from_s = BusyMeter(device), time.perf_counter()
 
         def counted(*args: Any) -> Any:
             with self._lock:
@@ -50,11 +72,18 @@ class Ledger:
         return counted
 
     def chosen(self, choice: dispatch.Choice, call: dispatch.Call) -> dispatch.Call:
-        runner = "PyTorch" if choice.plan.family == VENDOR else "gemmery"
-        products = Product.all_of(choice.description) if choice.operation.IS_PRODUCT else []
-        named = (x.canonical() for x in products if x.flops)
-        entries = [Entry(x.shape, x.manner, runner, choice.plan.reason, x.flops) for x in named]
-        return self._counting(entries, call)
+        return self.planned(choice.description, choice.operation.device, choice.plan, call)
+
+    def planned(
+        self, description: Description, device: torch.device, plan: Plan, call: dispatch.Call
+    ) -> dispatch.Call:
+        if not OPERATIONS[description.problem.op].IS_PRODUCT:
+            return call
+        runner, entries = "PyTorch" if plan.family == VENDOR else "gemmery", []
+        for x in (x.canonical() for x in Product.all_of(description) if x.flops):
+            origin = Origin(x, device, current_options(), plan.estimate_us or 0)
+            entries.append(Entry(x.shape, x.manner, runner, plan.reason, x.flops, origin))
+        return self._counting(entries, device, call)
 
     def refused(self, inputs: Inputs, refusal: Exception, call: dispatch.Call) -> dispatch.Call:
         a, b = inputs[:2]
@@ -62,4 +91,4 @@ class Ledger:
         n = b.shape[-1] if b.ndim > 1 else 1
         reason = str(refusal).partition(": ")[2]
         shape, flops = shape_text(batch, m, n, k), 2 * batch * m * n * k
-        return self._counting([Entry(shape, dtype_name(a.dtype), "PyTorch", reason, flops)], call)
+        return self._counting([Entry(shape, dtype_name(a.dtype), "PyTorch", reason, flops)], a.device, call)

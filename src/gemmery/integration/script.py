@@ -3,15 +3,16 @@
 import importlib.util
 import runpy
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from gemmery.integration.enable import enable
-from gemmery.integration.ledger import Entry, Ledger
+from gemmery.integration.ledger import Ledger
 from gemmery.ops import options
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 def _check(target: str, is_module: bool) -> None:
@@ -40,18 +41,19 @@ def _status(target: str, is_module: bool) -> int:
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
 def run(
     target: str, arguments: Sequence[str], is_module: bool, precision: str | None
-) -> tuple[int, list[Entry]]:
-    """The program's exit status, and its GEMMs."""
+) -> tuple[int, Ledger, float]:
+    """The program's exit status, its GEMMs, and when it started, by `time.perf_counter`."""
     options.set_default_precision(precision)
     sys.argv[:] = [target, *arguments]
     sys.path[0] = str(Path.cwd() if is_module else Path(target).resolve().parent)
     _check(target, is_module)
     ledger = Ledger()
     enable()
-    return _status(target, is_module), ledger.entries
+    start_s = time.perf_counter()
+    return _status(target, is_module), ledger, start_s

@@ -165,15 +165,21 @@ def choose(operation: Operation) -> Choice:
 def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, declines: bool = False) -> Call:
     """If it `declines`, it leaves to the caller what is unsound and what PyTorch's kernels are to run."""
     options = current_options()
-    by_layer = out is None and not (observer or options.planner)
+    by_layer = out is None and not options.planner
     key = by_layer and key_of((layers.Layer, settings), inputs, None, layers.layout)
     if layer := calls.get(key):
         rows = inputs[0].shape[:-1]
         if (plan := layer.plan(rows.numel(), options.backend)).family != VENDOR:
-            return layer.call(plan, rows)
-        if declines:
-            return declined
-        return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(options))
+            call = layer.call(plan, rows)
+        elif declines:
+            call = declined
+        else:
+            return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(options))
+        return (
+            observer.planned(layer.described(rows.numel()), inputs[0].device, plan, call)
+            if observer
+            else call
+        )
 
     try:
         operation = Operation.of(settings, inputs, out)

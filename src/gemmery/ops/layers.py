@@ -73,6 +73,9 @@ class Layer:
                 return False
         return all(shape[:-1] == rows and shape[-1] for shape in self._shapes)
 
+    def described(self, m: int) -> Description:
+        return Description(replace(self._problem, m=m))
+
     def plan(self, m: int, backend: str) -> Plan:
         plan = self._plans.get(whole := ranges.range_of(m))
         if plan is None or m not in plan.ms or self._searched:

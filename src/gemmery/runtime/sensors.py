@@ -1,6 +1,9 @@
 """What NVML says of an NVIDIA GPU. It is only read, and whatever it will not tell is None."""
 
+import _thread
 import functools
+import statistics
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +22,7 @@ _THROTTLES = {
     0x80: "power brake",
     0x100: "display clock",
 }
+_SAMPLE_EVERY_S = 0.1
 
 
 class Sensors:
@@ -45,6 +49,11 @@ class Sensors:
     def processes(self) -> int:
         """Only their count: in a container, their numbers are not the ones that NVML gives."""
         return len(self._of_device("ComputeRunningProcesses") or ())
+
+    def busy(self) -> float | None:
+        """The share of the last 1/6 to 1 s, depending on the GPU, in which any process's kernel ran."""
+        rates = self._of_device("UtilizationRates")
+        return rates.gpu / 100 if rates and rates.gpu <= 100 else None
 
     def _power_w(self) -> float | None:
         # The plain query gives the mean of the last second, which is longer than most measurements.
@@ -82,3 +91,28 @@ def sensors_of(device: torch.device) -> Sensors | None:
         return Sensors(pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
     except pynvml.NVMLError:
         return None
+
+
+class BusyMeter:
+    """Samples a GPU's utilization in the background, from now until `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._samples, self._stopped = device, list[float](), threading.Event()
+        _thread.start_new_thread(
+            self._run, ()
+        )  # a program that joins all its threads would wait for a Thread
+
+    def _sample(self) -> bool:
+        busy = sensors.busy() if (sensors := sensors_of(self.device)) else None
+        if busy is not None:
+            self._samples.append(busy)
+        return busy is not None
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_SAMPLE_EVERY_S) and self._sample():
+            pass
+
+    def stop(self) -> float | None:
+        """The mean, from 0 to 1."""
+        self._stopped.set()
+        return statistics.fmean(self._samples) if self._sample() else None
