@@ -65,6 +65,9 @@ def test_both_readers_give_what_the_accelerated_model_runs(kind, tmp_path, monke
         model(torch.randint(1, 99, (1, 5)))
     # Attention's products have a batch, and the rotary embedding's a depth of 1.
     weights = {str(p): calls for p, calls, _ in ran.rows if p.kind == "grouped" or (p.batch == 1 and p.k > 1)}
+    for p, calls, _ in (row for row in ran.rows if row.product.kind == "moe"):  # each token has every expert
+        up = p._replace(kind="grouped", n=2 * p.n, epilogue=(), details=None, strides=None)
+        weights |= {str(up): calls, str(up._replace(n=p.k, k=p.n)): calls}
     assert counts(read(tmp_path, 5, "fp32")) == weights
 
     merged = counts(read(tmp_path, 5, merge=True))

@@ -2,16 +2,13 @@
 
 import base64
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from gemmery.bench.charts import rendered
-
-if TYPE_CHECKING:
-    from gemmery.tuning.report import Report
 
 _PLOTTED, _LISTED = 20, 2000  # rows
 _COLOURS = {"vendor": "#8A8F98", "untuned": "#56B4E9", "tuned": "#0072B2"}
@@ -24,11 +21,11 @@ def _address(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(content).decode()
 
 
-def _labels(report: "Report") -> dict[str, str]:
+def _labels(report: Any) -> dict[str, str]:
     return {"vendor": report.site.vendor, "untuned": "gemmery, untuned", "tuned": "gemmery, tuned"}
 
 
-def _totals(report: "Report") -> Figure:
+def _totals(report: Any) -> Figure:
     figure, (unit, unit_us) = Figure(figsize=(11, 1.7), layout="constrained"), report.unit
     axes, times = figure.subplots(), [report.totals[name] for name in _COLOURS]
     lengths, errors = ([value / unit_us for value in column] for column in zip(*times, strict=True))
@@ -39,7 +36,7 @@ def _totals(report: "Report") -> Figure:
     return figure
 
 
-def _each_gemm(report: "Report") -> Figure:
+def _each_gemm(report: Any) -> Figure:
     lines, (unit, unit_us) = report.compared[:_PLOTTED], report.unit
     figure = Figure(figsize=(11, 1.2 + 0.4 * len(lines)), layout="constrained")
     spent, saved = figure.subplots(1, 2)
@@ -60,7 +57,7 @@ def _each_gemm(report: "Report") -> Figure:
     return figure
 
 
-def page(report: "Report") -> str:
+def page(report: Any) -> str:
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     plots = {}
     if count := len(report.compared):
