@@ -11,6 +11,7 @@ from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import hopper
 from gemmery.families.hopper.prefetching import PIECE_BYTES, branch_bytes, prefetch, streamed
+from gemmery.families.hopper.structs import struct
 from gemmery.runtime import nvrtc
 
 pytestmark = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
@@ -65,3 +66,15 @@ def test_pieces_lie_apart_within_their_operand_and_fit_in_l2(op, n, k, idle_us):
 
 def test_one_short_kernel_leaves_too_little_time_for_a_branch():
     assert 0 == branch_bytes(H100, 1.4) < branch_bytes(H100, 5) < branch_bytes(H100, 10)
+
+
+def test_a_captured_gemms_arguments_change_only_in_what_it_prefetches():
+    problem = Case.parse("matmul bf16 nt 16x4096x4096").problem
+    (step,) = planner.own_plan(problem, H100, "hopper").launches(problem, H100)
+    kind, before = step.placement.arguments_type, step.parameters[0].data
+    what = prefetch([(2**47, 2**25)], 2**22)
+    args = kind.from_buffer_copy(before)
+    args.fill(next_weights=what)
+    start, written = kind.next_weights.offset, bytes(struct("Prefetch")(**what))
+    assert args.next_weights.operands[0] == 2**47
+    assert args.parameter().data == before[:start] + written + before[start + len(written) :]

@@ -146,7 +146,7 @@ class Kernel:
             checked(result)
 
     def add_to_graph(self, shared_bytes: int = 0, overlap: bool = True) -> None:
-        """To the one that is being captured. It may take more shared memory than its step, or not overlap."""
+        """Launches into the graph that is being captured, perhaps with more shared memory or no overlap."""
         overlap = overlap and self.step.overlaps and capture.may_overlap()
         config = _config(self.step, capture.stream(), shared_bytes or self.step.shared_bytes, overlap)
         checked(cuda.cuLaunchKernelEx(config, self._function, self._table, 0))

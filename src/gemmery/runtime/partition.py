@@ -5,7 +5,7 @@ import functools
 from cuda.bindings import driver as cuda
 
 from gemmery.runtime import torch_private
-from gemmery.runtime.driver import checked
+from gemmery.runtime.cuda_errors import checked
 
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 

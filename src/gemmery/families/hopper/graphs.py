@@ -32,7 +32,7 @@ _SHORT_KERNELS = re.compile(
 
 
 class _Latest(threading.local):
-    """The product that this thread captured last."""
+    """The GEMM that this thread captured last."""
 
     node: Hashable = None
     args: Struct
@@ -50,7 +50,7 @@ def _identity(node: capture.Node) -> Hashable:
 def _ends_soon(node: capture.Node) -> bool:
     """Whether it is sure to end soon after its last block has started.
 
-    A product that starts early holds every SM until then. Behind a long kernel that would stall the
+    A GEMM that starts early holds every SM until then. Behind a long kernel that would stall the
     graph's other branches, and behind a collective that waits for one of them it would deadlock.
     """
     kernel = capture.kernel(node)
@@ -97,7 +97,7 @@ def _prefetch_weights(last: capture.Node, regions: Regions, gpu: Gpu) -> list[ca
         capture.follow([fork])
         kernel.add_to_graph()
         return capture.ends()
-    # The run is too short for a branch, so the product before it prefetches as it ends.
+    # The run is too short for a branch, so the GEMM before it prefetches as it ends.
     if idle_us and _latest.node == _identity(fork):
         _latest.args.fill(next_weights=prefetch(regions, _GAP_US * gpu.dram_bytes_per_us))
         capture.replace_first_parameter(fork, _latest.args.parameter().data)
@@ -119,7 +119,7 @@ class GraphPlacement(NamedTuple):
         branch = [] if last is None else _prefetch_weights(last, streamed, self.gpu)
         # While the last kernel still holds some SMs, blocks that may share one would crowd onto the others.
         early = self.has_room and len(ends) == 1 and _ends_soon(ends[0])
-        # Beside a product of another shape, they would pair up on the SMs that it leaves idle.
+        # Beside a GEMM of another shape, they would pair up on the SMs that it leaves idle.
         uneven = last is not None and _latest.node == _identity(last) and _latest.kernel not in (None, kernel)
         if early or branch:
             capture.follow(ends, early)
@@ -131,5 +131,5 @@ class GraphPlacement(NamedTuple):
         (node,) = capture.ends()
         _latest.node, _latest.kernel = _identity(node), kernel if self.has_room else None
         _latest.args = self.arguments_type.from_buffer_copy(kernel.parameters.memory)
-        if branch:  # it changes no memory, so the product need not wait for it
+        if branch:  # it changes no memory, so the GEMM need not wait for it
             capture.follow([node, *branch])

@@ -122,6 +122,6 @@ def kernel_widths(kind: Kind, warpgroups: int, split: bool) -> tuple[Widths, ...
     kernels: list[Widths] = []
     for offered in table.get((warpgroups, split), ()):
         widths = tuple(width for width in offered if width % least_step == 0)
-        # A gated product's second accumulators must start at a fixed register.
+        # A gated GEMM's second accumulators must start at a fixed register.
         kernels += [(width,) for width in widths] if kind.b_tiles == 2 else [widths]
     return tuple(kernels)

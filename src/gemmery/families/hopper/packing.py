@@ -13,7 +13,7 @@ from gemmery.values.space import ceil_div, round_up
 
 THREADS = 256
 EXPONENT_LINES = 16  # that a block of `find_exponents` takes
-_MOST_SHARED_BYTES = 1 << 30  # of a product's planes. Sharing needs them whole, where slabs would bound them.
+_MOST_SHARED_BYTES = 1 << 30  # of a GEMM's planes. Sharing needs them whole, where slabs would bound them.
 
 
 def packed(problem: Problem) -> list[TmaOperand]:
@@ -32,7 +32,7 @@ def copy_bytes(problem: Problem, x: TmaOperand) -> int:
 
 
 def shares_planes(problem: Problem) -> bool:
-    """fp16x3 scales along K, and an embedded operand has signs, so their planes serve one product."""
+    """fp16x3 scales along K, and an embedded operand has signs, so their planes serve one GEMM."""
     plain = problem.precision == "bf16x6" and not problem.signs
     return plain and packed_bytes(problem) <= _MOST_SHARED_BYTES
 

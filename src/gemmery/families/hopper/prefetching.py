@@ -1,4 +1,4 @@
-"""How much of a product's weights to prefetch into L2 while the short kernels before it leave DRAM idle."""
+"""How much of a GEMM's weights to prefetch into L2 while the short kernels before it leave DRAM idle."""
 
 from gemmery.families.hopper.operands import TmaOperand, packed_bytes, tma_operands
 from gemmery.families.hopper.structs import Fields
@@ -30,7 +30,7 @@ def _total_bytes(operands: list[TmaOperand]) -> int:
 
 
 def streamed(problem: Problem, tiling: Tiling) -> list[TmaOperand]:
-    """The operands worth prefetching: large, and read once, so that DRAM sets the product's time."""
+    """The operands worth prefetching: large, and read once, so that DRAM sets the GEMM's time."""
     reads = {True: tiling.cols, False: tiling.rows}  # of A, and of B
     read_once = [[x for x in tma_operands(problem) if x.is_a == is_a] for is_a in reads if reads[is_a] == 1]
     largest = max(read_once, key=_total_bytes, default=[])
@@ -48,7 +48,7 @@ def branch_blocks(gpu: Gpu) -> int:
 
 
 def prefetch(regions: Regions, size_bytes: float) -> Fields:
-    """Pieces lie evenly over the operands, so that the product keeps both L2 and DRAM busy throughout."""
+    """Pieces lie evenly over the operands, so that the GEMM keeps both L2 and DRAM busy throughout."""
     addresses, sizes_bytes = zip(*regions, strict=True)
     total_bytes = sum(sizes_bytes)
     period_bytes = round_up(total_bytes // int(min(size_bytes, total_bytes) / PIECE_BYTES), 128)

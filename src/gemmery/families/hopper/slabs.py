@@ -1,4 +1,4 @@
-"""Cuts a product with one large packed operand into slabs, which use one workspace in turn."""
+"""Cuts a GEMM with one large packed operand into slabs, which use one workspace in turn."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
 _LEAST_BYTES = 64 << 20  # of a slab's packed lines: enough to hide its launches
-_MOST_WAVES = 1.03  # of all slabs together, as a share of the whole product's
+_MOST_WAVES = 1.03  # of all slabs together, as a share of the whole GEMM's
 
 
 class Slab(NamedTuple):
     problem: Problem
-    places: dict[str, Address]  # of its operands, within the whole product's
+    places: dict[str, Address]  # of its operands, within the whole GEMM's
 
 
 def slabs(problem: Problem, grid: Grid) -> list[Slab]:

@@ -16,7 +16,7 @@ from gemmery.values.problem import GatedGemm, Gemm, Problem
 from gemmery.values.space import Numbers, Space
 
 _NAMES = ("warpgroups", "width", "swapped", "cluster_m", "cluster_n", "cluster_k", "sliced", "halved")
-HOT_US = 100  # of arithmetic, from which on a product runs at the power limit
+HOT_US = 100  # of arithmetic, from which on a GEMM runs at the power limit
 _SHARING = ((1, 1), (2, 1), (1, 2))
 # These give the last five choices, without and with split K.
 _WHOLE_CLUSTERS = [(m, n, 1, 0, halved) for m, n in _SHARING for halved in (0, 1)]

@@ -1,4 +1,4 @@
-// What the host tells every product kernel, and what a scheduler tells its warps.
+// What the host tells every GEMM kernel, and what a scheduler tells its warps.
 //
 // `config.cuh` is generated. It fixes only what the instructions force: dtypes, layouts, the
 // number of consumer warpgroups and a range of tile widths. Everything else is a run-time value,
@@ -24,7 +24,7 @@ constexpr int ROW_BYTES = 128;  // one swizzled row of shared memory, and the de
 constexpr int BLOCK_K = ROW_BYTES / ELEMENT_BYTES;
 constexpr int TILE_M = 64 * WARPGROUPS;
 constexpr int CONSUMERS = 128 * WARPGROUPS;
-// A gated product's two weights lie side by side in one wgmma. If they are swapped to A's side, which
+// A gated GEMM's two weights lie side by side in one wgmma. If they are swapped to A's side, which
 // transposes the output, each has a wgmma of its own.
 constexpr int PRODUCTS = GATED ? 2 : 1, A_TILES = CAN_TRANSPOSE ? PRODUCTS : 1, B_TILES = PRODUCTS / A_TILES;
 constexpr int ACCUMULATORS = A_TILES * MAX_WIDTH / 2;  // of each thread
@@ -69,7 +69,7 @@ struct SplitParams {
 
 struct PlaneParams {
   const char* exponents[3];  // of A, B and B2
-  int pack_blocks[2];        // that packed each batch of A and B
+  int pack_blocks[2];        // how many blocks of pack.cu wrote each batch of A and B
 };
 
 struct Arguments {
@@ -86,7 +86,7 @@ struct Arguments {
   StoreParams store;
   SplitParams split;
   PlaneParams planes;
-  Prefetch next_weights;  // in a graph, those of the product after this one
+  Prefetch next_weights;  // in a graph, those of the GEMM after this one
   Strides strides[TENSORS];
 
   INLINE int tile_n() const { return width / B_TILES; }
@@ -107,7 +107,7 @@ struct Tile : Coord {
   int m, n;              // where its output's rows and columns end
   int width;             // of its wgmmas
   int k, k_blocks;       // its K range: the first element, and the number of stages
-  int2 segments;         // offsets in K, for a loader that joins several ranges of it
+  int2 segments;         // segment offsets in K, for a loader that joins several ranges of it
   int a_batch, b_batch;  // which matrix of each operand
   int map;               // which tensor map of B and of the output
   int out, bias;         // indices in `Arguments::data`; the bias's is -1 if there is none
@@ -115,7 +115,7 @@ struct Tile : Coord {
 
   Tile() = default;
 
-  // A tile of a plain batched product. Other schedulers start from one, and change what differs.
+  // A tile of a plain batched GEMM. Other schedulers start from one, and change what differs.
   INLINE Tile(const Arguments& args, Coord at)
       : Coord{at.batch, at.row * TILE_M, at.col * args.tile_n()}, m(args.m), n(args.n), width(args.width),
         k(0), k_blocks(args.k_blocks), a_batch(at.batch * args.load.batch_steps[A]), b_batch(at.batch * args.load.batch_steps[B]),

@@ -17,7 +17,7 @@ INLINE float scale_of_b(const Arguments& args, int block, int col) {
 
 INLINE float from_lane(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 
-// Of four stages, one for each thread of a quad: those of the quad's two rows, and of the tile's blocks of B.
+// The scales of four stages. Each thread of a quad holds one stage's, for the quad's two rows and for a block of B.
 struct ScaleRun {
   float a[2], b;
 

@@ -1,4 +1,4 @@
-// The Hopper product: persistent blocks in which two producer threads load, and one to three
+// The Hopper GEMM: persistent blocks in which two producer threads load, and one to three
 // consumer warpgroups multiply. `config.cuh` names the three files that make up a kernel.
 //
 // SCHEDULER says which tiles there are. scheduler.cuh describes it.
@@ -67,7 +67,7 @@ INLINE void consume(const Arguments& args, Scheduler& scheduler, MainLoop& main_
   else write_partial(args, acc, tile, partial_in_workspace(args, block, blockIdx.z, gridDim.z));
 }
 
-// Finishes a product whose partials lie in the workspace. The grid's x axis runs over the blocks that
+// Finishes a GEMM whose partials lie in the workspace. The grid's x axis runs over the blocks that
 // made one partial each; `shape` was their clusters' and `splits` their grid's depth.
 extern "C" __global__ void __launch_bounds__(128, 4)
 reduce_partials(const __grid_constant__ Arguments args, const __grid_constant__ TileOrder::Params params, dim3 shape,

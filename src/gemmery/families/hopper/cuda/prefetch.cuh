@@ -1,4 +1,4 @@
-// Prefetches evenly spaced pieces of some operands into L2, for a product that has yet to start.
+// Prefetches evenly spaced pieces of some operands into L2, for a GEMM that has yet to start.
 #pragma once
 #include "ptx.cuh"
 

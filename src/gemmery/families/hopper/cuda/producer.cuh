@@ -23,7 +23,7 @@ template <int OPERAND, class Loader> struct Producer {
 
   // Prefetches the first tile's stages into L2, from stage `from` on and while `wanted(stage)`.
   // L2 is coherent, so that is safe even while the previous kernel still writes this operand.
-  // The blocks that need the same lines take turns. Their number is a power of two.
+  // The blocks that need the same lines divide the stages among them. Their number is a power of two.
   // With `prefetch_gaps`, every other run of stages is left out: those keep DRAM busy while the
   // prefetched ones are read from L2.
   template <class While> INLINE void prefetch(const Tile& tile, int from, While wanted) const {
@@ -39,7 +39,7 @@ template <int OPERAND, class Loader> struct Producer {
   template <bool MULTICAST> INLINE void load_tiles(Scheduler& scheduler, Tile tile) const {
     const u16 mask = MULTICAST ? multicast_mask() : 0;
     Pipeline pipeline(args.pipeline, loader.offset_bytes());
-    u32 turns_to_wait = place;
+    u32 stages_to_skip = place;
     const auto load_tile = [&](const Loader& loader) {
       const int end = tile.k + tile.k_blocks * BLOCK_K;
       const int look_ahead_at = max(tile.k, end - args.load.lead_stages * BLOCK_K);
@@ -47,13 +47,13 @@ template <int OPERAND, class Loader> struct Producer {
         // The next kernel starts a little before this one ends, so that its prefetches fill the gap.
         if (OPERAND == A && k == look_ahead_at && !scheduler.look_ahead()) launch_dependents();
         pipeline.wait_until_empty();
-        if (!MULTICAST || turns_to_wait == 0)
+        if (!MULTICAST || stages_to_skip == 0)
           loader.for_each_box(tile, k, [&](const TensorMap& map, int offset, int3 at) {
             if constexpr (MULTICAST) tma::multicast(pipeline.data + offset, map, at, pipeline.full, policy, mask);
             else tma::load(pipeline.data + offset, map, at, pipeline.full, policy);
           });
         mbarrier::arrive_expect_tx(pipeline.full, loader.size_bytes(tile));
-        turns_to_wait = (turns_to_wait ? turns_to_wait : sharers) - 1;
+        stages_to_skip = (stages_to_skip ? stages_to_skip : sharers) - 1;
       }
     };
     // Whole tiles get a loop of their own, which is shorter. For narrow ones it sets the pace.

@@ -20,7 +20,7 @@ struct EpilogueBase {
   // Shared memory for the output, which follows the stages.
   INLINE char* staging_at(int offset) const { return shared + args.pipeline.stages * args.pipeline.stage_bytes + offset; }
 
-  // Starts to copy 16 rows and 64 columns of a 16-bit tensor to a staging buffer, but for what is beyond m x n.
+  // Starts to copy 16 rows and 64 columns of a 16-bit tensor to a staging buffer, except what lies beyond m x n.
   INLINE void copy_chunk(u32 staging, int tensor, Coord at, int m, int n) const {
     const int lane = threadIdx.x % 32, col = at.col + (lane % 8) * 8;
     const Out* from = args.address<Out>(tensor, at.batch, at.row + lane / 8, col);

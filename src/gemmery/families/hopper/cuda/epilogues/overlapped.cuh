@@ -1,5 +1,5 @@
 // For epilogues that move several tensors as large as the output. A finished tile waits in
-// registers as rounded words, and is worked off in steps while the next tile's wgmmas are in flight.
+// registers as rounded words, and is processed in steps while the next tile's wgmmas are in flight.
 #pragma once
 #include "epilogues/base.cuh"
 
@@ -51,7 +51,7 @@ template <class Work> struct Overlapped : Work {
   INLINE void store(Acc (&acc)[ACCUMULATORS], const Tile& tile) {
     flush();
     Work::take(acc, tile);
-    done = 0, due_stage = Work::warp / 4;  // the warpgroups share their schedulers, so they take turns
+    done = 0, due_stage = Work::warp / 4;  // the warpgroups share the warp schedulers, so they alternate
   }
 
   INLINE void drain() {

@@ -1,6 +1,6 @@
 // For the Ozaki scheme: int32 sums leave as their int8 remainders, which is a quarter of the traffic.
 //
-// `config.cuh` gives MODULI. Batches go round them.
+// `config.cuh` gives MODULI. Batch i uses modulus i, wrapping around.
 #pragma once
 #include "epilogues/base.cuh"
 

@@ -3,7 +3,7 @@
 #include "block_scales.cuh"
 #include "consumer.cuh"
 
-// Of one stage, if each column has its own.
+// One stage's scales of B, if each column has its own.
 struct ColumnScales {
   float b[(MAX_WIDTH + 31) / 32];
 

@@ -1,4 +1,4 @@
-// The tiles of a sum of products. K runs through one pair of operands after another, each of whole stages.
+// The tiles of a sum of GEMMs. K runs through one pair of operands after another, each of whole stages.
 #pragma once
 #include "loader.cuh"
 #include "raster.cuh"

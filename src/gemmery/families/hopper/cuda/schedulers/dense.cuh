@@ -1,4 +1,4 @@
-// The tiles of one batched product.
+// The tiles of one batched GEMM.
 #pragma once
 #include "raster.cuh"
 

@@ -1,4 +1,4 @@
-// The tiles that reach the lower triangle of a symmetric product. store.cuh writes each of them twice.
+// The tiles that reach the lower triangle of a symmetric GEMM. store.cuh writes each of them twice.
 //
 // Tiles need not be square, so that their width can be cut to fill the last wave. Those on the diagonal
 // overlap their own or a neighbour's mirror image, and write the same bits there.
@@ -14,7 +14,7 @@ struct Triangle {
 };
 
 // As in a raster, clusters walk each group of a few rows column by column. Columns get shorter towards
-// the diagonal, so the order keeps its place, and counts on from there.
+// the diagonal, so `locate` remembers its last column and searches on from there.
 struct TileOrder {
   using Params = Triangle;
   static constexpr bool READS_MEMORY = false;

@@ -5,7 +5,7 @@
 struct GroupParams {
   const int* offs;
   i64 stride;
-  int count, total;  // the groups, and the size of the axis that they share out
+  int count, total;  // the groups, and the size of the axis that they split
   int table_at;      // in shared memory
   Divisor piece;     // a group is cut into the fewest pieces that are no longer than this
 };

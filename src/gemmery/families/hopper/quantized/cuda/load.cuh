@@ -74,11 +74,11 @@ INLINE void produce(const Arguments& args, const Tile& first, int producer) {
   int i = producer;
   ROLLED for (int index = blockIdx.x; index < tiles; index += gridDim.x, i -= range.count) {
     const WeightLoader weights{args, GROUPED || index == blockIdx.x ? first : locate(args, index)};
-    const int admit_from = index + gridDim.x < tiles ? range.count : range.count - args.lead_blocks;
+    const int launch_dependents_from = index + gridDim.x < tiles ? range.count : range.count - args.lead_blocks;
     if (index == blockIdx.x) wait_for_previous_kernel();
     ROLLED for (; i < range.count; i += PRODUCERS, cursor.advance(args.stages)) {
       const int block = range.first + i;
-      if (i >= admit_from) launch_dependents();
+      if (i >= launch_dependents_from) launch_dependents();
       mbarrier::wait(cursor.empty(), cursor.phase ^ 1);
       if constexpr (PAIRED) {  // each block of the pair loads half of x for both
         const int half = blockIdx.x % 2;

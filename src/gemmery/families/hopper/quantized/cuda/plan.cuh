@@ -43,7 +43,7 @@ struct Arguments {
   const int* ends;
   Layout layouts[3];
   Grouping grouping;
-  Prefetch next_weights;  // in a graph, those of the product after this one
+  Prefetch next_weights;  // in a graph, those of the GEMM after this one
   i64 residual_row_stride, residual_col_stride;
   int m, blocks, row_tiles, col_tiles, raster_group, stages, prefetch_blocks, lead_blocks;
 };
@@ -101,7 +101,7 @@ extern __shared__ __align__(1024) char shared[];
 INLINE u32 previous_kernel_ended() { return shared_address(shared) + 1016; }
 INLINE u32 stages_address() { return shared_address(shared) + 1024; }
 
-// A position in the pipeline, for one of STEP parties that take its stages in turn.
+// A position in the pipeline, for one of STEP producers or lanes that take its stages round-robin.
 template <int STEP> struct Cursor {
   int stage;
   u32 phase = 0;

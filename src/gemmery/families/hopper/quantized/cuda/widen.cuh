@@ -8,7 +8,7 @@ constexpr int FRACTION_BITS = BFLOAT16 ? 7 : 10, EXPONENT_BIAS = BFLOAT16 ? 127 
 
 constexpr u32 power_of_two(int exponent) { return twice((exponent + EXPONENT_BIAS) << FRACTION_BITS); }
 
-// The number whose last place counts one. With a small integer in its fraction, it is their sum.
+// The power of two whose unit in the last place is 1. Putting a small integer in its fraction adds that integer.
 constexpr u32 INTEGER_BASE = power_of_two(FRACTION_BITS);
 
 INLINE u32 times(u32 x, u32 y) {
@@ -35,7 +35,7 @@ INLINE u32 spread(u32 word, int low = 0, int high = 1) {
   return word;
 }
 
-// A narrow float's exponent and fraction are moved into a wide one's, and a product mends the bias.
+// A narrow float's exponent and fraction are moved into a wide one's, and a multiplication corrects the bias.
 // That holds for subnormals too.
 INLINE u32 moved_e4m3(u32 spread_bytes) {
   constexpr int SHIFT = FRACTION_BITS - 3;
@@ -44,13 +44,13 @@ INLINE u32 moved_e4m3(u32 spread_bytes) {
 
 INLINE u32 from_e4m3(u32 spread_bytes) { return times(moved_e4m3(spread_bytes), power_of_two(EXPONENT_BIAS - 7)); }
 
-// In float16 a block's scale mends the bias too. By itself it would often be subnormal, and lose bits.
-constexpr bool SCALE_MENDS_BIAS = HAS_BLOCK_SCALES && !BFLOAT16;
+// In float16 a block's scale corrects the bias too. By itself it would often be subnormal, and lose bits.
+constexpr bool SCALE_CORRECTS_BIAS = HAS_BLOCK_SCALES && !BFLOAT16;
 
 INLINE u32 from_e2m1(u32 word, int nibble) {
   constexpr int SHIFT = FRACTION_BITS - 1;
   u32 bits;
-  if constexpr (BFLOAT16) {  // one product puts a copy of the code under the sign, and one under the exponent
+  if constexpr (BFLOAT16) {  // one multiplication puts a copy of the code under the sign, and one under the exponent
     const int offset = 4 * (nibble % 2);
     const u32 code = (word >> (8 * (nibble / 2))) & twice(0xf << offset);
     bits = (code * (((1 << 12) + (1 << SHIFT)) >> offset)) & twice(0x8000 | (7 << SHIFT));
@@ -116,7 +116,7 @@ struct EightBitRow {
   INLINE u32 pair(int i) const {
     u32 bytes;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"((codes ^ (16 * (i / 2))) + 8 * (i % 2)));
-    if constexpr (SCALE_MENDS_BIAS) return times(moved_e4m3(spread(bytes)), scale);
+    if constexpr (SCALE_CORRECTS_BIAS) return times(moved_e4m3(spread(bytes)), scale);
     const u32 values = SCHEME == Scheme::int8 ? from_int8(spread(bytes)) : from_e4m3(spread(bytes));
     return HAS_BLOCK_SCALES ? times(values, scale) : values;
   }
@@ -151,7 +151,7 @@ struct BlockScales {
   // For each `i` in turn.
   INLINE u32 scale(int i) {
     if constexpr (!HAS_BLOCK_SCALES) return 0;
-    if (i % 32 == 0) current = from_float32(__float_as_uint(__uint_as_float(next) * (SCALE_MENDS_BIAS ? 256 : 1))), fetch(i + 32);
+    if (i % 32 == 0) current = from_float32(__float_as_uint(__uint_as_float(next) * (SCALE_CORRECTS_BIAS ? 256 : 1))), fetch(i + 32);
     return __shfl_sync(~0u, current, i % 32);
   }
 };

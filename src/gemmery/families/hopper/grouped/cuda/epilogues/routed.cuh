@@ -1,5 +1,5 @@
 // A gate's formula for a tile that GateUpLoader has filled. Of each four accumulators, the first
-// two are a gate's for two tokens, and the others up's. A warpgroup so has 32 outputs of each token.
+// two are a gate's for two tokens, and the others up's. So a warpgroup has 32 outputs of each token.
 #pragma once
 #include "epilogues/base.cuh"
 
@@ -44,6 +44,6 @@ struct Epilogue : EpilogueBase {
   }
 
  private:
-  // Of 16 bytes of a token's line. Eight tokens in a row then lie in eight different banks.
+  // The offset of 16 bytes of a token's line. Eight tokens in a row then lie in eight different banks.
   static INLINE u32 place(u32 token, u32 quarter) { return token * LINE_BYTES + 16 * (quarter ^ ((token / 2) % 4)); }
 };

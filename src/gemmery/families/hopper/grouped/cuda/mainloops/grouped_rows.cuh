@@ -3,8 +3,8 @@
 #include "loader.cuh"
 #include "producer.cuh"
 
-// A tile's rows of the input, in as many boxes as they need. Any that follow them meet accumulators
-// that nobody stores.
+// A tile's rows of the input, in as many boxes as they need. Extra rows in the last box only
+// reach accumulators that are never stored.
 struct RowLoader : DenseLoader<B> {
   static INLINE int size_bytes(const Tile& tile) { return ((tile.width + BOX_ROWS - 1) & -BOX_ROWS) * ROW_BYTES; }
 

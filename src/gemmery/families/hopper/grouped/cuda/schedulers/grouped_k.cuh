@@ -1,8 +1,8 @@
-// The tiles of groups that share out K, as in a weight's gradient. Both operands have a row for each term.
+// The tiles of groups that split K, as in a weight's gradient. Both operands have a row for each element of K.
 //
-// A stage must hold no row of another group, which may be NaN. So the tensor maps give each row the
-// next "matrix", and a group is the one that begins at its start. Its last stage ends with the group,
-// and its first begins at a negative row, for which TMA loads zeros.
+// A stage must hold no row of another group, which may be NaN. So in the tensor maps, matrix i starts at row i,
+// and a group reads the matrix that starts at its first row. Its last stage ends with the group, and its first
+// stage begins at a negative row, for which TMA loads zeros.
 #pragma once
 #include "groups.cuh"
 #include "raster.cuh"

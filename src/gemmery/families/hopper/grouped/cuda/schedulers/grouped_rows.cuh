@@ -1,4 +1,4 @@
-// The tiles of groups that share out the rows. The kernel computes the transpose: the weights are its A,
+// The tiles of groups that split the rows. The kernel computes the transpose: the weights are its A,
 // and a piece of a group is a tile's width. That is a run-time value, so a group of any size wastes little.
 #pragma once
 #include "groups.cuh"
@@ -45,7 +45,7 @@ struct TileOrder {
   }
 
  private:
-  // The last group that starts no later, which is not empty.
+  // The last group whose first piece is at most `piece`. That skips empty groups.
   INLINE int group_of(int piece) const {
     int group = 0;
     ROLLED for (int left = params.groups.count + 1; left > 1; left -= left / 2)

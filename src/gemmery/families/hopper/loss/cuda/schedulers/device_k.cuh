@@ -1,6 +1,6 @@
 // The tiles of a head's gradient, as `DeviceKGemm` describes it. An earlier kernel has counted its tokens.
 //
-// A tile first takes the stages of the tokens whose targets are its rows, with B's remainders in B's place.
+// A tile first takes the stages of the tokens whose targets are its rows, with B's rounding errors in B's place.
 // Those come at negative K, which counts back from the end of their segment.
 #pragma once
 #include "loader.cuh"
