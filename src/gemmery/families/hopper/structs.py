@@ -68,7 +68,7 @@ def cuda_files(folder: str = "") -> dict[str, str]:
 def struct(name: str, folder: str = "", **lengths: int) -> Any:
     """`lengths` are the constants in its arrays' sizes. Its fields end at the first blank line."""
     sources = "".join([*cuda_files().values(), *cuda_files(folder).values()])
-    *_, body = re.findall(rf"^struct {name} {{\n(.*?)\n(?:\n|}};)", sources, re.MULTILINE | re.DOTALL)
+    *_, body = re.findall(rf"\nstruct {name} {{\n(.*?)\n(?:\n|}};)", sources, re.DOTALL)
     fields = []
     for base, declarators in re.findall(r"(?:const )?(\w+)(.*);", re.sub("//.*", "", body)):
         item = ctypes.c_uint64 if "*" in declarators else _TYPES.get(base) or struct(base, folder)
