@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from helpers import DEVICE, assert_near, needs_cuda, random, relative_error
 
 import gemmery
-from gemmery.ops.loss import Call, fused_softmax
+from gemmery.ops import dispatch
+from gemmery.ops.loss import Call, fused_softmax, operators
 
 T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
 ROUNDING = 2**-8 / 3**0.5  # the most that one to bfloat16 costs, in norm
@@ -16,6 +17,7 @@ ROUNDING = 2**-8 / 3**0.5  # the most that one to bfloat16 costs, in norm
 def gemms(monkeypatch):
     """The names of the GEMMs that have run."""
     seen, gemm = [], fused_softmax.gemm
+    monkeypatch.setattr(operators, "_ROUND_TOKENS", 1)  # as in compiled code, which meets every length
     if not fused_softmax.takes(*[torch.ones(1, device=DEVICE)] * 2):
         monkeypatch.setattr(fused_softmax, "takes", lambda *_: True)
 
@@ -107,6 +109,16 @@ def test_chunks_add_up(monkeypatch, gemms, ignored_share):
     monkeypatch.setattr(Call, "keeps_logits", False)
     check(*operands(tokens=5 * step + 1, ignored_share=ignored_share))
     assert len(gemms) == 18
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_new_length_prepares_no_call(monkeypatch, reduction):
+    step = 1024 if DEVICE == "cuda" else 8
+    monkeypatch.setattr(operators, "_ROUND_TOKENS", step)
+    check(*operands(tokens=step - 3), reduction=reduction)
+    prepared = len(dispatch.calls)
+    check(*operands(tokens=step - 1), reduction=reduction)
+    assert len(dispatch.calls) == prepared
 
 
 @needs_cuda

@@ -118,7 +118,7 @@ class Lora(classes.Shortcut):
             return None
         down, up, device = down.weight, up.weight, x.device
         elements = x.numel() // (x.shape[-1] or 1) * (down.shape[1] + up.shape[0])
-        if elements <= _least_elements(device, compiling, options.open_blocks):
+        if elements < _least_elements(device, compiling, options.open_blocks):
             return None
         autocasts = torch.is_autocast_enabled(device.type) and torch.float64 not in (x.dtype, down.dtype)
         splits = not autocasts and (x.dtype, down.dtype, up.dtype) == (torch.bfloat16, *[torch.float32] * 2)

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.loss.call import Call, Criterion, gemm_dtype
-from gemmery.ops.loss.operators import NAME, run, unfused
+from gemmery.ops.loss.operators import NAME, padded, run, unfused
 from gemmery.ops.operation import dtype_name, real_number
 from gemmery.ops.options import check_choice
 from gemmery.runtime import torch_private
 from gemmery.values import dtypes
 
 
-def _needs_unfused(tensors: list[Tensor]) -> bool:
+def _needs_unfused(call: Call) -> bool:
     """The operator has no rule for function transforms, nor for subclasses such as DTensor."""
     if torch.compiler.is_compiling():
         return False
-    foreign = not (all(type(x) in PLAIN_TYPES for x in tensors) or torch_private.dispatch_mode_count())
+    plain = all(x is None or type(x) in PLAIN_TYPES for x in call[:5])
+    foreign = not (plain or torch_private.dispatch_mode_count())
     transformed = torch_private.transforming() or torch_private.in_forward_mode()
     return foreign or transformed or torch_private.jit_tracing()
 
@@ -99,7 +100,9 @@ def checked_call(
     rows = named["input"].reshape(targets.shape[0], input.shape[-1])
     layer = rows, named["linear_weight"], named.get("linear_bias")
     wants = [summed and torch.is_grad_enabled() and x is not None and x.requires_grad for x in layer]
-    return Call(*layer, targets, weight, None, ignore_index, *criterion, summed, wants)
+    call = Call(*layer, targets, weight, None, ignore_index, *criterion, summed, wants)
+    compiled = torch.compiler.is_compiling() or type(rows) not in PLAIN_TYPES
+    return call if compiled or _needs_unfused(call) else padded(call)
 
 
 def linear_cross_entropy(
@@ -122,9 +125,9 @@ def linear_cross_entropy(
     """
     settings = reduction, ignore_index, label_smoothing, softcap, temperature
     call = checked_call(input, linear_weight, target, linear_bias, weight, *settings)
-    losses = unfused(call) if _needs_unfused([x for x in call[:5] if x is not None]) else run(*call)[0]
+    losses = unfused(call) if _needs_unfused(call) else run(*call)[0]
     if reduction != "mean":
-        return losses.sum() if call.summed else losses.view(target.shape).clone()
+        return losses.sum() if call.summed else losses[: target.numel()].view(target.shape).clone()
     counted = call.target != call.ignore_index
     if weight is not None:
         counted = weight.to(losses.dtype)[call.target.clamp(0, weight.shape[0] - 1)] * counted

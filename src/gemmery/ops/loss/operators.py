@@ -16,10 +16,27 @@ from gemmery.ops.options import Using
 from gemmery.runtime import torch_private
 
 NAME = "linear_cross_entropy"
+_ROUND_TOKENS = 1024
 
 
 def _algorithm(sortable: bool, x: Tensor, head: Tensor) -> ModuleType:
     return fused_softmax if sortable and fused_softmax.takes(x, head) else separate_softmax
+
+
+def padded(call: Call) -> Call:
+    """With ignored tokens up to a round number, so that batches of changing lengths repeat their calls.
+
+    Only where the GEMMs skip those tokens.
+    """
+    tokens = len(call.x)
+    missing = -tokens % min(_ROUND_TOKENS, 1 << (tokens - 1).bit_length())
+    if not (missing and call.sortable):
+        return call
+    with Using(options_for(call.x)):
+        if not fused_softmax.takes(call.x, call.head):
+            return call
+    x, target = F.pad(call.x, (0, 0, 0, missing)), F.pad(call.target, (0, missing), value=call.ignore_index)
+    return call._replace(x=x, target=target)
 
 
 def _forward(call: Call, algorithm: ModuleType, run: Run) -> Results:
