@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gemmery.families.hopper.kernels import mostly_formula
 from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.schedulers import raster_group_rows
 from gemmery.families.hopper.structs import Fields, Struct, divisor, struct
@@ -114,6 +115,8 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS
     if has_inbox:
         stages = int(min(stages, (t.free_bytes - t.partial_bytes) // t.stage_bytes))
+    if t.splits == 1 and mostly_formula(problem):  # a second staging buffer is then worth more than a stage
+        stages = int(min(stages, max(2, (t.free_bytes - 2 * t.tail_bytes) // t.stage_bytes)))
     pipeline_bytes = stages * int(t.stage_bytes)
     buffers = 2 if t.splits == 1 and pipeline_bytes + 2 * t.tail_bytes <= t.free_bytes else 1
     reduction_bytes = pipeline_bytes + t.partial_bytes if has_inbox else t.exchange_bytes

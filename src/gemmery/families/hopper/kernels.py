@@ -52,6 +52,11 @@ def in_whole_vectors(problem: Problem, role: str, dtype: str) -> bool:
     return x.dtype == dtype and problem.n % 8 == 0 and x.col_stride == 1 and x.rows_aligned_to(16)
 
 
+def mostly_formula(problem: Problem) -> bool:
+    """Whether a tile has so little K that its epilogue is most of the work."""
+    return problem.k <= 128 and not problem.formula.linear
+
+
 def _can_overlap(problem: Problem, tiles: tuple[str, ...]) -> bool:
     """Tiles must be of full height, which leaves shared memory for two staging buffers."""
     whole_vectors = all(in_whole_vectors(problem, role, problem.a.dtype) for role in tiles)

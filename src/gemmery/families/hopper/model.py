@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gemmery.families.hopper.kernels import mostly_formula
 from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.space import HOT_US
 from gemmery.families.hopper.tiling import ROW_BYTES, Tiling
@@ -75,7 +76,6 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         + bool(problem.tile_operands)
         + any(part.fused for part in problem.by_output.values()) / 4
     )
-    shallow = problem.k <= 128
 
     # Tiles in flight share their operands in L2, but each wave fetches its own rows and columns.
     a_size, b_size = problem.size_bytes("a"), sum(problem.size_bytes(x.role) for x in weights)
@@ -160,11 +160,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
         },
         RISKS: {
             "no spare SMs": needs_every_sm * min(0.055 * operand_us, _SPARING_US),
-            # With little K the formula is most of the work, and a third warpgroup hides more of its latency.
-            "bare formula": (t.warpgroups < 3)
-            * later_store_us
-            * (shallow and not problem.formula.linear)
-            / 4,
+            # A third warpgroup hides more of a formula's latency.
+            "bare formula": (t.warpgroups < 3) * later_store_us * mostly_formula(problem) / 4,
         },
         TRAITS: {
             "warpgroups": t.warpgroups,
