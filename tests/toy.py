@@ -46,12 +46,6 @@ class SquaredOperation(Dense):
 
     formula = Formula.of(ACC * ACC)
 
-    def native(self, traced):
-        return None
-
-    def accumulator_gradients(self, *_):
-        raise NotImplementedError
-
 
 def square(a, b):
     return operator.run(Settings("square"), (a, b))

@@ -18,9 +18,9 @@ from gemmery.families.hopper.arguments import arguments, arguments_type, array_l
 from gemmery.families.hopper.structs import Struct, divisor, struct
 from gemmery.families.hopper.variants import VARIANTS
 from gemmery.ops.fused.operation import settings_for
-from gemmery.ops.operation import OPERATIONS, Operation
+from gemmery.ops.operation import Operation
 from gemmery.ops.options import Options
-from gemmery.ops.product import Product
+from gemmery.ops.product import OPERATIONS, Product
 from gemmery.ops.training import activation_gradient
 from gemmery.runtime import nvrtc
 from gemmery.values.expression import PRIMITIVES, Expr, apply

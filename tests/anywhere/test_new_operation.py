@@ -10,7 +10,8 @@ from helpers import random
 
 import gemmery
 from gemmery.families import FAMILIES
-from gemmery.ops.operation import BY_FUNCTION, OPERATIONS
+from gemmery.ops.operation import BY_FUNCTION
+from gemmery.ops.product import OPERATIONS
 from gemmery.planner import lockfile
 from gemmery.runtime import interpreter
 from gemmery.values.problem import Problem

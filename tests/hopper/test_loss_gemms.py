@@ -5,8 +5,9 @@ import torch
 from helpers import assert_rounded_once, exact_product, random, varied
 
 from gemmery import planner
-from gemmery.ops.operation import OPERATIONS, Settings
+from gemmery.ops.operation import Settings
 from gemmery.ops.options import Options
+from gemmery.ops.product import OPERATIONS
 from gemmery.runtime import device
 from gemmery.values.loss import SEGMENT_CLASSES, DeviceKGemm, DeviceMGemm
 

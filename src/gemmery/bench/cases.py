@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import operator, tolerance
-from gemmery.ops.operation import OPERATIONS, Operation
+from gemmery.ops.operation import Operation
 from gemmery.ops.options import Options, Using, check_choice, overridden
-from gemmery.ops.product import Product
+from gemmery.ops.product import OPERATIONS, Product
 from gemmery.planner import VENDOR, Plan
 from gemmery.runtime.strides import span
 from gemmery.values import dtypes

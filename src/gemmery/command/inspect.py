@@ -9,10 +9,7 @@ from typer import Option
 from gemmery.bench import inspection
 from gemmery.bench.cases import LAYOUTS, CaseFlags
 from gemmery.command.flags import DTYPES, Json, Op, Precision, Shape
-from gemmery.command.output import (
-    print_facts,
-    show,
-)
+from gemmery.command.output import print_facts, show
 
 
 def inspect(

@@ -11,11 +11,7 @@ from typer import Option
 from gemmery.bench.display import Table
 from gemmery.bench.results import VERSION, Row, parse_device
 from gemmery.command.flags import DTYPES, Device, Json, Precision
-from gemmery.command.output import (
-    finish,
-    progress,
-    show,
-)
+from gemmery.command.output import finish, progress, show
 from gemmery.tuning import experiment as experiments
 from gemmery.tuning.experiment import ALGORITHMS, KERNELS, Experiment, in_ns
 from gemmery.tuning.replay import Recording

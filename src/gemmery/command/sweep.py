@@ -10,13 +10,7 @@ from gemmery.bench import results
 from gemmery.bench import sweep as sweeping
 from gemmery.bench.display import Table
 from gemmery.command.flags import Device, Json, Markdown
-from gemmery.command.output import (
-    check_one_form,
-    deliver,
-    progress,
-    status,
-    with_spread,
-)
+from gemmery.command.output import check_one_form, deliver, progress, status, with_spread
 
 _HELD = f"at this size (with --vary, {sweeping.HELD_SIZE} unless given)."
 

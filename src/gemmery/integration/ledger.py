@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmery.ops import dispatch
-from gemmery.ops.operation import OPERATIONS, Description, Inputs, dtype_name
+from gemmery.ops.operation import Description, Inputs, dtype_name
 from gemmery.ops.options import Options, current_options
-from gemmery.ops.product import Product
+from gemmery.ops.product import OPERATIONS, Product
 from gemmery.planner import VENDOR, Plan
 from gemmery.runtime.sensors import BusyMeter
 from gemmery.values.problem import shape_text
@@ -80,7 +80,7 @@ class Ledger:
         if not OPERATIONS[description.problem.op].IS_PRODUCT:
             return call
         runner, entries = "PyTorch" if plan.family == VENDOR else "gemmery", []
-        for x in (x.canonical() for x in Product.all_of(description) if x.flops):
+        for x in (x.canonical() for x in description.products() if x.flops):
             origin = Origin(x, device, current_options(), plan.estimate_us or 0)
             entries.append(Entry(x.shape, x.manner, runner, plan.reason, x.flops, origin))
         return self._counting(entries, device, call)

@@ -1,7 +1,7 @@
 """alpha * a + b."""
 
 from collections.abc import Collection
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from gemmery.ops import axes
 from gemmery.ops.axes import Axis
 from gemmery.ops.dense import padded
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Operation,
-    Run,
     Settings,
     Shape,
     Signature,
@@ -71,15 +71,8 @@ class AxpyOperation(Operation):
         return []
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        _, _, scalars, grad, wanted = backward
         return {"a": grad * scalars[0] if "a" in wanted else grad, "b": grad}
 
     def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor]:

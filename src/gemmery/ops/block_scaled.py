@@ -1,6 +1,5 @@
 """`gemm` of float8 matrices with a scale for each 128 terms: 1x128 of `a`, and 128x128 or 128x1 of `b`."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -12,16 +11,17 @@ from gemmery.ops import vendor_gemm
 from gemmery.ops.dense import SCALES
 from gemmery.ops.operation import (
     BY_FUNCTION,
+    Backward,
     Description,
     Fallback,
     Inputs,
     Operation,
-    Run,
     Settings,
     Shape,
     Signature,
     operand_of,
 )
+from gemmery.ops.operator import run
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime import torch_private
@@ -151,16 +151,9 @@ class BlockScaledOperation(Operation):
         return Fallback(compute, direct)
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
         """Those of the widened GEMM."""
+        settings, inputs, scalars, grad, wanted = backward
         call, again = cls(settings, inputs), torch.is_grad_enabled()
         with torch.enable_grad():
             leaves = {role: x.float().view_as(x) for role, x in inputs.items()}  # one may depend on another

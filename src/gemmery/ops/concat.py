@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import dispatch, operator
-from gemmery.ops.operation import Description, Fallback, Operation, Run, Settings, Shape, matrix_of
+from gemmery.ops.operation import Description, Fallback, Operation, Settings, Shape, matrix_of
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.values import dtypes
@@ -18,15 +18,15 @@ from gemmery.values.problem import Problem
 _CONCAT = Settings(ConcatGemm.op)
 
 
-def sum_of_products(run: Run, pairs: Sequence[tuple[Tensor, Tensor]], precision: str | None = None) -> Tensor:
+def sum_of_products(pairs: Sequence[tuple[Tensor, Tensor]], precision: str | None = None) -> Tensor:
     """One call if a kernel of gemmery's takes that. Otherwise each product adds to the one before."""
     inputs = [x for pair in pairs for x in pair]
     plain = len(pairs) > 1 and not (precision or torch.is_grad_enabled() or operator.is_tracing())
     if plain and dispatch.runs_own(_CONCAT, inputs):
-        return run(_CONCAT, inputs)
+        return operator.run(_CONCAT, inputs)
     total: Any = None
     for pair in pairs:
-        total = run(Settings("gemm", precision=precision), (*pair, None, None, None, total))
+        total = operator.run(Settings("gemm", precision=precision), (*pair, None, None, None, total))
     return total
 
 

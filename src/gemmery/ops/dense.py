@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,29 +13,29 @@ from torch import Tensor
 from gemmery.ops import axes, widened
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Inputs,
     Operation,
-    Run,
     Settings,
     Shape,
     broadcast,
     operand_of,
 )
+from gemmery.ops.operator import run
 from gemmery.ops.options import Options
 from gemmery.ops.pointwise import evaluate
+from gemmery.ops.product import Product
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
-
-if TYPE_CHECKING:
-    from gemmery.ops.product import Product
 
 MULTIPLIED = ("a", "b", "b2")
 SCALES = ("scale_a", "scale_b")
 ADDENDS = ("c", "bias", "residual")
 ACCUMULATORS = {"b": "acc", "b2": "acc2"}  # what a formula calls each product
+Gradients = tuple[list[Tensor], dict[str, Tensor]]
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -54,9 +54,7 @@ class Dense(Operation):
         """PyTorch's own calls for it, unless it has no kernel for these dtypes and layouts."""
         return None
 
-    def accumulator_gradients(
-        self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+    def accumulator_gradients(self, grad: Tensor, backward: Backward) -> Gradients:
         """The gradients of each product and of the epilogue's inputs. `grad` comes as matrices."""
         raise NotImplementedError
 
@@ -230,25 +228,16 @@ class Dense(Operation):
         """The accumulators' dtype."""
         return torch.promote_types(self.matrices[0].dtype, torch.float32)
 
-    def multiplier(self, run: Run, out_dtype: torch.dtype | None = None) -> Multiply:
+    def multiplier(self, out_dtype: torch.dtype | None = None) -> Multiply:
         settings = Settings("matmul", out_dtype, self.settings.precision)
         return lambda left, right: run(settings, (left, right))
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        settings, inputs, _, grad, wanted = backward
         call = cls(settings, inputs)
-        x, (a, *rights), multiply = call.oriented, call.matrices, call.multiplier(run)
-        grads, found = call.accumulator_gradients(
-            grad.reshape(call.matrix_shape), scalars[0], scalars[1], wanted, run
-        )
+        x, (a, *rights), multiply = call.oriented, call.matrices, call.multiplier()
+        grads, found = call.accumulator_gradients(grad.reshape(call.matrix_shape), backward)
         grads = [part.to(a.dtype) for part in grads]
         if "a" in wanted:
             first, *others = (multiply(part, right.mT) for part, right in zip(grads, rights, strict=True))
@@ -277,7 +266,7 @@ class Dense(Operation):
         return {role: lift(role, x) for role, x in stacks.items()}
 
     @classmethod
-    def example(cls, product: "Product") -> Self:
+    def example(cls, product: Product) -> Self:
         p, (a, b) = product, product.blank_operands()
         out_dtype = getattr(torch, p.result_dtype)
         inputs = {"a": a, **dict.fromkeys(cls.PROBLEM.B_ROLES, b)}

@@ -1,6 +1,5 @@
 """activation(a @ b) * (a @ b2), as in SwiGLU."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import torch
@@ -8,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import training
-from gemmery.ops.dense import Dense
+from gemmery.ops.dense import Dense, Gradients
 from gemmery.ops.gemm import linear
-from gemmery.ops.operation import Fallback, Inputs, Run, Settings, Signature
+from gemmery.ops.operation import Backward, Fallback, Inputs, Settings, Signature
 from gemmery.ops.operator import register, run
 from gemmery.ops.pointwise import evaluate, pre_gradients
 from gemmery.ops.product import Product
@@ -77,9 +76,7 @@ class GatedOperation(Dense):
             lambda x, *_: evaluate(formula, {"acc": multiply(x[0], x[1]), "acc2": multiply(x[0], x[2])})[0]
         )
 
-    def accumulator_gradients(
-        self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        (a, *weights), multiply = self.matrices, self.multiplier(run, self.wide)
+    def accumulator_gradients(self, grad: Tensor, backward: Backward) -> Gradients:
+        (a, *weights), multiply = self.matrices, self.multiplier(self.wide)
         gate, up = (multiply(a, weight) for weight in weights)
         return pre_gradients(self.settings.activation, grad, gate, up), {}

@@ -1,7 +1,6 @@
 """epilogue(a @ b), which is `matmul`, `gemm`, `linear` and `gemv`."""
 
 import math
-from collections.abc import Collection
 from numbers import Complex, Real
 from typing import Any, ClassVar
 
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import block_scaled, training, vendor_gemm
-from gemmery.ops.dense import ADDENDS, SCALES, Dense, laid_out_like
+from gemmery.ops.dense import ADDENDS, SCALES, Dense, Gradients, laid_out_like
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Inputs,
-    Run,
     Settings,
     Signature,
     broadcast,
@@ -224,20 +223,13 @@ class GemmOperation(Dense):
         return kept and kept.shaped_like(x["a"])
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
         """A model's plain layers skip the general way, whose host time would starve the GPU."""
+        settings, inputs, _, grad, wanted = backward
         weight, matmul = inputs["b"], Settings("matmul", precision=settings.precision)
         plain = settings.function == "linear" and not settings.activation and weight.ndim == 2
         if not (plain and weight.dtype == grad.dtype and grad.ndim > 1) or grad.is_complex():
-            return super().gradients(settings, inputs, scalars, grad, wanted, run)
+            return super().gradients(backward)
         found = {"bias": grad, "residual": grad}
         if "a" in wanted:
             found["a"] = run(matmul, (grad, weight))
@@ -246,9 +238,8 @@ class GemmOperation(Dense):
             found["b"] = laid_out_like(weight.stride(-1), *rows, lambda *pair: run(matmul, pair))
         return found
 
-    def accumulator_gradients(
-        self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+    def accumulator_gradients(self, grad: Tensor, backward: Backward) -> Gradients:
+        (alpha, beta), wanted = backward.scalars, backward.wanted
         x, (a, b), found = self.oriented, self.matrices, {"residual": grad.reshape(self.shape)}
         rest = {role: self.as_matrices(role, x[role]) for role in (*SCALES, "c", "bias") if role in x}
         if self.settings.activation:
@@ -262,7 +253,7 @@ class GemmOperation(Dense):
         grad = grad if alpha == 1 else grad * alpha
         for role, other in (SCALES, SCALES[::-1]):
             if role in wanted:
-                terms = grad * self.multiplier(run, self.wide)(a, b) * rest.get(other, 1)
+                terms = grad * self.multiplier(self.wide)(a, b) * rest.get(other, 1)
                 found[role] = terms.sum().reshape(x[role].shape) if x[role].numel() == 1 else terms
         for role in rest.keys() & SCALES:
             grad = grad * rest[role]

@@ -1,13 +1,12 @@
 """alpha * (a @ b) + beta * (a @ b2), which for a vector is BLAS's `gesummv`."""
 
-from collections.abc import Collection
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from gemmery.ops.dense import Dense
-from gemmery.ops.operation import Fallback, Inputs, Run, Settings, Signature, real_number
+from gemmery.ops.dense import Dense, Gradients
+from gemmery.ops.operation import Backward, Fallback, Inputs, Settings, Signature, real_number
 from gemmery.ops.operator import register, run
 from gemmery.ops.product import Product
 from gemmery.values.formula import Formula
@@ -53,7 +52,5 @@ class SummedOperation(Dense):
 
         return Fallback(compute) if self.inputs["a"].numel() else None
 
-    def accumulator_gradients(
-        self, grad: Tensor, alpha: float, beta: float, wanted: Collection[str], run: Run
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        return [grad * alpha, grad * beta], {}
+    def accumulator_gradients(self, grad: Tensor, backward: Backward) -> Gradients:
+        return [grad * scalar for scalar in backward.scalars], {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,11 @@ from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import laid_out_like
 from gemmery.ops.gemm import linear
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Inputs,
     Operation,
-    Run,
     Settings,
     Shape,
     Signature,
@@ -180,19 +180,12 @@ class MultiOperation(Operation):
         return [role for role in roles if role in _WEIGHTS or (role == "a" and learning)]
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        settings, inputs, _, grad, wanted = backward
         gemm, found = Settings("gemm", precision=settings.precision), dict(zip(_BIASES, grad, strict=False))
         parts = {role: _as_rows(part) for role, part in zip(_WEIGHTS, grad, strict=False)}
         if "a" in wanted:
-            total = sum_of_products(run, [(x, inputs[role]) for role, x in parts.items()], settings.precision)
+            total = sum_of_products([(x, inputs[role]) for role, x in parts.items()], settings.precision)
             found["a"] = total.view(*grad[0].shape[:-1], total.shape[1])
         for role in (role for role in parts if role in wanted):
             rows = parts[role], _as_rows(inputs["a"])

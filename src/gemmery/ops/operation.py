@@ -8,26 +8,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from gemmery.ops.options import Options, check_choice
+from gemmery.ops.product import OPERATIONS, Product
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.operand import Operand
 from gemmery.values.problem import SWAPPED_ROLES, Problem
 
-if TYPE_CHECKING:
-    from gemmery.ops.product import Product
-
 Inputs = Sequence[Any]  # in the order of the operation's INPUTS, with None for those not given
 Shape = tuple[int, ...]
 Run = Callable[..., Any]  # takes settings, inputs, out, alpha and beta
 
-OPERATIONS: dict[str, type["Operation"]] = {}  # by the name of the problem's type
 BY_FUNCTION: dict[str, type["Operation"]] = {}
 
 
@@ -48,6 +45,16 @@ def unpack(args: tuple[Any, ...]) -> tuple[Settings, Inputs, tuple[float, ...]]:
     return settings, args[:tensors], args[tensors : -len(settings)]
 
 
+class Backward(NamedTuple):
+    """A call whose gradients are asked for."""
+
+    settings: Settings
+    inputs: dict[str, Tensor]  # those that `Operation.saved` named
+    scalars: tuple[float, ...]
+    grad: Any  # of the result, or of each
+    wanted: Collection[str]  # roles
+
+
 class Signature(NamedTuple):
     """How a function presents an operation."""
 
@@ -66,7 +73,15 @@ class Description(NamedTuple):
         """The problem's, in the order of the call's tensors: see `Operation.INPUTS`."""
         if not self.transposed:
             return list(self.problem.operands)
-        return [SWAPPED_ROLES.get(role, role) for role in self.problem.transposed().operands]  # type: ignore[attr-defined,unused-ignore]
+        return [SWAPPED_ROLES.get(role, role) for role in self.problem.transposed().operands]
+
+    def products(self) -> list[Product]:
+        """Those of the call, as its caller sees them."""
+        problem = self.problem.transposed() if self.transposed else self.problem
+        found = OPERATIONS[problem.op].products(problem) or [Product.of(problem)]
+        # Scattered batches are copied first.
+        copied = self.scattered & {"a", *problem.B_ROLES}
+        return [x._replace(strides=None, layout="nn") for x in found] if copied else found
 
 
 class Fallback(NamedTuple):
@@ -130,7 +145,7 @@ class Operation(ABC):
     RESULTS: ClassVar[tuple[str, ...]] = ()
     DTYPES: ClassVar[tuple[str, ...]] = dtypes.FLOATS  # of `a`
     EPILOGUE: ClassVar[tuple[str, ...]] = ()  # the words that a `Product` of this kind may have
-    BENCHMARKS: ClassVar[dict[str, Callable[["Product"], "Product"]]] = {}  # by their names in `--op`
+    BENCHMARKS: ClassVar[dict[str, Callable[[Product], Product]]] = {}  # by their names in `--op`
     INNER_ROUNDINGS: ClassVar[int] = 0  # how often a value is rounded on its way to the result's sum
     IS_PRODUCT: ClassVar[bool] = True  # so that it belongs in a workload, and follows autocast
 
@@ -247,20 +262,14 @@ class Operation(ABC):
         return list(roles)
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
-        """Of at least each wanted input, by way of `run`, so that they have gradients too.
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        """Of at least each wanted input, by way of `operator.run`, so that they have gradients too.
 
         Autograd sums each to its input's shape, and casts it.
         """
-        raise NotImplementedError(f"gemmery.{settings.function} runs only where no gradient is recorded")
+        raise NotImplementedError(
+            f"gemmery.{backward.settings.function} runs only where no gradient is recorded"
+        )
 
     def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor] | None:
         """The inputs of one call that stands for `size` like this one. None makes `vmap` loop.
@@ -271,7 +280,7 @@ class Operation(ABC):
 
     @classmethod
     @abstractmethod
-    def example(cls, product: "Product") -> Self:
+    def example(cls, product: Product) -> Self:
         """A call that has this product, on the meta device."""
 
     @classmethod
@@ -290,7 +299,7 @@ class Operation(ABC):
         )
 
     @classmethod
-    def products(cls, problem: Problem) -> list["Product"] | None:
+    def products(cls, problem: Problem) -> list[Product] | None:
         """The reverse of `example`, unless that is `Product.of`."""
         return None
 
@@ -300,17 +309,17 @@ class Operation(ABC):
         return role in cls.PROBLEM.B_ROLES
 
     @classmethod
-    def function_for(cls, product: "Product") -> str:
+    def function_for(cls, product: Product) -> str:
         """The simplest of its functions that computes the product."""
         return next(iter(cls.FUNCTIONS), cls.PROBLEM.op)
 
     @classmethod
-    def takes_scales(cls, product: "Product") -> bool:
+    def takes_scales(cls, product: Product) -> bool:
         """Whether `example` can make the product's quantized weights or block scales."""
         return False
 
     @classmethod
-    def flops(cls, product: "Product") -> int:
+    def flops(cls, product: Product) -> int:
         terms = len(cls.PROBLEM.B_ROLES) * product.batch * product.m * product.n * product.k
         return dtypes.flops_per_term(product.dtype) * terms
 

@@ -12,15 +12,9 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import arrays, compiled, dispatch
-from gemmery.ops.operation import (
-    BY_FUNCTION,
-    OPERATIONS,
-    Inputs,
-    Operation,
-    Settings,
-    unpack,
-)
+from gemmery.ops.operation import BY_FUNCTION, Backward, Inputs, Operation, Settings, unpack
 from gemmery.ops.options import Using, current_options
+from gemmery.ops.product import OPERATIONS
 from gemmery.runtime import torch_private
 from gemmery.runtime.torch_private import (
     autocasting,
@@ -189,7 +183,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
 
     def gradients(*grads: Any) -> list[Tensor | None]:
         grad = grads if kind.SEVERAL else grads[0]
-        found = kind.gradients(ctx.settings, inputs, ctx.scalars, grad, wanted, run)
+        found = kind.gradients(Backward(ctx.settings, inputs, ctx.scalars, grad, wanted))
         return [found[role] if role in wanted else None for role in kind.INPUTS]
 
     given = grads[0] if isinstance(grads[0], (list, tuple)) else grads

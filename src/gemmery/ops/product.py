@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmery.ops.operation import OPERATIONS, Description, Operation
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.problem import LAYOUTS, Gemm, Problem, shape_text
 
+OPERATIONS: dict[str, Any] = {}  # the subclasses of `Operation`, by the name of their problem's type
 LARGEST = 10**15  # of any size, stride or count
 # What may follow a product, in the order in which it is applied.
 EPILOGUE = ("a_scale", "scales", "row_scales", "block_scales", "alpha", "c", "bias", *ACTIVATIONS, "residual")
@@ -75,16 +75,6 @@ class Product(NamedTuple):
         )
 
     @classmethod
-    def all_of(cls, description: Description) -> list["Product"]:
-        """Those of a call, as its caller sees them."""
-        problem = description.problem
-        problem = problem.transposed() if description.transposed and isinstance(problem, Gemm) else problem
-        found = OPERATIONS[problem.op].products(problem) or [cls.of(problem)]
-        # Scattered batches are copied first.
-        copied = description.scattered & {"a", *problem.B_ROLES}
-        return [x._replace(strides=None, layout="nn") for x in found] if copied else found
-
-    @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Product":
         given = {name: row[name] for name in cls._fields if row.get(name) is not None}
         lists: dict[str, Any] = {
@@ -101,7 +91,7 @@ class Product(NamedTuple):
         return self.operation.function_for(self)
 
     @property
-    def operation(self) -> type[Operation]:
+    def operation(self) -> Any:
         return OPERATIONS[self.kind]
 
     @property

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from gemmery.ops.operation import OPERATIONS
+from gemmery.ops.product import OPERATIONS
 from gemmery.values import dtypes
 from gemmery.values.problem import Problem
 

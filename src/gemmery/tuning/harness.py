@@ -12,8 +12,9 @@ from torch import Tensor
 
 from gemmery.bench.cases import ALPHA, BETA, as_one
 from gemmery.ops import tolerance
-from gemmery.ops.operation import OPERATIONS, Operation
+from gemmery.ops.operation import Operation
 from gemmery.ops.options import Options
+from gemmery.ops.product import OPERATIONS
 from gemmery.planner import VENDOR, Plan
 from gemmery.runtime.timer import Stopwatch
 from gemmery.values.gpu import Gpu

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.loss import operators as loss
-from gemmery.ops.operation import OPERATIONS, Operation
+from gemmery.ops.operation import Operation
 from gemmery.ops.operator import unpack
 from gemmery.ops.options import current_options
-from gemmery.ops.product import Product, Skip
+from gemmery.ops.product import OPERATIONS, Product, Skip
 from gemmery.runtime.torch_private import FakeTensor, TorchDispatchMode, run_composite, tf32_allowed
 from gemmery.workloads import aten
 from gemmery.workloads.workload import Workload
@@ -34,11 +34,11 @@ def _of_pytorch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 def _of_gemmery(func: Any, args: tuple[Any, ...]) -> list[Product]:
     if func is loss.OPERATOR:
         gemms = loss.dry_run(loss.Call(*args))
-        return [x for call in gemms for x in Product.all_of(call.describe(current_options()))]
+        return [x for call in gemms for x in call.describe(current_options()).products()]
     call = Operation.of(*unpack(args)[:2])
     if not call.IS_PRODUCT:
         raise Skip(f"{call.settings.function} is not a matrix product")
-    return Product.all_of(call.describe(current_options()))
+    return call.describe(current_options()).products()
 
 
 class _Recorder(TorchDispatchMode):

@@ -11,7 +11,7 @@ from torch import Tensor
 from gemmery.ops import widened
 from gemmery.ops.dense import Multiply, laid_out_like
 from gemmery.ops.gemm import gemm
-from gemmery.ops.operation import Description, Fallback, Operation, Run, Settings, Shape, Signature
+from gemmery.ops.operation import Backward, Description, Fallback, Operation, Settings, Shape, Signature
 from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
@@ -184,16 +184,9 @@ class GroupedOperation(Operation):
         return ["a", "b", "offs"]
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
         """The gradients of a and b are grouped GEMMs too."""
+        settings, inputs, _, grad, wanted = backward
         a, b, offs = inputs["a"], inputs["b"], inputs["offs"]
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:

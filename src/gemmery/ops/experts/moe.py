@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,16 @@ from torch import Tensor
 
 from gemmery.ops.experts import routing
 from gemmery.ops.experts.grouped import grouped_mm, has_grouped_kernel
-from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Run, Settings, Shape, Signature
+from gemmery.ops.operation import (
+    Backward,
+    Description,
+    Fallback,
+    Inputs,
+    Operation,
+    Settings,
+    Shape,
+    Signature,
+)
 from gemmery.ops.operator import as_autocast, recomputed, register, run
 from gemmery.ops.options import Options, Using
 from gemmery.ops.pointwise import evaluate
@@ -187,16 +196,9 @@ class MoeOperation(Operation):
         return Fallback(compute, direct, unguarded=unguarded if direct and plain else None)
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
         """By running the layer again, for a program that was exported without gradients."""
+        settings, inputs, _, grad, wanted = backward
         return recomputed(lambda x: step_by_step(cls.in_order(x), settings.activation), inputs, wanted, grad)
 
     @classmethod

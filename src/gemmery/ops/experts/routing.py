@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Operation,
-    Run,
     Settings,
     Shape,
     dtype_name,
@@ -186,15 +186,8 @@ class RoutingOperation(Operation):
         return list(roles) if settings.function == "gate" else ["b", "places"]
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        settings, inputs, _, grad, wanted = backward
         if settings.function == "gate":
             both, scales, order = inputs["a"], inputs["scale"], inputs["b"]
             both_grad, scales_grad = gate_rows_backward(both, scales, order, grad[0], settings.activation)

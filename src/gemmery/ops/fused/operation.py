@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gemmery.ops.concat import sum_of_products
 from gemmery.ops.dense import ACCUMULATORS, Dense, laid_out_like
-from gemmery.ops.operation import Fallback, Inputs, Operation, Run, Settings, Shape, broadcast
-from gemmery.ops.operator import register
+from gemmery.ops.operation import Backward, Fallback, Inputs, Operation, Settings, Shape, broadcast
+from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
 from gemmery.ops.pointwise import backpropagate, constant, evaluate
 from gemmery.ops.product import Product
@@ -125,24 +125,17 @@ class FusedOperation(Dense):
         return [role for role in roles if role in read or (role == "a" and needs_a)]
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
         """A result's gradient may be None, as where the next layer's GEMM has made the pre-activations'."""
+        settings, inputs, _, grad, wanted = backward
         if all(x is None for x in grad):
             return dict.fromkeys(wanted)  # type: ignore[return-value]
-        found = _pointwise_gradients(settings, inputs, scalars, grad, wanted, run)
+        found = _pointwise_gradients(backward)
         weights = {role: _multipliable(inputs[role]) for role in cls.PROBLEM.B_ROLES}
         grads = {role: found[ACCUMULATORS[role]].to(weight.dtype) for role, weight in weights.items()}
         if "a" in wanted:
             pairs = [(grads[role], weight.mT) for role, weight in weights.items()]
-            found["a"] = sum_of_products(run, pairs, settings.precision)
+            found["a"] = sum_of_products(pairs, settings.precision)
         gemm = Settings("gemm", precision=settings.precision)
         for role in (role for role in weights if role in wanted):
             a, part = _multipliable(inputs["a"]), grads[role]
@@ -208,15 +201,9 @@ def _finished(
     )
 
 
-def _pointwise_gradients(
-    settings: Settings,
-    saved: dict[str, Tensor],
-    numbers: tuple[float, ...],
-    grads: list[Tensor | None],
-    wanted: Collection[str],
-    run: Run,
-) -> dict[str, Tensor]:
+def _pointwise_gradients(backward: Backward) -> dict[str, Tensor]:
     """Of the products, and of the wanted operands."""
+    settings, saved, numbers, grads, wanted = backward
     formula, sums = _backward_plan(settings.activation)
     given = {y: grad for y, grad in zip(formula.outputs, grads, strict=True) if grad is not None}
     parts = [(y.op, given.pop(y)) for y in formula.outputs if y in given and y.op in sums]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gemmery.ops import block_scaled
+from gemmery.ops import block_scaled, operator
 from gemmery.ops.operation import Inputs, Run, Settings
 from gemmery.ops.quantized.weight import Quantized
 from gemmery.values.quantized import BLOCK
@@ -39,18 +39,16 @@ def as_float8(x: Tensor, weight: Quantized) -> Inputs:
     return a, weight.codes.mT, None, scale_a, scales.mT
 
 
-def input_gradient(
-    grad: Tensor, weight: Quantized, offs: Tensor | None, precision: str | None, run: Run
-) -> Tensor:
+def input_gradient(grad: Tensor, weight: Quantized, offs: Tensor | None, precision: str | None) -> Tensor:
     """grad @ weight, which is widened a slab at a time. Sums between slabs stay in float32."""
     slabs, total = _slabs(weight), None
     wide = torch.promote_types(grad.dtype, torch.float32) if len(slabs) > 1 else None
     for part, slab in zip(grad.split(slabs[0].shape[-2], -1), slabs, strict=True):
         pair = part, slab.dequantize(grad.dtype)
         if offs is None:
-            total = run(Settings("gemm", wide, precision), (*pair, None, None, None, total))
+            total = operator.run(Settings("gemm", wide, precision), (*pair, None, None, None, total))
         else:
-            term = run(Settings("grouped_mm", wide, precision), (*pair, offs, None))
+            term = operator.run(Settings("grouped_mm", wide, precision), (*pair, offs, None))
             total = term if total is None else total + term
     assert total is not None
     return total

@@ -11,11 +11,11 @@ from torch import Tensor
 from gemmery.ops import axes, block_scaled
 from gemmery.ops.axes import Axis
 from gemmery.ops.operation import (
+    Backward,
     Description,
     Fallback,
     Inputs,
     Operation,
-    Run,
     Settings,
     Shape,
     Signature,
@@ -23,7 +23,7 @@ from gemmery.ops.operation import (
     dtype_name,
     operand_of,
 )
-from gemmery.ops.operator import register
+from gemmery.ops.operator import register, run
 from gemmery.ops.options import Options
 from gemmery.ops.pointwise import evaluate, pre_gradients
 from gemmery.ops.product import Product
@@ -220,15 +220,8 @@ class QuantizedOperation(Operation):
         return [role for role in roles if role != "residual"]
 
     @classmethod
-    def gradients(
-        cls,
-        settings: Settings,
-        inputs: dict[str, Tensor],
-        scalars: tuple[float, ...],
-        grad: Any,
-        wanted: Collection[str],
-        run: Run,
-    ) -> dict[str, Tensor]:
+    def gradients(cls, backward: Backward) -> dict[str, Tensor]:
+        settings, inputs, _, grad, wanted = backward
         x, weights, grads, found = inputs["a"], cls.weights(inputs), list(grad), {"residual": grad[0]}
         wide = torch.promote_types(x.dtype, torch.float32)
 
@@ -246,7 +239,7 @@ class QuantizedOperation(Operation):
         if "a" in wanted:
             pairs = zip(grads, weights.values(), strict=True)
             first, *rest = (
-                dequantizing.input_gradient(part.to(x.dtype), w, inputs.get("offs"), settings.precision, run)
+                dequantizing.input_gradient(part.to(x.dtype), w, inputs.get("offs"), settings.precision)
                 for part, w in pairs
             )
             found["a"] = sum(rest, first)
