@@ -199,10 +199,8 @@ class Dense(Operation):
         if not (invariant or too_coarse or widens) and (fallback := self.native(traced)):
             return fallback._replace(direct=not too_slow)
 
-        call, multiply = (
-            self if traced else self.meta_copy(),
-            partial(widened.multiply, through_float64=too_coarse),
-        )
+        call = self if traced else self.meta_copy()
+        multiply = partial(widened.multiply, through_float64=too_coarse)
         result = call._row_by_row if invariant else call._evaluate
 
         def compute(inputs: Inputs, alpha: float, beta: float) -> Tensor:

@@ -129,10 +129,8 @@ class Choice(NamedTuple):
             return vendor_call(operation, fallback)
         if description.scattered:
             return _gathering_call(operation.meta_copy(), description.scattered)
-        options, layer = (
-            current_options(),
-            layer or layers.Layer(operation, description, gpu, fallback.direct),
-        )
+        options = current_options()
+        layer = layer or layers.Layer(operation, description, gpu, fallback.direct)
         if not (options.planner or description.transposed):
             ahead.notice(description.problem, gpu, options.backend, fallback.direct)
         if operation.out is None:

@@ -44,11 +44,8 @@ class Layer:
 
     def __init__(self, operation: Operation, description: Description, gpu: Gpu, rival: bool) -> None:
         self._problem, self._gpu, self._rival = description.problem, gpu, rival
-        self._device, self._dtypes, self._several = (
-            operation.device,
-            operation.result_dtypes,
-            operation.SEVERAL,
-        )
+        self._device, self._dtypes = operation.device, operation.result_dtypes
+        self._several = operation.SEVERAL
         self._shapes = operation.shapes
         a, b, out, *rest = description.roles
         self._inputs = a, b, *(rest.pop(0) if x in operation.inputs else None for x in operation.INPUTS[2:])

@@ -152,10 +152,8 @@ class MultiOperation(Operation):
         return [F.linear(wide["a"], *layer) for layer in self._layers(wide)]
 
     def pytorch(self, options: Options, traced: bool = False) -> Fallback:
-        settings, call = (
-            Settings("linear", precision=self.settings.precision),
-            self if traced else self.meta_copy(),
-        )
+        settings = Settings("linear", precision=self.settings.precision)
+        call = self if traced else self.meta_copy()
 
         def as_linear(inputs: dict[str, Tensor]) -> list[Inputs]:
             return [

@@ -68,10 +68,8 @@ def _scaled_mm(
     a, b = x["a"], x["b"]
     scale_a, scale_b = (x.pop(role) if role in x else _one(a.device) for role in SCALES)
     if scale_a.numel() > 1 or scale_b.numel() > 1:
-        scale_a, scale_b = (
-            scale_a.reshape(-1, 1).expand(len(a), 1),
-            scale_b.reshape(1, -1).expand(1, b.shape[1]),
-        )
+        scale_a = scale_a.reshape(-1, 1).expand(len(a), 1)
+        scale_b = scale_b.reshape(1, -1).expand(1, b.shape[1])
     scale_a = scale_a if alpha == 1 else scale_a * alpha
     bias = x.pop("bias").contiguous() if with_bias else None
     return torch_private.scaled_mm(a, b, scale_a.contiguous(), scale_b.contiguous(), bias, out_dtype=dtype)

@@ -112,10 +112,8 @@ def lower_to_call(
     def lower(*args: Any) -> Any:
         if not writes_python() or (picked := arguments(V.graph.current_node, *args)) is None:
             return keep(*args)
-        inputs, value = (
-            [ir.ExternKernel.realize_input(x) for x in picked[0]],
-            V.graph.current_node.meta["val"],
-        )
+        inputs = [ir.ExternKernel.realize_input(x) for x in picked[0]]
+        value = V.graph.current_node.meta["val"]
         if isinstance(value, torch.Tensor):
             return ir.TensorBox.create(Call(layout(value), inputs, picked[1:], None, name))
         call = Call(ir.MultiOutputLayout(device=value[0].device), inputs, picked[1:], None, name)

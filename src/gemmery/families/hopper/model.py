@@ -79,10 +79,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
 
     # Tiles in flight share their operands in L2, but each wave fetches its own rows and columns.
     a_size, b_size = problem.size_bytes("a"), sum(problem.size_bytes(x.role) for x in weights)
-    operand_us, out_us = (
-        (a_size + b_size) * dram_us,
-        problem.total_bytes * dram_us - (a_size + b_size) * dram_us,
-    )
+    operand_us = (a_size + b_size) * dram_us
+    out_us = problem.total_bytes * dram_us - (a_size + b_size) * dram_us
     cached_us = t.either(a_size * dram_us, b_size * dram_us) * (t.cols > 1) + t.either(
         b_size * dram_us, a_size * dram_us
     ) * (t.rows > 1)

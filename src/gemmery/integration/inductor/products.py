@@ -47,10 +47,8 @@ class Product:
     @property
     def kind(self) -> Hashable | None:
         """Equal for layers with one input that one launch can take. None unless it has at most a bias."""
-        settings, weights = (
-            self.settings,
-            {role: value(x) for role, x in self.inputs.items() if role != "bias"},
-        )
+        settings = self.settings
+        weights = {role: value(x) for role, x in self.inputs.items() if role != "bias"}
         if not self.takes_epilogue or settings != Settings(settings.function) or "residual" in weights:
             return None
         source = graphs.origin(self.inputs["a"])
@@ -90,10 +88,8 @@ def _pytorchs(node: Node) -> Product | None:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fakes.__getitem__)
     if (found := translate(*args, **kwargs)) is None:
         return None
-    nodes, given = (
-        {id(fake): x for x, fake in fakes.items()},
-        BY_FUNCTION[found.settings.function].by_role(found.inputs),
-    )
+    nodes = {id(fake): x for x, fake in fakes.items()}
+    given = BY_FUNCTION[found.settings.function].by_role(found.inputs)
     return Product(
         found.settings, {role: nodes[id(x)] for role, x in given.items()}, (found.alpha, found.beta), (node,)
     )

@@ -195,10 +195,8 @@ def _e4m3_bits(x: tl.tensor) -> tl.tensor:
 def quantize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     """From x to its e4m3 codes and a scale for each 128 of a row, which are the three tensors."""
     blocks, batch = tl.cdiv(sizes[2], BLOCK), tl.zeros_like(tl.program_id(0))
-    rows, block = (
-        (tl.program_id(0) // blocks) * form.rows + tl.arange(0, form.rows),
-        tl.program_id(0) % blocks,
-    )
+    rows = (tl.program_id(0) // blocks) * form.rows + tl.arange(0, form.rows)
+    block = tl.program_id(0) % blocks
     ks, rows_inside = block * BLOCK + tl.arange(0, BLOCK), (rows < sizes[0])[:, None]
     inside = rows_inside & (ks < sizes[2])[None, :]
     take_turn(form)
