@@ -63,9 +63,8 @@ class ConcatOperation(Operation):
         depths = {f"k{role[1:]}": len(x) for role, x in self.inputs.items() if self.multiplies(role)}
         (m, n), k = self.shapes[0], sum(depths.values())
         del depths["k"]
-        return Description(
-            ConcatGemm.of(1, m, n, k, operands, **depths, batch_invariant=options.batch_invariant)
-        )
+        invariant = options.batch_invariant
+        return Description(ConcatGemm.of(1, m, n, k, operands, **depths, batch_invariant=invariant))
 
     def reference(self, alpha: float, beta: float) -> Tensor:
         return _added(*(x.double() for x in self.inputs.values()))

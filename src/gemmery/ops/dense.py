@@ -137,16 +137,10 @@ class Dense(Operation):
             return operand_of(view, batch_stride, rows.strides.get(role, row_stride), col_stride)
 
         operands = {role: operand(role, view) for role, view in views.items()}
-        problem = self.PROBLEM.of(
-            math.prod(axis.size for axis in batches),
-            rows.size,
-            views["out"].shape[-1],
-            views["a"].shape[-1],
-            operands,
-            **self.epilogue_fields(operands["out"]),
-            precision=self.precision(options),
-            batch_invariant=options.batch_invariant,
-        )
+        batch, n, k = math.prod(x.size for x in batches), views["out"].shape[-1], views["a"].shape[-1]
+        fields = self.epilogue_fields(operands["out"])
+        fields |= {"precision": self.precision(options), "batch_invariant": options.batch_invariant}
+        problem = self.PROBLEM.of(batch, rows.size, n, k, operands, **fields)
         return Description(problem, scattered=axes.scattered(batches))
 
     def epilogue_fields(self, out: Operand) -> dict[str, Any]:
@@ -184,7 +178,7 @@ class Dense(Operation):
 
     def reference(self, alpha: float, beta: float) -> Any:
         wide = {
-            role: x.to(torch.cdouble if x.is_complex() else torch.double) for role, x in self.inputs.items()
+            role: x.to(torch.cdouble) if x.is_complex() else x.double() for role, x in self.inputs.items()
         }
         return self._evaluate(wide, alpha, beta, torch.matmul)
 

@@ -136,9 +136,8 @@ class Choice(NamedTuple):
         if operation.out is None:
             call = layer.call(plan)
         else:
-            call = _writing_call(
-                operation.settings, layer.writing(plan), _clash_test(operation, operation.out)
-            )
+            clashes = _clash_test(operation, operation.out)
+            call = _writing_call(operation.settings, layer.writing(plan), clashes)
         return observer.chosen(self, call) if observer else call
 
 
@@ -148,16 +147,14 @@ def choose(operation: Operation) -> Choice:
     fallback = operation.pytorch(options)
     if any(0 in shape for shape in operation.shapes):
         return Choice(operation, description, gpu, Plan(VENDOR, "the result is empty"), fallback)
-    if not (options.planner or description.scattered) and (
-        special := operation.special_case(description.problem)
-    ):
+    as_described = options.planner or description.scattered
+    if not as_described and (special := operation.special_case(description.problem)):
         problem, reason = special
         if (plan := policy.untuned(problem, gpu, options.backend)).family != VENDOR:
             plan = replace(plan, reason=f"{reason} {plan.reason}")
             return Choice(operation, Description(problem), gpu, plan, fallback)
-    return Choice(
-        operation, description, gpu, options.plan(description.problem, gpu, fallback.direct), fallback
-    )
+    plan = options.plan(description.problem, gpu, fallback.direct)
+    return Choice(operation, description, gpu, plan, fallback)
 
 
 def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, declines: bool = False) -> Call:
@@ -173,11 +170,9 @@ def prepare(settings: Settings, inputs: Inputs, out: Tensor | None = None, decli
             call = declined
         else:
             return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(options))
-        return (
-            observer.planned(layer.described(rows.numel()), inputs[0].device, plan, call)
-            if observer
-            else call
-        )
+        if observer:
+            return observer.planned(layer.described(rows.numel()), inputs[0].device, plan, call)
+        return call
 
     try:
         operation = Operation.of(settings, inputs, out)
@@ -201,9 +196,8 @@ def vendor_call(operation: Operation, fallback: Fallback) -> Call:
         return lambda inputs, _, *scalars: tuple(x.contiguous() for x in compute(inputs, *scalars))
     if like is None:
         return lambda inputs, _, *scalars: compute(inputs, *scalars).contiguous()
-    clashes = (
-        _clash_test(operation, like) if into and type(like) in PLAIN_TYPES and like.is_contiguous() else None
-    )
+    in_place = into and type(like) in PLAIN_TYPES and like.is_contiguous()
+    clashes = _clash_test(operation, like) if in_place else None
 
     def writing(inputs: Inputs, out: Any, *scalars: float) -> Tensor:
         if into and clashes and not clashes(inputs, out):

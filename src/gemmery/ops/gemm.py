@@ -102,9 +102,8 @@ def gemm(
     if isinstance(scale_b, (float, int)):
         alpha, scale_b = alpha * scale_b, None
     in_blocks = scale_a is not None and block_scaled.applies(a, b, scale_a, scale_b)
-    settings = Settings(
-        block_scaled.FUNCTION if in_blocks else "gemm", out_dtype, precision, activation, alpha != 1
-    )
+    function = block_scaled.FUNCTION if in_blocks else "gemm"
+    settings = Settings(function, out_dtype, precision, activation, alpha != 1)
     return run(settings, (a, b, None, scale_a, scale_b, c if beta else None, bias), out, alpha, beta)
 
 
@@ -139,13 +138,8 @@ def gemv(
         alpha, beta = float(alpha), float(beta)
     else:
         a, x, y, alpha, beta = _with_real_scalars("gemv", a, x, y, alpha, beta)
-    return run(
-        Settings("gemv", has_alpha=alpha != 1),
-        (a, x, None, None, None, y if beta else None),
-        out,
-        alpha,
-        beta,
-    )
+    inputs = a, x, None, None, None, y if beta else None
+    return run(Settings("gemv", has_alpha=alpha != 1), inputs, out, alpha, beta)
 
 
 @register

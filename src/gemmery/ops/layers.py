@@ -87,9 +87,8 @@ class Layer:
     def writing(self, plan: Plan) -> Call:
         """For the first call's M. It takes the output before the inputs, and allocates no result."""
         steps, roles = plan.launches(self._problem, self._gpu), (*self._results, *self._inputs)
-        return Program(steps, (), roles, self._gpu, self._device).call(
-            missing_rows=plan.missing(self._problem.m)
-        )
+        program = Program(steps, (), roles, self._gpu, self._device)
+        return program.call(missing_rows=plan.missing(self._problem.m))
 
     def call(self, plan: Plan, rows: Shape | None = None) -> Call:
         """For inputs with these leading dimensions, or else like the first call's."""
@@ -113,9 +112,8 @@ class Layer:
             return call
 
         def on_planes(ready: frozenset[int]) -> Call:
-            steps = splitting.build_on_planes(
-                problem, self._gpu, plan.config, [self._inputs[i] for i in ready]
-            )
+            roles = [self._inputs[i] for i in ready]
+            steps = splitting.build_on_planes(problem, self._gpu, plan.config, roles)
             return self._program(steps, *((role, "planes") for role in split)).call(allocators, self._several)
 
         return planes.sharing(call, {self._inputs.index(role): x for role, x in split.items()}, on_planes)

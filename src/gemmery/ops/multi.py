@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -99,9 +99,8 @@ class MultiOperation(Operation):
     def check(self) -> None:
         x = self.inputs["a"]
         for role in (role for role in _WEIGHTS if role in self.inputs):
-            if self.inputs[role].ndim != 2 or x.shape[-1:] != (
-                self.inputs[role].shape[self.signature.transposes_b],
-            ):
+            weight = self.inputs[role]
+            if weight.ndim != 2 or x.shape[-1:] != (weight.shape[self.signature.transposes_b],):
                 raise self.error(f"{self.show('a', role)} cannot be multiplied")
         for role, (weight, bias) in zip(_BIASES, self._layers(self.inputs), strict=False):
             if bias is not None and bias.shape != weight.shape[:1]:
@@ -109,21 +108,16 @@ class MultiOperation(Operation):
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        return tuple(
-            (*self.inputs["a"].shape[:-1], weight.shape[0]) for weight, _ in self._layers(self.inputs)
-        )
+        rows = self.inputs["a"].shape[:-1]
+        return tuple((*rows, weight.shape[0]) for weight, _ in self._layers(self.inputs))
 
     def describe(self, options: Options) -> Description:
         x, layers = self.inputs["a"], self._layers(self.inputs)
         m, k = math.prod(x.shape[:-1]), x.shape[-1]
-        rows = axes.merged(
-            [Axis(size, {"a": stride}) for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
-        )
+        rows = axes.merged([Axis(x.shape[dim], {"a": x.stride(dim)}) for dim in range(x.ndim - 1)])
 
         def steps(tensor: Tensor) -> list[int]:
-            return [
-                stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            ]
+            return [tensor.stride(dim) if size > 1 else 0 for dim, size in enumerate(tensor.shape)]
 
         operands = {"a": operand_of(x, 0, rows[-1].strides["a"] if rows else 0, steps(x)[-1])}
         for b, bias_role, out, (weight, bias) in zip(_WEIGHTS, _BIASES, _OUTS, layers, strict=False):
@@ -132,16 +126,9 @@ class MultiOperation(Operation):
             if bias is not None:
                 operands[bias_role] = operand_of(bias, 0, 0, *steps(bias))
         widths = [len(weight) for weight, _ in layers]
-        problem = MultiGemm.of(
-            1,
-            m,
-            sum(widths),
-            k,
-            operands,
-            **dict(zip(("n2", "n3"), widths[1:], strict=False)),
-            precision=self.precision(options),
-            batch_invariant=options.batch_invariant,
-        )
+        own: dict[str, Any] = dict(zip(("n2", "n3"), widths[1:], strict=False))
+        own |= {"precision": self.precision(options), "batch_invariant": options.batch_invariant}
+        problem = MultiGemm.of(1, m, sum(widths), k, operands, **own)
         return Description(problem, scattered=axes.scattered(rows))
 
     def gathered(self, role: str, x: Tensor) -> Tensor:
@@ -156,19 +143,13 @@ class MultiOperation(Operation):
         call = self if traced else self.meta_copy()
 
         def as_linear(inputs: dict[str, Tensor]) -> list[Inputs]:
-            return [
-                (inputs["a"], weight, None, None, None, None, bias) for weight, bias in call._layers(inputs)
-            ]
+            return [(inputs["a"], w, None, None, None, None, bias) for w, bias in call._layers(inputs)]
 
-        fallbacks = [
-            Operation.of(settings, inputs).pytorch(options, traced) for inputs in as_linear(self.inputs)
-        ]
+        fallbacks = [Operation.of(settings, x).pytorch(options, traced) for x in as_linear(self.inputs)]
 
         def compute(inputs: Inputs, *_: float) -> list[Tensor]:
-            return [
-                fallback.compute(x, 1, 1)
-                for fallback, x in zip(fallbacks, as_linear(call.by_role(inputs)), strict=True)
-            ]
+            pairs = zip(fallbacks, as_linear(call.by_role(inputs)), strict=True)
+            return [fallback.compute(x, 1, 1) for fallback, x in pairs]
 
         return Fallback(compute, all(fallback.direct for fallback in fallbacks))
 

@@ -188,9 +188,8 @@ class Operation(ABC):
     @cached_property
     def dtype(self) -> torch.dtype:
         """The result's."""
-        return self.settings.out_dtype or getattr(
-            torch, dtypes.outputs(dtype_name(self.inputs["a"].dtype))[0]
-        )
+        usual = dtypes.outputs(dtype_name(self.inputs["a"].dtype))[0]
+        return self.settings.out_dtype or getattr(torch, usual)
 
     @property
     def result_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -267,9 +266,7 @@ class Operation(ABC):
 
         Autograd sums each to its input's shape, and casts it.
         """
-        raise NotImplementedError(
-            f"gemmery.{backward.settings.function} runs only where no gradient is recorded"
-        )
+        raise NotImplementedError(f"gemmery.{backward.settings.function} has no gradient")
 
     def vmapped(self, stacks: dict[str, Tensor], size: int) -> dict[str, Tensor] | None:
         """The inputs of one call that stands for `size` like this one. None makes `vmap` loop.
@@ -293,10 +290,8 @@ class Operation(ABC):
             x = x[0] if len(x) == 1 else x
             shaped[role] = x[0] if role.startswith("bias") and x.shape[:-1] == (1,) else x
         epilogue, out_dtype = problem.epilogue, getattr(torch, problem.out.dtype)
-        return cls(
-            Settings(problem.op, out_dtype, problem.precision, epilogue.activation, epilogue.has_alpha),
-            shaped,
-        )
+        settings = Settings(problem.op, out_dtype, problem.precision, epilogue.activation, epilogue.has_alpha)
+        return cls(settings, shaped)
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product] | None:

@@ -118,11 +118,8 @@ def as_autocast(settings: Settings, inputs: Inputs, out: Tensor | None) -> tuple
     dtype, cast = torch.get_autocast_dtype(device_type), list(inputs)
     for i, x in enumerate(inputs):
         role = kind.INPUTS[i]
-        if (
-            x is None
-            or not kind.follows_autocast(role)
-            or x.dtype not in (torch.float16, torch.bfloat16, torch.float32)
-        ):
+        narrowable = x is not None and x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        if not (narrowable and kind.follows_autocast(role)):
             continue
         if role == "residual" and x.dtype == torch.float32:
             settings = Settings(settings.function, settings.out_dtype or torch.float32, *settings[2:])

@@ -67,11 +67,8 @@ def with_rows(problem: Problem, m: int) -> Problem:
             return x._replace(row_stride=0)
         return x._replace(row_stride=sized.shape(role)[2] * x.col_stride) if problem.m == 1 else x
 
-    changed = {
-        role: resized(role, x)
-        for role, x in problem.operands.items()
-        if role in (*_PER_ROW, *problem.outputs)
-    }
+    per_row = (*_PER_ROW, *problem.outputs)
+    changed = {role: resized(role, x) for role, x in problem.operands.items() if role in per_row}
     return sized.with_operands(changed)
 
 
@@ -135,9 +132,8 @@ def expect(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
     if not _speculates(gpu, backend):
         return
     layers = layers_of(problems)
-    new = [layer for layer in layers if (layer, gpu, backend) not in _expected][
-        : _MOST_LAYERS - len(_expected)
-    ]
+    room = _MOST_LAYERS - len(_expected)
+    new = [layer for layer in layers if (layer, gpu, backend) not in _expected][:room]
     _expected.update(dict.fromkeys((layer, gpu, backend) for layer in new))
 
     def found() -> Iterator[tuple[Plan, Problem]]:

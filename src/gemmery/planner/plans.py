@@ -47,9 +47,8 @@ class Plan:
 
     def _with_children(self, problem: Problem, gpu: Gpu) -> Iterator[tuple["Plan", Problem]]:
         family = FAMILIES[self.family]
-        return zip(
-            self.children, family.children(problem, gpu) if isinstance(family, Composite) else (), strict=True
-        )
+        problems = family.children(problem, gpu) if isinstance(family, Composite) else ()
+        return zip(self.children, problems, strict=True)
 
     def launches(self, problem: Problem, gpu: Gpu) -> Steps:
         """Its launch list. This needs no GPU, and compiles nothing."""

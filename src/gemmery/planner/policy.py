@@ -143,26 +143,19 @@ def untuned(
     if problem.AUXILIARY and not may_choose_own(gpu, backend, problem.batch_invariant):
         return Plan(VENDOR, f"PyTorch runs every GEMM on {gpu.name}")
     # The vendor promises no invariance, so it is no rival there.
-    contested = (
-        problem.RIVALLED
-        and backend == "auto"
-        and not problem.batch_invariant
-        and (rival or not speedups.shipped_for(gpu))
-    )
+    contested = problem.RIVALLED and backend == "auto" and not problem.batch_invariant
+    contested = contested and (rival or not speedups.shipped_for(gpu))
     if contested and not speedups.exist_for(gpu):
-        return Plan(
-            VENDOR, f"gemmery's kernels have not been measured on {gpu.name}; `gemmery calibrate` does that"
-        )
+        unknown = f"gemmery's kernels have not been measured on {gpu.name}; `gemmery calibrate` does that"
+        return Plan(VENDOR, unknown)
     if found := (ranking or planner.Ranking(problem, gpu, only)).best:
         if contested and (reason := _case_for_vendor(problem, gpu, found)):
             return Plan(VENDOR, reason)
         return found if rival else replace(found, reason=f"PyTorch has no kernel for it, and {found.reason}")
-    lacking = {
-        need for family in FAMILIES.values() if family.accepts(problem, gpu) and (need := family.missing(gpu))
-    }
-    return Plan(
-        VENDOR, f"this machine lacks {' and '.join(sorted(lacking))}" if lacking else "no kernel takes it"
+    lacking = sorted(
+        {need for x in FAMILIES.values() if x.accepts(problem, gpu) and (need := x.missing(gpu))}
     )
+    return Plan(VENDOR, f"this machine lacks {' and '.join(lacking)}" if lacking else "no kernel takes it")
 
 
 def may_choose_own(gpu: Gpu | None, backend: str, batch_invariant: bool) -> bool:

@@ -145,7 +145,6 @@ def searched(ranking: Ranking) -> tuple[Plan, Record] | None:
             earlier = "" if record.current else ", from an earlier version of the kernel"
             vendor = f", and the vendor {record.vendor_us:.4g} µs" if record.vendor_us else ""
             times = f"gemmery took {record.time_us:.4g} µs{vendor}"
-            return replace(
-                plan, reason=f"the {origin} has a search's result{similar}{earlier}: {times}"
-            ), record
+            reason = f"the {origin} has a search's result{similar}{earlier}: {times}"
+            return replace(plan, reason=reason), record
     return None

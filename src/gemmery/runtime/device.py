@@ -108,9 +108,9 @@ def capturing() -> bool:
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` the current one."""
-    return (
-        contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
-    )
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    return torch.get_device_module(device).device(device)
 
 
 def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable[..., Result]:

@@ -135,8 +135,6 @@ def written(
             by_triton = ByTriton(step, gpu, missing_rows)
             lines.append(f"{writer.name('kernel', by_triton)}.launch(tensors, (*scalars, 1))")
     lines.append(f"return tensors[{returned}]")
-    exec(
-        _compile("\n    ".join(["def replay(inputs, _, *scalars):", *lines]), "<replay>", "exec"),
-        writer.names,
-    )
+    source = "\n    ".join(["def replay(inputs, _, *scalars):", *lines])
+    exec(_compile(source, "<replay>", "exec"), writer.names)
     return writer.names.pop("replay")

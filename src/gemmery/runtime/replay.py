@@ -47,9 +47,9 @@ class Program:
             allocators.append(devices.allocator((self.workspace_bytes,), torch.uint8, self.device))
         returned = 0 if results and not several else slice(len(results))
         in_python = _in_python(self, allocators, returned, missing_rows)
-        return (
-            self._native.replay(allocators, returned, missing_rows, in_python) if self._native else in_python
-        )
+        if self._native is None:
+            return in_python
+        return self._native.replay(allocators, returned, missing_rows, in_python)
 
 
 def bind(

@@ -98,9 +98,8 @@ class BusyMeter:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._samples, self._stopped = device, list[float](), threading.Event()
-        _thread.start_new_thread(
-            self._run, ()
-        )  # a program that joins all its threads would wait for a Thread
+        # A program that joins all its threads would wait for a Thread.
+        _thread.start_new_thread(self._run, ())
 
     def _sample(self) -> bool:
         busy = sensors.busy() if (sensors := sensors_of(self.device)) else None

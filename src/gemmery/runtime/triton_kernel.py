@@ -85,11 +85,9 @@ def size_types(call: Call) -> list[tuple[str, int]]:
 
     def describe(size: int) -> tuple[str, int]:
         name = "i32" if size < _WIDE_SIZE else "i64"
-        return (
-            (name, 1)
-            if isinstance(size, Varying | Rows)
-            else ("constexpr" if size == 1 else name, math.gcd(size, vector))
-        )
+        if isinstance(size, Varying | Rows):
+            return name, 1
+        return "constexpr" if size == 1 else name, math.gcd(size, vector)
 
     return [describe(size) for size in call.sizes]
 

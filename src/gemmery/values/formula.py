@@ -119,9 +119,8 @@ class Formula:
             steps, outputs = text.split(" -> ")
             for op, *indices in map(str.split, steps.split("; ")):
                 if not indices:
-                    nodes.append(
-                        Expr(op) if re.fullmatch(r"[a-z]\w*", op, re.ASCII) else as_number(float(op))
-                    )
+                    is_name = re.fullmatch(r"[a-z]\w*", op, re.ASCII)
+                    nodes.append(Expr(op) if is_name else as_number(float(op)))
                 elif len(indices) == _arity(op):
                     nodes.append(apply(op, *(nodes[int(i)] for i in indices)))
                 else:

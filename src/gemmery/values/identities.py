@@ -39,9 +39,9 @@ def _cheaper(x: Expr) -> Expr:
 
 
 def _factors(x: Expr, depth: int = 2) -> list[Expr]:
-    return (
-        [y for argument in x.args for y in _factors(argument, depth - 1)] if x.op == "mul" and depth else [x]
-    )
+    if x.op != "mul" or not depth:
+        return [x]
+    return [y for argument in x.args for y in _factors(argument, depth - 1)]
 
 
 def _as_activation(y: Expr) -> Expr:

@@ -290,9 +290,8 @@ class Gemm(Problem):
         """The same product as outᵀ = bᵀ @ aᵀ."""
         addends: dict[str, Any] = {role: x.transposed() for role, x in self.epilogue.operands.items()}
         a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
-        return replace(
-            self, m=self.n, n=self.m, a=a, b=b, out=out, epilogue=self.epilogue._replace(**addends)
-        )
+        epilogue = self.epilogue._replace(**addends)
+        return replace(self, m=self.n, n=self.m, a=a, b=b, out=out, epilogue=epilogue)
 
 
 @dataclass(frozen=True)

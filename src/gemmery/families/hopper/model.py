@@ -46,9 +46,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     area = t.a_tiles * t.tile_m * t.width
     depth = problem.mma.passes * ROW_BYTES / element_bytes(problem)
     wgmma_us = area * (2 * depth * gpu.sms / gpu.flops_per_us(problem.mma.unit))
-    read_us = (
-        t.a_tiles * t.warpgroups * (t.width + 64) * (problem.mma.passes * ROW_BYTES * cycle_us / SHARED_RATE)
-    )
+    row_us = problem.mma.passes * ROW_BYTES * cycle_us / SHARED_RATE
+    read_us = t.a_tiles * t.warpgroups * (t.width + 64) * row_us
     write_us = t.stage_bytes * (cycle_us / SHARED_RATE)
     a_us, b_us = (
         size / sharers * (problem.mma.planes * l2_us)
@@ -59,9 +58,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     a_skew, b_skew = (1 - math.gcd(x.pitch_bytes, ROW_BYTES) / ROW_BYTES for x in (a, b))
     a_across, b_across = t.either(1 - a.k_major, 1 - b.k_major), t.either(1 - b.k_major, 1 - a.k_major)
     odd_width = t.width % 64 > 0
-    skew_us = a_us * t.either(a_skew, b_skew) + b_us * np.maximum(
-        t.either(b_skew, a_skew), odd_width * (0.75 * b_across)
-    )
+    b_skew_or_odd = np.maximum(t.either(b_skew, a_skew), odd_width * (0.75 * b_across))
+    skew_us = a_us * t.either(a_skew, b_skew) + b_us * b_skew_or_odd
     boxes = np.maximum(a_across * t.warpgroups, b_across * t.b_bytes * (1 / 8192))
 
     # One tile's end.
@@ -81,9 +79,8 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
     a_size, b_size = problem.size_bytes("a"), sum(problem.size_bytes(x.role) for x in weights)
     operand_us = (a_size + b_size) * dram_us
     out_us = problem.total_bytes * dram_us - (a_size + b_size) * dram_us
-    cached_us = t.either(a_size * dram_us, b_size * dram_us) * (t.cols > 1) + t.either(
-        b_size * dram_us, a_size * dram_us
-    ) * (t.rows > 1)
+    sizes_us = a_size * dram_us, b_size * dram_us
+    cached_us = t.either(*sizes_us) * (t.cols > 1) + t.either(*sizes_us[::-1]) * (t.rows > 1)
     wave_us = np.sqrt(blocks * area) * (2 * gpu.sms**0.5 * ROW_BYTES * problem.mma.planes * dram_us)
     overflow = max(0, 1 - gpu.l2_bytes / 2 / (a_size + b_size))
     first_us = np.minimum(blocks * pipeline_bytes * (gpu.sms * dram_us), operand_us)

@@ -19,10 +19,8 @@ from gemmery.values.fused import FusedGemm
 
 def _addends(y: Expr, operands: dict[str, Node]) -> list[tuple[Expr, Node | None]]:
     """`y` as another expression plus an operand, in each way that it is, and then as itself."""
-    return [
-        *((rest, operands[term.op]) for rest, term in identities.addends(y) if term.op in operands),
-        (y, None),
-    ]
+    splits = [(rest, operands[term.op]) for rest, term in identities.addends(y) if term.op in operands]
+    return [*splits, (y, None)]
 
 
 def _named(products: list[Product], formula: Formula, operands: dict[str, Node]) -> Iterator[Product]:
@@ -61,14 +59,11 @@ def _general(products: list[Product], formula: Formula, operands: dict[str, Node
         return
     roles = dict(zip(operands, FusedGemm.OPERANDS, strict=False))
     formula = formula.replaced(own).replaced({Expr(name): Expr(role) for name, role in roles.items()})
-    inputs = {"a": first.inputs["a"]} | {
-        role: x.inputs["b"] for role, x in zip(("b", "b2"), products, strict=False)
-    }
+    weights = {role: x.inputs["b"] for role, x in zip(("b", "b2"), products, strict=False)}
+    inputs = {"a": first.inputs["a"], **weights}
     inputs |= {roles[name]: x for name, x in operands.items()}
     # The graph rounds a 16-bit product. An epilogue that may do so too can wait for its tiles of operands.
-    tiles = operands and all(
-        graphs.same_sizes(value(x).shape, value(first.result).shape) for x in operands.values()
-    )
+    tiles = operands and all(graphs.same_shape(x, first.result) for x in operands.values())
     may_round = tiles and value(first.result).itemsize == 2
     for choice in (formula.replaced({ACC: Expr("rounded", ACC)}), formula)[not may_round :]:
         settings = settings_for(choice, precision=first.settings.precision)

@@ -42,13 +42,16 @@ def add_call(like: Node, target: Any, args: tuple[Any, ...], fake: Any) -> Node:
 
 def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """Without a guard on any symbol."""
-    return len(left) == len(right) and all(
-        statically_known_true(x == y) for x, y in zip(left, right, strict=True)
-    )
+    pairs = zip(left, right, strict=False)
+    return len(left) == len(right) and all(statically_known_true(x == y) for x, y in pairs)
+
+
+def same_shape(x: Node, y: Node) -> bool:
+    return same_sizes(value(x).shape, value(y).shape)
 
 
 def alike(x: Node, y: Node) -> bool:
-    return value(x).dtype == value(y).dtype and same_sizes(value(x).shape, value(y).shape)
+    return value(x).dtype == value(y).dtype and same_shape(x, y)
 
 
 def row_span(operand: Node, like: Node) -> str | None:
@@ -89,10 +92,8 @@ def unpadded_rows(product: Node) -> tuple[Node, Node] | None:
         return None
     padded: Any = product.args[-2]
     trimmed = only_user(product)
-    if (
-        padded.target is not aten.constant_pad_nd.default
-        or not trimmed
-        or trimmed.target is not aten.slice.Tensor
+    if not (
+        padded.target is aten.constant_pad_nd.default and trimmed and trimmed.target is aten.slice.Tensor
     ):
         return None
     a, (*others, rows) = padded.args[:2]

@@ -53,9 +53,8 @@ class Product:
             return None
         source = graphs.origin(self.inputs["a"])
         if not self.quantized:
-            return (
-                source if weights.keys() == {"a", "b"} and {x.ndim for x in weights.values()} == {2} else None
-            )
+            matrices = weights.keys() == {"a", "b"} and {x.ndim for x in weights.values()} == {2}
+            return source if matrices else None
         groups = weights["scales"].shape[-1] if weights["b"].ndim == 3 else None
         return source, str(groups), *((role, x.dtype) for role, x in weights.items())
 
@@ -90,9 +89,8 @@ def _pytorchs(node: Node) -> Product | None:
         return None
     nodes = {id(fake): x for x, fake in fakes.items()}
     given = BY_FUNCTION[found.settings.function].by_role(found.inputs)
-    return Product(
-        found.settings, {role: nodes[id(x)] for role, x in given.items()}, (found.alpha, found.beta), (node,)
-    )
+    inputs = {role: nodes[id(x)] for role, x in given.items()}
+    return Product(found.settings, inputs, (found.alpha, found.beta), (node,))
 
 
 def _gemmerys(node: Node) -> Product | None:

@@ -54,18 +54,14 @@ class _Lowering:
     def _take(self, node: Node) -> bool:
         source = next(x for x in node.all_input_nodes if x in self.values)
         if node.target in graphs.RESHAPES:
-            rows_kept = value(node).ndim > 1 and graphs.same_sizes(
-                value(node).shape[-1:], value(source).shape[-1:]
-            )
+            shape = value(node).shape
+            rows_kept = len(shape) > 1 and graphs.same_sizes(shape[-1:], value(source).shape[-1:])
             if not (rows_kept and value(self.first).ndim == 2 and self._in_reach(node)):
                 return False
             self.values[node], self.views[node] = self.values[source], node
             return True
         inner = [x for x in node.all_input_nodes if x in self.values]
-        if not (
-            self._is_pointwise(node)
-            and all(graphs.same_sizes(value(x).shape, value(node).shape) for x in inner)
-        ):
+        if not (self._is_pointwise(node) and all(graphs.same_shape(x, node) for x in inner)):
             return False
         try:
             self.values[node], self.views[node] = self._lowered(node, self.views[source]), self.views[source]
@@ -95,9 +91,8 @@ class _Lowering:
     def _value(self, node: Node, view: Node | None) -> Any:
         if node in self.values:
             return self.values[node]
-        if node.target in graphs.CONSTANTS and isinstance(
-            number := node.args[graphs.CONSTANTS[node.target]], (int, float)
-        ):
+        number = node.args[graphs.CONSTANTS[node.target]] if node.target in graphs.CONSTANTS else None
+        if isinstance(number, (int, float)):
             return as_condition(number) if value(node).dtype == torch.bool else as_number(number)
         # Computing it here spares a kernel, or costs no more reads.
         if self._is_pointwise(node) and (len(node.users) == 1 or len(graphs.pointwise_sources(node)) == 1):
@@ -122,12 +117,8 @@ class _Lowering:
         for node in sorted(self.values, reverse=True):
             mixed = len({value(x).dtype for x in self.used_outside()}) > 1
             last = not any(user in self.values for user in node.users)
-            if (
-                mixed
-                and last
-                and graphs.before_reshapes(node).target is graphs.CONVERT
-                and value(node).itemsize == 4
-            ):
+            widens = graphs.before_reshapes(node).target is graphs.CONVERT and value(node).itemsize == 4
+            if mixed and last and widens:
                 del self.values[node]
 
 
@@ -138,19 +129,13 @@ def region_after(products: list[Product], mutations: dict[Node, int]) -> Region 
     lowering.drop_last_casts()
     values, used = lowering.values, lowering.used_outside()
     # Where Inductor writes a kernel that reads a result, that kernel can compute it for nothing.
-    outside = (
-        user
-        for node in used
-        if graphs.before_reshapes(node) not in {x.result for x in products}
-        for user in node.users
-    )
+    gemms = {x.result for x in products}
+    outside = (user for node in used if graphs.before_reshapes(node) not in gemms for user in node.users)
     if any(graphs.is_generated(user) for user in outside if user not in values):
         return None
     # The products come last, since a kernel can let its last results wait.
-    results = sorted(
-        {graphs.before_reshapes(node) for node in used}, key=lambda x: (values[x] in (ACC, ACC2), x)
-    )
-    if not results or {*results} <= {x.result for x in products}:
+    results = sorted({*map(graphs.before_reshapes, used)}, key=lambda x: (values[x] in (ACC, ACC2), x))
+    if not results or {*results} <= gemms:
         return None
     formula = identities.simplified(Formula.of(*map(values.__getitem__, results)))
     alike = len({value(x).dtype for x in results}) == 1 and all(value(x).is_contiguous() for x in results)

@@ -84,11 +84,9 @@ class _Rewriter:
         target = getattr(torch.ops.gemmery, kind.OPERATOR).default
         node = self._add(target, args, fakes if kind.SEVERAL else fakes[0], like)
         self.added += [] if call.own else [node]
-        return (
-            [self._add(operator.getitem, (node, i), x, like) for i, x in enumerate(fakes)]
-            if kind.SEVERAL
-            else [node]
-        )
+        if not kind.SEVERAL:
+            return [node]
+        return [self._add(operator.getitem, (node, i), x, like) for i, x in enumerate(fakes)]
 
     def _reshaped(self, node: Node, sizes: Any, like: Node) -> Node:
         with value(node).fake_mode:
@@ -144,14 +142,12 @@ class _Rewriter:
             return False
         a, b = (graphs.widened(product.inputs[role]) for role in "ab")
         k = size_hint(value(product.inputs["a"]).shape[-1])
-        if not (
-            a and b and k and k <= _LONGEST_NARROW_K and self._movable((a.source, b.source, product.result))
-        ):
+        short = k and k <= _LONGEST_NARROW_K
+        if not (a and b and short and self._movable((a.source, b.source, product.result))):
             return False
         # It beats the float32 product on anyone's kernel, so the policy has nothing to weigh.
-        if value(a.source).dtype != value(b.source).dtype or not dispatch.may_run_own(
-            value(a.source).device, current_options()
-        ):
+        runs_own = dispatch.may_run_own(value(a.source).device, current_options())
+        if value(a.source).dtype != value(b.source).dtype or not runs_own:
             return False
         with self.graph.inserting_before(product.result):
             copies = {"a": self._narrow_copy(a), "b": self._narrow_copy(b)}
@@ -182,7 +178,7 @@ class _Rewriter:
         frame = partial[0] if partial else like
         for name, (node, view) in region.operands.items():
             shape, span = value(node).shape, graphs.row_span(node, view or like)
-            if graphs.same_sizes(value(view or like).shape, value(frame).shape) or len(shape) < 2:
+            if graphs.same_shape(view or like, frame) or len(shape) < 2:
                 continue
             if span is None or (span == "all" and partial) or not isinstance(shape[-1], int):
                 return None
@@ -218,10 +214,9 @@ class _Rewriter:
             call = next(filter(_wins, calls.candidates(shaped[0], region, operands)), None)
             if call is not None:
                 shapes, dtype = [value(frame).shape] * len(region.results), value(region.results[0]).dtype
-                for old, new in zip(
-                    region.results, self._call(call, first.result, shapes, dtype), strict=True
-                ):
-                    if not graphs.same_sizes(value(old).shape, value(new).shape):
+                results = self._call(call, first.result, shapes, dtype)
+                for old, new in zip(region.results, results, strict=True):
+                    if not graphs.same_shape(old, new):
                         view = region.views[old]
                         new = self._reshaped(new, view.args[1] if view else [-1, value(old).shape[-1]], old)
                     old.replace_all_uses_with(new)

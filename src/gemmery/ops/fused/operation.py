@@ -30,9 +30,8 @@ _DECIDED = {FusedGemm.op: "fused_mm", FusedDualGemm.op: "fused_dual_mm"}
 def settings_for(
     formula: Formula, out_dtype: torch.dtype | None = None, precision: str | None = None
 ) -> Settings:
-    return Settings(
-        (FusedDualGemm if formula.accumulators == 2 else FusedGemm).op, out_dtype, precision, formula.text
-    )
+    kind = FusedDualGemm if formula.accumulators == 2 else FusedGemm
+    return Settings(kind.op, out_dtype, precision, formula.text)
 
 
 def decided(settings: Settings) -> Settings:
@@ -180,9 +179,8 @@ def _multipliable(x: Tensor) -> Tensor:
 
 
 def _unrounded(settings: Settings, a: Tensor) -> Settings:
-    return Settings(
-        "matmul", torch.float64 if a.dtype == torch.float64 else torch.float32, settings.precision
-    )
+    wide = torch.float64 if a.dtype == torch.float64 else torch.float32
+    return Settings("matmul", wide, settings.precision)
 
 
 def _scalars(formula: Formula, like: Tensor, numbers: tuple[float, ...]) -> dict[str, Tensor]:
@@ -193,12 +191,9 @@ def _scalars(formula: Formula, like: Tensor, numbers: tuple[float, ...]) -> dict
 def _finished(
     formula: Formula, products: list[Tensor], tensors: dict[str, Tensor], numbers: tuple[float, ...]
 ) -> list[Tensor]:
-    inputs = dict(zip(ACCUMULATORS.values(), products, strict=False)) | _scalars(
-        formula, products[0], numbers
-    )
-    return evaluate(
-        formula, inputs | {role: tensors[role].to(products[0].dtype) for role in formula.operands}
-    )
+    inputs = dict(zip(ACCUMULATORS.values(), products, strict=False))
+    inputs |= {role: tensors[role].to(products[0].dtype) for role in formula.operands}
+    return evaluate(formula, inputs | _scalars(formula, products[0], numbers))
 
 
 def _pointwise_gradients(backward: Backward) -> dict[str, Tensor]:

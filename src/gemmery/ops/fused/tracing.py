@@ -19,9 +19,7 @@ from gemmery.values.fused import FusedGemm
 
 MOST_NODES = 64  # a kernel repeats its formula for each of a thread's accumulators
 # By the name in Python's special method.
-_OPERATORS = {
-    name: name for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")
-}
+_OPERATORS = {x: x for x in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
 _OPERATORS |= {"truediv": "div", "and": "bitwise_and", "or": "bitwise_or", "invert": "bitwise_not"}
 
 
@@ -123,9 +121,8 @@ def trace(function: Callable[..., Any], operands: Sequence[Any], wide: torch.dty
     """Raises Unsupported unless `function(accumulators, *operands)` is pointwise. `wide` is their dtype."""
     tracer = _Tracer(wide)
     try:
-        result = function(
-            _Proxy(tracer, ACC), *(_Proxy(tracer, x) if isinstance(x, Tensor) else x for x in operands)
-        )
+        proxies = [_Proxy(tracer, x) if isinstance(x, Tensor) else x for x in operands]
+        result = function(_Proxy(tracer, ACC), *proxies)
         several = isinstance(result, (tuple, list))
         outputs = tuple(map(tracer.expression, result if several else (result,)))
     except Unsupported:
