@@ -1,4 +1,4 @@
-"""Matrix products for PyTorch that are faster than cuBLAS, with no tuning pause."""
+"""GEMMs for PyTorch that are faster than cuBLAS, with no tuning pause."""
 
 from gemmery import migrations, nn
 from gemmery.bench.benchmark import benchmark

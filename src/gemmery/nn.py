@@ -1,4 +1,4 @@
-"""Modules whose products run through gemmery, with the parameters and `state_dict` of those they replace."""
+"""Modules whose GEMMs run through gemmery, with the parameters and `state_dict` of those they replace."""
 
 from gemmery.integration.modules import GatedMLP, Linear
 

@@ -63,7 +63,7 @@ def clock(monkeypatch):
     return now_s
 
 
-def test_contenders_take_turns_and_samples_are_per_call(clock):
+def test_contenders_wait_for_previous_kernels_and_samples_are_per_call(clock):
     order = []
 
     def contender(name, call_s):

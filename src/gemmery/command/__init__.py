@@ -22,7 +22,7 @@ for _name in _SUBCOMMANDS.split():
 
 @app.callback(invoke_without_command=True)
 def gemmery(context: typer.Context) -> None:
-    """Matrix products on GPUs, faster than cuBLAS.
+    """GEMMs on GPUs, faster than cuBLAS.
 
     Example: gemmery bench --model llama-3.1-8b --tokens 4096
     """

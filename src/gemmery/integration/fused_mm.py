@@ -17,7 +17,7 @@ def fused_mm(
     """epilogue(a @ b, *operands), from one kernel.
 
     a, b: as in `matmul`.
-    epilogue: a pointwise function in PyTorch's own operations. It gets the product unrounded, in float32, and
+    epilogue: a pointwise function in PyTorch's own operations. It gets the float32 accumulators, and
         may return a tuple. Any other function runs as PyTorch's calls, and `explain` says why.
     operands: tensors that broadcast to the result, or numbers.
     out_dtype: what each result is rounded to, once. By default it is the dtype of `a`.

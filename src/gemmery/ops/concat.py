@@ -19,7 +19,7 @@ _CONCAT = Settings(ConcatGemm.op)
 
 
 def sum_of_products(pairs: Sequence[tuple[Tensor, Tensor]], precision: str | None = None) -> Tensor:
-    """One call if a kernel of gemmery's takes that. Otherwise each product adds to the one before."""
+    """One call if a kernel of gemmery's takes that. Otherwise each GEMM adds to the one before."""
     inputs = [x for pair in pairs for x in pair]
     plain = len(pairs) > 1 and not (precision or torch.is_grad_enabled() or operator.is_tracing())
     if plain and dispatch.runs_own(_CONCAT, inputs):

@@ -34,7 +34,7 @@ from gemmery.values.operand import Operand
 MULTIPLIED = ("a", "b", "b2")
 SCALES = ("scale_a", "scale_b")
 ADDENDS = ("c", "bias", "residual")
-ACCUMULATORS = {"b": "acc", "b2": "acc2"}  # what a formula calls each product
+ACCUMULATORS = {"b": "acc", "b2": "acc2"}  # what a formula calls each GEMM
 Gradients = tuple[list[Tensor], dict[str, Tensor]]
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -48,18 +48,18 @@ class Dense(Operation):
     @property
     @abstractmethod
     def formula(self) -> Formula:
-        """Of the products and of the other inputs, by role."""
+        """Of the GEMMs and of the other inputs, by role."""
 
     def native(self, traced: bool) -> Fallback | None:
         """PyTorch's own calls for it, unless it has no kernel for these dtypes and layouts."""
         return None
 
     def accumulator_gradients(self, grad: Tensor, backward: Backward) -> Gradients:
-        """The gradients of each product and of the epilogue's inputs. `grad` comes as matrices."""
+        """The gradients of each GEMM and of the epilogue's inputs. `grad` comes as matrices."""
         raise NotImplementedError
 
     def orient(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The inputs, with weights transposed so that the product is a @ b."""
+        """The inputs, with weights transposed so that the GEMM is a @ b."""
         if not self.signature.transposes_b:
             return inputs
         return {role: x.mT if role in MULTIPLIED[1:] and x.ndim > 1 else x for role, x in inputs.items()}
@@ -236,7 +236,7 @@ class Dense(Operation):
             found["a"] = sum(others, first) if x["a"].ndim > 1 else sum(others, first).squeeze(-2)
         for role, part, right in zip(cls.PROBLEM.B_ROLES, grads, rights, strict=True):
             if role in wanted:
-                # Batches that share this operand are summed inside the product.
+                # Batches that share this operand are summed inside the GEMM.
                 left, part = (a.flatten(0, -2), part.flatten(0, -2)) if right.ndim == 2 else (a, part)
                 if x[role].ndim == 1:
                     found[role] = multiply(part.mT, left).squeeze(-2)

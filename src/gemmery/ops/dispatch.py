@@ -104,7 +104,7 @@ def gpu_for(device: torch.device, backend: str) -> Gpu | None:
 
 
 def may_run_own(device: torch.device, options: Options) -> bool:
-    """Whether any product on this device would run gemmery's own kernels."""
+    """Whether any GEMM on this device would run gemmery's own kernels."""
     return _may_run_own(device, options, stored.generation)
 
 

@@ -1,4 +1,4 @@
-"""What gemmery would do with a product, and why."""
+"""What gemmery would do with a GEMM, and why."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -28,7 +28,7 @@ def gated_linear(
     *,
     activation: str | None = "silu",
 ) -> Tensor:
-    """activation(x @ gate_weight.T) * (x @ up_weight.T), without writing either product to memory."""
+    """activation(x @ gate_weight.T) * (x @ up_weight.T), without writing either factor to memory."""
     if isinstance(gate_weight, Quantized) or isinstance(up_weight, Quantized):
         y = quantized.gated_linear(x, gate_weight, up_weight, activation)
         return linear(x, gate_weight, activation=activation) * linear(x, up_weight) if y is None else y

@@ -88,7 +88,7 @@ class Fallback(NamedTuple):
     """PyTorch's way to a result."""
 
     compute: Callable[..., Any]  # takes the inputs and the scalars
-    direct: bool = True  # PyTorch has a kernel for the product, so that nothing is widened first
+    direct: bool = True  # PyTorch has a kernel for the GEMM, so that nothing is widened first
     into: Callable[[Inputs, Tensor], object] | None = None  # the same without a temporary result
     # What tools time against, if `compute` pays for promises that PyTorch's own call does not make.
     unguarded: Callable[[Inputs, float, float], Any] | None = None
@@ -278,7 +278,7 @@ class Operation(ABC):
     @classmethod
     @abstractmethod
     def example(cls, product: Product) -> Self:
-        """A call that has this product, on the meta device."""
+        """A call that has this GEMM, on the meta device."""
 
     @classmethod
     def of_problem(cls, problem: Problem, tensors: dict[str, Tensor]) -> Self:
@@ -305,12 +305,12 @@ class Operation(ABC):
 
     @classmethod
     def function_for(cls, product: Product) -> str:
-        """The simplest of its functions that computes the product."""
+        """The simplest of its functions that computes the GEMM."""
         return next(iter(cls.FUNCTIONS), cls.PROBLEM.op)
 
     @classmethod
     def takes_scales(cls, product: Product) -> bool:
-        """Whether `example` can make the product's quantized weights or block scales."""
+        """Whether `example` can make the GEMM's quantized weights or block scales."""
         return False
 
     @classmethod

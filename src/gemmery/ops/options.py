@@ -110,11 +110,11 @@ def _block(changes: dict[str, Any]) -> Iterator[None]:
 def options(
     *, backend: str | None = None, precision: str | None = None, batch_invariant: bool | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Changes how this thread's products run inside a `with` block. None leaves a setting as it is.
+    """Changes how this thread's GEMMs run inside a `with` block. None leaves a setting as it is.
 
     backend: "auto" takes the faster of gemmery's kernels and PyTorch's, "own" and "vendor" always one.
     precision: "ieee", "bf16x6", "fp16x3" or "tf32" for float32 and complex64, or "ozaki" for float64 and
-        complex128. Products in other dtypes are not affected.
+        complex128. GEMMs in other dtypes are not affected.
     batch_invariant: makes a row's result independent of the other rows and of their number.
     """
     check_choice("backend", backend, BACKENDS)

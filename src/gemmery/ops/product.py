@@ -1,4 +1,4 @@
-"""A product as tools and files describe it: enough to make the same call again, and so to find its plan."""
+"""A GEMM as tools and files describe it: enough to make the same call again, and so to find its plan."""
 
 import re
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from gemmery.values.problem import LAYOUTS, Gemm, Problem, shape_text
 
 OPERATIONS: dict[str, Any] = {}  # the subclasses of `Operation`, by the name of their problem's type
 LARGEST = 10**15  # of any size, stride or count
-# What may follow a product, in the order in which it is applied.
+# What may follow a GEMM, in the order in which it is applied.
 EPILOGUE = ("a_scale", "scales", "row_scales", "block_scales", "alpha", "c", "bias", *ACTIVATIONS, "residual")
 
 
 class Skip(Exception):
-    """An entry of a file that gives no product. The message says why, and is the same for entries alike."""
+    """An entry of a file that gives no GEMM. The message says why, and is the same for entries alike."""
 
 
 def is_whole(value: Any, least: int = 0) -> bool:
@@ -183,7 +183,7 @@ class Product(NamedTuple):
         return self._replace(epilogue=epilogue, weights=None, scale_block=None)
 
     def canonical(self) -> "Product":
-        """The one spelling of the nearest product that gemmery runs. Raises Skip if there is none."""
+        """The one spelling of the nearest GEMM that gemmery runs. Raises Skip if there is none."""
         self._check()
         strides = self.factor_strides()
         _, a_row, a_col, _, b_row, b_col = strides

@@ -53,7 +53,7 @@ def keep(activation: str, x: Tensor, b: Tensor, third: Tensor | None, gated: boo
 
 @functools.cache
 def activation_gradient(activation: str, gated: bool) -> Formula:
-    """Of the pre-activations `x0` and `x1`, if the product is the gradient of the layer's output."""
+    """Of the pre-activations `x0` and `x1`, if the GEMM is the gradient of the layer's output."""
     pres = [Expr("x0"), *[Expr("x1")] * gated]
     return Formula(gradients(activated(activation, *pres), Expr("rounded", ACC), *pres))
 

@@ -1,4 +1,4 @@
-"""PyTorch's best call for a product, with as much of the epilogue as the vendor's kernel will take."""
+"""PyTorch's best call for a GEMM, with as much of the epilogue as the vendor's kernel will take."""
 
 import functools
 from collections.abc import Callable

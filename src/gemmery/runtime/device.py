@@ -20,8 +20,8 @@ Result = TypeVar("Result")
 
 # One "SM", so that the model favours few, large tiles: the interpreter pays for each operation.
 INTERPRETER = identify("Triton's interpreter", "interpreter", sms=1, shared_bytes=1 << 24, l2_bytes=0)
-# Whether a product in a graph may start beside other libraries' kernels.
-head_starts = ContextVar("head_starts", default=os.environ.get("GEMMERY_HEAD_START", "").strip() != "0")
+# Whether a GEMM in a graph may start beside other libraries' kernels.
+graph_overlap = ContextVar("graph_overlap", default=os.environ.get("GEMMERY_HEAD_START", "").strip() != "0")
 partitioned = False  # once a green context has been seen, prepared calls must tell contexts apart
 
 

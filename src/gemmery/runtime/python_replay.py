@@ -46,7 +46,7 @@ def _add_to_graph(kernel: Any, tensors: Sequence[torch.Tensor], stream: int) -> 
     step = kernel.step
     if not capture.supported():
         kernel.launch(stream)
-    elif step.placement and devices.head_starts.get():
+    elif step.placement and devices.graph_overlap.get():
         streamed = [(tensors[i].data_ptr() + offset, size) for (i, offset), size in step.streamed]
         step.placement.place(kernel, streamed)
     else:

@@ -89,14 +89,14 @@ class Stopwatch:
     def _calls(self, fn: Callable[..., Any], count: int) -> None:
         # Graphs all start from the first copy. Plain calls go on from where the last one stopped.
         rotation = itertools.cycle(self.sets) if self.clock == "graphs" else self._rotation
-        before = devices.head_starts.set(devices.head_starts.get() and self._spacer is None)
+        before = devices.graph_overlap.set(devices.graph_overlap.get() and self._spacer is None)
         try:
             for args in itertools.islice(rotation, count):
                 fn(*args)
                 if self._spacer is not None:
                     self._spacer.neg_()
         finally:
-            devices.head_starts.reset(before)
+            devices.graph_overlap.reset(before)
 
     def _run(self, fn: Callable[..., Any], count: int, pool: Any) -> Run:
         timed = self._adapter.timed(functools.partial(self._calls, fn, count), self.clock, pool)

@@ -87,7 +87,7 @@ def assert_on_device(nonzero: torch.Tensor, message: str) -> None:
     torch._assert_async(nonzero, message)
 
 
-# Products that have no public name.
+# GEMMs that have no public name.
 int_mm, scaled_mm, addmm_activation = torch._int_mm, torch._scaled_mm, torch._addmm_activation
 
 # Quicker ways to what a public function does.

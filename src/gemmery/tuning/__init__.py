@@ -69,7 +69,7 @@ def tune(
     tokens, dtype, merge, convention: how to read a file, as for `gemmery workload`.
     lock: a lockfile to write, or to bring up to date.
     ray: the address of a Ray cluster, or True to start one here.
-    again: also searches the products that have had a search.
+    again: also searches the GEMMs that have had a search.
     """
     from gemmery.tuning import campaign
     from gemmery.workloads.reading import read

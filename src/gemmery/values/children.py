@@ -9,7 +9,7 @@ from gemmery.values.problem import Problem
 class EmbeddedGemm(Problem):
     """epilogue(a @ b) in real numbers, where `b` is a complex matrix read as blocks [[re, im], [-im, re]].
 
-    Rows of (re, im, re, im, ...) times such blocks are the complex product's. Sizes and strides count real
+    Rows of (re, im, re, im, ...) times such blocks are the complex GEMM's. Sizes and strides count real
     numbers, so a block starts at its first row and column times `b`'s strides, and holds two numbers there.
     """
 

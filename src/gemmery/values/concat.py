@@ -1,4 +1,4 @@
-"""A sum of products, as the gradient of an input that several layers share."""
+"""A sum of GEMMs, as the gradient of an input that several layers share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +10,10 @@ from gemmery.values.problem import Gemm, Problem
 
 @dataclass(frozen=True, kw_only=True)
 class ConcatGemm(Problem):
-    """a @ b + a2 @ b2 + a3 @ b3: one product, as if the operands were concatenated. `k` counts all terms."""
+    """a @ b + a2 @ b2 + a3 @ b3: one GEMM, as if the operands were concatenated. `k` counts all terms."""
 
     op = "concat"
-    SUFFIXES: ClassVar = ("", "2", "3")  # of each product's roles
+    SUFFIXES: ClassVar = ("", "2", "3")  # of each GEMM's roles
 
     k2: int
     k3: int = 0

@@ -7,9 +7,9 @@ from gemmery.values.problem import Gemm, Problem
 
 @dataclass(frozen=True)
 class Gram(Gemm):
-    """a @ aᵀ: a product whose `b` is the same memory as `a`, so that one triangle gives the other.
+    """a @ aᵀ: a GEMM whose `b` is the same memory as `a`, so that one triangle gives the other.
 
-    Only a call's addresses can show that. So no file stores such a problem, and tools see the plain product.
+    Only a call's addresses can show that. So no file stores such a problem, and tools see the plain GEMM.
     """
 
     SYMMETRIC, TRANSPOSABLE, BENCHMARKED_AS = True, False, None

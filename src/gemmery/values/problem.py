@@ -1,6 +1,6 @@
 """A problem: everything about a call that decides which kernel is right for it.
 
-Each kind of product has its own type. A family of kernels names the types that it accepts.
+Each kind of GEMM has its own type. A family of kernels names the types that it accepts.
 """
 
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -46,7 +46,7 @@ class Mma(NamedTuple):
 
     @property
     def passes(self) -> int:
-        """Hardware products for each product asked for."""
+        """Hardware products for each GEMM asked for."""
         return self.planes * (self.planes + 1) // 2 * self.moduli
 
 
@@ -158,7 +158,7 @@ class Problem:
 
     @property
     def fused(self) -> bool:
-        """Whether it is more than a plain product."""
+        """Whether it is more than a plain GEMM."""
         return len(self.operands) > 3 or self.epilogue != Epilogue()
 
     @property
@@ -198,7 +198,7 @@ class Problem:
 
     @property
     def reuse(self) -> float:
-        """The terms of one product for each element of its operands and output: a third of a cube's side."""
+        """The terms of one GEMM for each element of its operands and output: a third of a cube's side."""
         return self.m * self.n * self.k / max(1, (self.m + self.n) * self.k + self.m * self.n)
 
     def shape(self, role: str) -> tuple[int, int, int]:
@@ -287,7 +287,7 @@ class Gemm(Problem):
     TRANSPOSABLE = True
 
     def transposed(self) -> "Gemm":
-        """The same product as outᵀ = bᵀ @ aᵀ."""
+        """The same GEMM as outᵀ = bᵀ @ aᵀ."""
         addends: dict[str, Any] = {role: x.transposed() for role, x in self.epilogue.operands.items()}
         a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
         epilogue = self.epilogue._replace(**addends)
@@ -296,7 +296,7 @@ class Gemm(Problem):
 
 @dataclass(frozen=True)
 class DualGemm(Problem):
-    """Two products that share `a`, and meet in the epilogue."""
+    """Two GEMMs that share `a`, and meet in the epilogue."""
 
     B_ROLES = ("b", "b2")
     b2: Operand

@@ -13,7 +13,7 @@ from gemmery.values.problem import SWAPPED_ROLES, Gemm, Problem
 from gemmery.values.space import Choices, Config, Space
 
 NAME = "complex"
-# From where on it beats cuBLAS on an H100. Each packed element must serve enough outputs, and the product
+# From where on it beats cuBLAS on an H100. Each packed element must serve enough outputs, and the GEMM
 # must outlast the host's time for it.
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def copy(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     row = (tl.program_id(0) // across % down).to(tl.int64) * form.rows
     col = (tl.program_id(0) % across).to(tl.int64) * form.cols
     source = tensors[0] + batch * sizes[3]
-    take_turn(form)
+    wait_for_previous_kernel(form)
     if form.transposes:
         across_rows: tl.constexpr = (form.cols, form.rows, True)
         re, im = _parts(source, col, row, (sizes[2] // 2, sizes[1]), (sizes[5], sizes[4]), across_rows)

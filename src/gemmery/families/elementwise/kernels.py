@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.rounding import narrow, widen
 
 
@@ -25,7 +25,7 @@ def axpy(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     inside = index < sizes[0]
     dtype: tl.constexpr = tensors[2].dtype.element_ty
     wide: tl.constexpr = tl.float64 if dtype == tl.float64 else tl.float32
-    take_turn(form)
+    wait_for_previous_kernel(form)
     a = widen(tl.load(_address(tensors, sizes, 0, index, form.flat), inside), wide)
     b = widen(tl.load(_address(tensors, sizes, 1, index, form.flat), inside), wide)
     tl.store(

@@ -96,7 +96,7 @@ def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
 
     # A few rows keep DRAM busy from fewer SMs too. A plan that needs nearly all of them ties with one that
     # does not, but takes almost twice as long while a collective holds some. One with more blocks than SMs
-    # gets no head start in a graph.
+    # cannot launch early in a graph.
     needs_every_sm = (t.live_rows <= 32) & (load * share > 1 - SPARE_SMS / gpu.sms)
 
     return {

@@ -6,7 +6,7 @@ A line is a row of A or a column of B. Each is scaled by a power of two, whose e
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.values.dtypes import OZAKI_MODULI
 
 # The exponents of lines that hold an infinity or a NaN. They stand out in any sum of two.
@@ -98,7 +98,7 @@ def split(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.conste
     line = tl.program_id(0) % groups * form.lines + tl.arange(0, form.lines)
     exist, line = line < count, line.to(tl.int64)
     lines = tensors[0] + batch * sizes[3] + line * sizes[4]
-    take_turn(form)
+    wait_for_previous_kernel(form)
     exponents = _exponents(lines, exist, sizes, form)
     tl.store(tensors[2] + batch * count + line, exponents, exist)
 
@@ -151,7 +151,7 @@ def combine(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
     row = (tl.program_id(0) // across % down * form.rows + tl.arange(0, form.rows)).to(tl.int64)[:, None]
     col = (tl.program_id(0) % across * form.cols + tl.arange(0, form.cols)).to(tl.int64)[None, :]
     at, inside = (batch, row, col), (row < m) & (col < n)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     row_exponents = tl.load(tensors[form.products + 1] + batch * m + row, row < m, 0)
     col_exponents = tl.load(tensors[form.products + 2] + batch * n + col, col < n, 0)
     exponents = row_exponents + col_exponents

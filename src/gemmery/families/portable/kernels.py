@@ -9,7 +9,7 @@ sizes is either widened to 64 bits or bounded by the number of programs, which i
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.portable.arithmetic import is_finite, multiply_add, multiply_add_signs, to_accumulator
 from gemmery.families.portable.epilogue import address
 
@@ -33,7 +33,7 @@ def _begin(sizes: tl.tuple, form: tl.constexpr) -> tl.tuple:
     """This program's tile: its batch, rows and columns, and which of its elements exist."""
     batch, row, col = tile_coordinate(tl.program_id(0), sizes, form)
     rows, cols = row + tl.arange(0, form.tile_m), col + tl.arange(0, form.tile_n)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     return batch, rows, cols, (rows < sizes[0])[:, None] & (cols < sizes[1])[None, :]
 
 

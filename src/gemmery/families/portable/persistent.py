@@ -6,7 +6,7 @@ Each program goes from tile to tile, and loads the next one's operands while thi
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.portable.arithmetic import multiply_add
 from gemmery.families.portable.kernels import tile_coordinate
 from gemmery.families.rounding import narrow
@@ -35,7 +35,7 @@ def product(
     """`sizes` is m, n, k, the number of tiles, and for each operand 1 or, if all batches share it, 0."""
     height: tl.constexpr = form.tile_m
     half: tl.constexpr = form.tile_n // 2
-    take_turn(form)
+    wait_for_previous_kernel(form)
     for index in tl.range(tl.program_id(0), sizes[3], tl.num_programs(0), flatten=True):
         batch, row, col = tile_coordinate(index, sizes, form)
         acc = tl.zeros((height, 2 * half), tl.float32)

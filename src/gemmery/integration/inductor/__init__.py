@@ -26,7 +26,7 @@ def take_every_graph(on: bool) -> None:
 def take_this_graph(open_blocks: str) -> bool:
     """For code that Dynamo is tracing. It leaves no mark in the graph, which stays the plain model's.
 
-    Dynamo guards on the argument, since other options may give other products to gemmery.
+    Dynamo guards on the argument, since other options may give other GEMMs to gemmery.
     """
     inductor_private.mark_compilation()
     _install()

@@ -46,7 +46,7 @@ def _named(products: list[Product], formula: Formula, operands: dict[str, Node])
 
 
 def _general(products: list[Product], formula: Formula, operands: dict[str, Node]) -> Iterator[Product]:
-    """As a formula, which takes in the products' own scales and addends."""
+    """As a formula, which takes in the GEMMs' own scales and addends."""
     first, operands, own = products[0], dict(operands), {}
     for acc, product in zip((ACC, ACC2), products, strict=False):
         extras = {f"{acc.op}_{role}": x for role, x in product.inputs.items() if role not in ("a", "b")}
@@ -62,7 +62,7 @@ def _general(products: list[Product], formula: Formula, operands: dict[str, Node
     weights = {role: x.inputs["b"] for role, x in zip(("b", "b2"), products, strict=False)}
     inputs = {"a": first.inputs["a"], **weights}
     inputs |= {roles[name]: x for name, x in operands.items()}
-    # The graph rounds a 16-bit product. An epilogue that may do so too can wait for its tiles of operands.
+    # The graph rounds a 16-bit GEMM. An epilogue that may do so too can wait for its tiles of operands.
     tiles = operands and all(graphs.same_shape(x, first.result) for x in operands.values())
     may_round = tiles and value(first.result).itemsize == 2
     for choice in (formula.replaced({ACC: Expr("rounded", ACC)}), formula)[not may_round :]:

@@ -1,4 +1,4 @@
-"""Reads an FX graph of ATen operators: what follows a product, and which products share an input."""
+"""Reads an FX graph of ATen operators: what follows a GEMM, and which GEMMs share an input."""
 
 import itertools
 import operator
@@ -24,7 +24,7 @@ DISPOSABLE = (
     aten.addmm.default,
     *CONSTANTS,
 )
-_MOST_SEARCHED = 64  # nodes around a product
+_MOST_SEARCHED = 64  # nodes around a GEMM
 
 
 def value(node: Node) -> Any:
@@ -192,7 +192,7 @@ def path_from_input(node: Node) -> list[Node] | None:
 
 
 def _writes(node: Node) -> bool:
-    """Whether a product may not be moved past it."""
+    """Whether a GEMM may not be moved past it."""
     schema = getattr(node.target, "_schema", None)
     return schema.is_mutable if schema else node.op == "call_function" and "functional" in str(node.target)
 

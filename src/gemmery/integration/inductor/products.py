@@ -68,7 +68,7 @@ class Product:
 
 
 def product_at(node: Node) -> Product | None:
-    """gemmery's kernels need no padded rows, so a padded product is found at the slice that follows it."""
+    """gemmery's kernels need no padded rows, so a padded GEMM is found at the slice that follows it."""
     if node.target is not aten.slice.Tensor:
         return None if graphs.unpadded_rows(node) else _pytorchs(node) or _gemmerys(node)
     found = graphs.unpadded_rows(padded := node.all_input_nodes[0])
@@ -107,7 +107,7 @@ def _gemmerys(node: Node) -> Product | None:
 
 
 def with_next_term(total: Product) -> Product | None:
-    """The sum of these products and one more, if that is all that the graph does with either."""
+    """The sum of these GEMMs and one more, if that is all that the graph does with either."""
 
     def is_term(x: Product | None) -> bool:
         return bool(x and x.kind and not x.quantized and "bias" not in x.inputs)

@@ -29,7 +29,7 @@ class Region(NamedTuple):
     formula: Formula  # with an output for each of `results`
     operands: dict[str, Operand]  # by their names in the formula
     results: list[Node]  # the nodes that are used outside the region, before any reshapes
-    # For each node that follows from the products, the reshape that gave it its shape, if any.
+    # For each node that follows from the GEMMs, the reshape that gave it its shape, if any.
     views: dict[Node, Node | None]
     nodes: set[Node]  # those, and the nodes that compute operands
 
@@ -123,7 +123,7 @@ class _Lowering:
 
 
 def region_after(products: list[Product], mutations: dict[Node, int]) -> Region | None:
-    """All that follows one product, or a pair, if computing it in the epilogue saves a pass over memory."""
+    """All that follows one GEMM, or a pair, if computing it in the epilogue saves a pass over memory."""
     lowering = _Lowering(products, mutations)
     lowering.grow()
     lowering.drop_last_casts()
@@ -133,7 +133,7 @@ def region_after(products: list[Product], mutations: dict[Node, int]) -> Region 
     outside = (user for node in used if graphs.before_reshapes(node) not in gemms for user in node.users)
     if any(graphs.is_generated(user) for user in outside if user not in values):
         return None
-    # The products come last, since a kernel can let its last results wait.
+    # The GEMMs come last, since a kernel can let its last results wait.
     results = sorted({*map(graphs.before_reshapes, used)}, key=lambda x: (values[x] in (ACC, ACC2), x))
     if not results or {*results} <= gemms:
         return None

@@ -145,7 +145,7 @@ class _Rewriter:
         short = k and k <= _LONGEST_NARROW_K
         if not (a and b and short and self._movable((a.source, b.source, product.result))):
             return False
-        # It beats the float32 product on anyone's kernel, so the policy has nothing to weigh.
+        # It beats the float32 GEMM on anyone's kernel, so the policy has nothing to weigh.
         runs_own = dispatch.may_run_own(value(a.source).device, current_options())
         if value(a.source).dtype != value(b.source).dtype or not runs_own:
             return False
@@ -157,7 +157,7 @@ class _Rewriter:
         return True
 
     def add_up(self, product: Product) -> bool:
-        """Makes a sum of products one call."""
+        """Makes a sum of GEMMs one call."""
         if (total := with_next_term(product)) is None or not self._movable(total.nodes):
             return False
         if self.add_up(total):
@@ -169,9 +169,9 @@ class _Rewriter:
     def _shaped(
         self, products: list[Product], region: Region
     ) -> tuple[list[Product], dict[str, Node], Node] | None:
-        """The products and operands as one call needs them, and a node with the shape of its results.
+        """The GEMMs and operands as one call needs them, and a node with the shape of its results.
 
-        That is the products' own shape, unless an operand broadcasts along only some of a view's rows.
+        That is the GEMMs' own shape, unless an operand broadcasts along only some of a view's rows.
         """
         like, sizes = products[0].result, dict[str, Any]()
         partial = [x.view for x in region.operands.values() if x.view and not graphs.row_span(x.node, x.view)]
@@ -228,7 +228,7 @@ class _Rewriter:
         return call is not None
 
     def fuse(self, product: Product) -> bool:
-        """Puts what follows a product into its epilogue, and with it any second product of its input."""
+        """Puts what follows a GEMM into its epilogue, and with it any second GEMM of its input."""
         if not product.takes_epilogue:
             return False
         for other in graphs.read_beside(product.result) if product.kind else ():

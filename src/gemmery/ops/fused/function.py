@@ -49,7 +49,7 @@ def check(a: Any, b: Any, epilogue: Any, operands: Sequence[Any], out_dtype: Any
 
 
 def unfused(a: Tensor, b: Tensor, epilogue: Any, operands: Sequence[Any], out_dtype: Any) -> Any:
-    """The unrounded product, and then the function's own calls."""
+    """The unrounded GEMM, and then the function's own calls."""
     wide = _wide(a)
     product = operator.run(unrounded(a), (a, b)).to(wide)
     widened = [x.to(wide) if isinstance(x, Tensor) and x.is_floating_point() else x for x in operands]
@@ -71,7 +71,7 @@ def lowered(
         raise Unsupported(f"no epilogue follows a product in {dtype_name(a.dtype)}")
     traced = trace(epilogue, operands, _wide(a))
     formula, inputs = traced.formula, (a, b, None, *traced.operands)
-    # The backward pass needs the product. In float16 it could overflow where the results do not.
+    # The backward pass needs the GEMM. In float16 it could overflow where the results do not.
     learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     if learning and (out_dtype or a.dtype) != torch.float16 and dtype_name(a.dtype) in dtypes.FLOATS:
         formula = _keeping_product(formula)

@@ -40,7 +40,7 @@ def decided(settings: Settings) -> Settings:
 
 @functools.lru_cache(256)
 def _backward_plan(text: str) -> tuple[Formula, dict[str, tuple[str, ...]]]:
-    """An output that is a product, or a product plus an operand, spares the backward pass that product.
+    """An output that is a GEMM, or a GEMM plus an operand, spares the backward pass that GEMM.
 
     This gives the formula in terms of those outputs' roles, and by role the inputs that each is the sum of.
     """
@@ -138,7 +138,7 @@ class FusedOperation(Dense):
         gemm = Settings("gemm", precision=settings.precision)
         for role in (role for role in weights if role in wanted):
             a, part = _multipliable(inputs["a"]), grads[role]
-            # Batches that share a weight are summed inside the product.
+            # Batches that share a weight are summed inside the GEMM.
             a, part = (a.flatten(0, -2), part.flatten(0, -2)) if weights[role].ndim == 2 else (a, part)
             found[role] = laid_out_like(inputs[role].stride(-1), a, part, lambda *pair: run(gemm, pair))
         return found
@@ -197,7 +197,7 @@ def _finished(
 
 
 def _pointwise_gradients(backward: Backward) -> dict[str, Tensor]:
-    """Of the products, and of the wanted operands."""
+    """Of the GEMMs, and of the wanted operands."""
     settings, saved, numbers, grads, wanted = backward
     formula, sums = _backward_plan(settings.activation)
     given = {y: grad for y, grad in zip(formula.outputs, grads, strict=True) if grad is not None}

@@ -9,7 +9,7 @@ Neighbouring programs take the same outputs of different tokens, which then shar
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.portable.experts.row_kernels import store_rounded, wide
 
 
@@ -33,7 +33,7 @@ def up(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr
     pairs, width = sizes[0] * form.top, sizes[1]
     pair = tl.program_id(0) % pairs
     cols = (tl.program_id(0) // pairs) * form.tile_n + tl.arange(0, form.tile_n)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     expert = tl.load(tensors[4] + pair)
     read = (cols < width) & (expert[None] >= 0) & (expert[None] < sizes[3])
     token = tensors[0] + (pair // form.top).to(tl.int64) * sizes[5]
@@ -72,7 +72,7 @@ def down(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     for first in range(0, width, form.tile_k):
         ks = (first + tl.arange(0, form.tile_k))[None, None, :]
         weights = _stream(columns[:, :, None] + ks, read[:, :, None] & (ks < width))
-        take_turn(form)
+        wait_for_previous_kernel(form)
         x = tl.load(hidden[:, :, None] + ks, known[:, :, None] & (ks < width), 0.0)
         acc += tl.sum(wide(x) * wide(weights), 2)
     if form.bias > 0:

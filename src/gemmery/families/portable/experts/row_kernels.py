@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.rounding import narrow, widen
 
 
@@ -33,7 +33,7 @@ def sort(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     """
     experts, ends, order, places = tensors
     bucket, block = tl.program_id(0), tl.arange(0, form.block)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     earlier = tl.zeros_like(block)
     for first in range(0, sizes[0], form.block):
         earlier += (_buckets(experts, first + block, sizes) < bucket).to(tl.int32)
@@ -59,7 +59,7 @@ def spread(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.const
     """Copies each token to the rows of its pairs."""
     x, places, rows = tensors
     token, cols, inside = _part_of_token(sizes[0], form)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     values = tl.load(x + token * sizes[1] + cols * sizes[2], inside)
     top: tl.constexpr = form.top
     for slot in tl.static_range(top):
@@ -73,7 +73,7 @@ def collect(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
     """Adds up the rows of each token's pairs in their order, times any scales in a fourth tensor."""
     rows, places, out = tensors[0], tensors[1], tensors[2]
     token, cols, inside = _part_of_token(sizes[0], form)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     total = wide(tl.full((form.block,), 0, rows.dtype.element_ty))
     top: tl.constexpr = form.top
     for slot in tl.static_range(top):
@@ -91,7 +91,7 @@ def gate(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     """The gate's formula for one sorted row, whose halves are the gate and up."""
     both, scales, order, out = tensors
     row, width = tl.program_id(0).to(tl.int64), sizes[0]
-    take_turn(form)
+    wait_for_previous_kernel(form)
     scale = wide(tl.load(scales + tl.load(order + row)))
     for first in range(0, width, form.block):
         cols = first + tl.arange(0, form.block)
@@ -104,7 +104,7 @@ def gate(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
 def gate_gradients(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
     both, scales, order, grads, both_grads, scale_grads = tensors
     row, width = tl.program_id(0).to(tl.int64), sizes[0]
-    take_turn(form)
+    wait_for_previous_kernel(form)
     pair = tl.load(order + row)
     scale = wide(tl.load(scales + pair))
     total = wide(tl.full((form.block,), 0, both.dtype.element_ty))

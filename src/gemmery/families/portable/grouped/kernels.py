@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.portable.arithmetic import multiply_add
 from gemmery.families.portable.epilogue import address
 from gemmery.families.portable.kernels import tile_coordinate
@@ -90,7 +90,7 @@ def _compute_tile(
 
 @triton.jit
 def grouped_product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constexpr) -> None:
-    take_turn(form)
+    wait_for_previous_kernel(form)
     if form.jagged == "k":
         group, row, col = tile_coordinate(tl.program_id(0), sizes, form)
         slots, starts, ends = _spans(tensors, sizes, sizes[2], form)

@@ -6,7 +6,7 @@ Tensors, sizes and split-K partials are those of `portable.kernels`.
 import triton
 import triton.language as tl
 
-from gemmery.families.launching import take_turn
+from gemmery.families.launching import wait_for_previous_kernel
 from gemmery.families.portable.arithmetic import multiply_add
 from gemmery.families.portable.epilogue import address
 from gemmery.families.rounding import narrow, widen
@@ -132,7 +132,7 @@ def product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.cons
     tile = tl.zeros_like(split), rows, cols, (rows < sizes[0])[:, None] & (cols < sizes[1])[None, :]
     first = split * (sizes[3] // BLOCK)
     end = tl.minimum(first + sizes[3] // BLOCK, tl.cdiv(sizes[2], BLOCK))
-    take_turn(form)
+    wait_for_previous_kernel(form)
     if form.block_n > 0:
         acc, acc2 = _scaling_loop(tensors, sizes, tile, first, end, form)
     else:
@@ -163,7 +163,7 @@ def grouped_product(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form:
     col_tiles, experts = tl.cdiv(sizes[1], form.tile_n), tl.arange(0, form.experts_padded)
     slot = tl.program_id(0) // col_tiles
     cols = (tl.program_id(0) % col_tiles) * form.tile_n + tl.arange(0, form.tile_n)
-    take_turn(form)
+    wait_for_previous_kernel(form)
     ends = _end_of(tensors, sizes, experts, form)
     slots_up_to = ends if form.by_rows else experts + 1 + ends // form.tile_m
     expert = tl.sum(((slots_up_to <= slot) & (experts < form.experts)).to(tl.int32))
@@ -199,7 +199,7 @@ def quantize_rows(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: t
     block = tl.program_id(0) % blocks
     ks, rows_inside = block * BLOCK + tl.arange(0, BLOCK), (rows < sizes[0])[:, None]
     inside = rows_inside & (ks < sizes[2])[None, :]
-    take_turn(form)
+    wait_for_previous_kernel(form)
     x = widen(tl.load(address(tensors, sizes, 0, batch, rows, ks), inside, 0.0), tl.float32)
     scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) * (1 / E4M3_MAX), form.least_scale)
     x *= tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)

@@ -230,7 +230,7 @@ def test_calls_kept_apart_get_no_head_start():
 def test_in_another_environment(env, forks, request):
     script = f"""
 import sys; sys.path += {[str(request.path.parent), str(request.path.parents[1])]!r}
-from test_head_start import *
+from test_graphs import *
 a, b = decode_operands()
 out = gemmery.matmul(a, b)
 graph, (*_, result), (_, forks) = captured(
