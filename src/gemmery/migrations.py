@@ -16,7 +16,7 @@ MOVED = {
     "front.accelerate": {
         "_blank": "integration.classes:blank",
         "_Chain": "integration.fusion:Chain",
-        "_Conv1D": "integration.modules:Conv1DProjection",
+        "_Conv1D": "integration.modules:Projection",
     },
     "front.fusion": {"Step": "integration.fusion:Step"},
     "front.modules": {

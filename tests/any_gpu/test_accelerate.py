@@ -186,6 +186,7 @@ def test_auto_lets_pytorch_train_a_short_layer(tokens, dtype, setting, taken, mo
     monkeypatch.setattr(modules, "may_run_own", lambda *_: True)
     monkeypatch.setattr(modules, "capturing", lambda: setting == "graph")
     monkeypatch.setattr(modules, "tf32_allowed", lambda: setting == "tf32")
+    monkeypatch.setattr(modules, "_is_too_small", modules._is_too_small.__wrapped__)  # without its cache
     monkeypatch.setenv("GEMMERY_LOCK", "gemmery.lock" if setting == "lock" else "")
     contexts = {
         "no_grad": torch.no_grad(),

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import DEVICE, assert_near, needs_cuda, no_vendor_product, python, random
 from torch import nn
 from torch.nn.utils import parametrize
@@ -15,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import gemmery
-from gemmery.ops import dispatch
+from gemmery.ops import dispatch, training
 from gemmery.ops.options import current_options
 
 PATHS = {
@@ -220,3 +222,137 @@ def test_a_layer_that_has_been_repeating_one_call_notices(change, monkeypatch):
             patch.delattr(dispatch, "prepare")  # a repeat needs none
             assert_near(fast(x), plain(x), 1e-4)
         torch.testing.assert_close(change(fast, x), change(plain, x), atol=1e-4, rtol=1e-4)
+
+
+class Gated(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(width, width, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(self.up(x) * F.silu(self.gate(x)))
+
+
+class Functions(Gated):
+    def forward(self, x):
+        hidden = gemmery.gated_linear(x, self.gate.weight, self.up.weight)
+        return gemmery.linear(hidden, self.down.weight, activation="gelu")
+
+
+class Strided(nn.Sequential):
+    def forward(self, x):
+        return self[0](x.unflatten(0, (2, -1)).transpose(0, 1))
+
+
+FUSABLE = {
+    "activation": lambda n: nn.Sequential(nn.Linear(n, n), nn.GELU(), nn.Linear(n, n)),
+    "gate": Gated,
+    "module": lambda n: gemmery.nn.GatedMLP(n, n),
+    "functions": Functions,
+    "strided input": lambda n: Strided(nn.Linear(n, n)),
+}
+
+
+def fusable(name):
+    tokens, width = (1000, 1024) if DEVICE == "cuda" else (8, 16)
+    model = gemmery.accelerate(FUSABLE[name](width).to(DEVICE, torch.float16))
+    return model, random(tokens, width, dtype=torch.float16).requires_grad_()
+
+
+@pytest.mark.parametrize("name", FUSABLE)
+def test_checkpointing_changes_no_bit(name, monkeypatch):
+    (model, x), kept, once = fusable(name), [], functools.partial(checkpoint, use_reentrant=False)
+    monkeypatch.setattr(training, "Kept", lambda *x, make=training.Kept: kept.append(x) or make(*x))
+
+    def gradients(y):
+        return torch.autograd.grad(y.float().square().sum(), [x, *model.parameters()])
+
+    expected = gradients(model(x))
+    assert kept or name == "strided input" or DEVICE == "cuda"  # not every GPU fuses
+    for y in (once(model, x), once(once, model, x)):
+        torch.testing.assert_close(gradients(y), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", FUSABLE)
+@pytest.mark.parametrize("other", ["vendor", "watched"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_recomputation_fuses_what_the_first_pass_fused(name, other, order):
+    (model, x), (forward, backward) = fusable(name), ("own", other)[::order]
+    leaves = x, *model.parameters()
+    with PATHS[forward]():
+        y = checkpoint(model, x, use_reentrant=False)
+    with PATHS[backward]():
+        y.square().sum().backward()
+    for leaf, theirs in zip(leaves, torch.autograd.grad(model(x).square().sum(), leaves), strict=True):
+        assert (leaf.grad - theirs).float().norm() < 0.01 * theirs.float().norm()
+
+
+@pytest.mark.parametrize("child", ["gate", "down"])
+@pytest.mark.parametrize("hooked_first", [False, True])
+def test_only_one_pass_of_a_checkpoint_has_a_hook(child, hooked_first):
+    model, x = fusable("gate")
+    hook = functools.partial(getattr(model, child).register_forward_hook, lambda *_: None)
+    with hook() if hooked_first else contextlib.nullcontext():
+        y = checkpoint(model, x, use_reentrant=False)
+        expected = torch.autograd.grad(model(x).square().sum(), x)
+    with contextlib.nullcontext() if hooked_first else hook():
+        assert torch.equal(torch.autograd.grad(y.square().sum(), x)[0], expected[0])
+
+
+def test_modules_keep_their_exact_classes():
+    (plain, fast), x = twins(), random(5, 8)
+    assert [*map(type, fast.modules())] == [*map(type, plain.modules())]
+    quantized = [torch.ao.quantization.quantize_dynamic(m.cpu(), {nn.Linear}) for m in (fast, plain)]
+    assert type(quantized[0][0]) is type(quantized[1][0]) is not nn.Linear
+    torch.testing.assert_close(*(model(x.cpu()) for model in quantized), atol=1e-4, rtol=1e-4)
+
+
+def test_only_marked_modules_and_their_copies_are_accelerated():
+    (plain, fast), x = (model[0] for model in twins()), random(5, 8)
+    twin, replica = copy.copy(fast), fast._replicate_for_data_parallel()
+    twin._parameters = {"weight": -fast.weight, "bias": -fast.bias}
+    replica.weight, replica.bias = -fast.weight, -fast.bias
+    with no_vendor_product():
+        y = twin(x)
+    torch.testing.assert_close([y, replica(x)], [-plain(x)] * 2, atol=1e-4, rtol=1e-4)
+    assert plain(x).grad_fn.name() == "AddmmBackward0" != fast(x).grad_fn.name()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize(
+    "make", [lambda: Gated(8), lambda: FUSABLE["activation"](8), lambda: nn.Linear(8, 8)]
+)
+def test_torchscript_and_fx_take_a_model_and_others_of_its_class(make):
+    plain, x = make().to(DEVICE), random(5, 8)
+    for model in (gemmery.accelerate(copy.deepcopy(plain)), plain):
+        for taken in (torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+            torch.testing.assert_close(taken(x), plain(x), atol=1e-4, rtol=1e-4)
+
+
+def test_classes_do_not_share_dynamos_limit_of_recompilations():
+    class Other(Gated):
+        def forward(self, x):
+            return self.down(F.relu(self.up(x)))
+
+    graphs = []
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        for model in (Gated(8), Other(8), FUSABLE["activation"](8)):
+            gemmery.accelerate(model.to(DEVICE))
+            torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(random(5, 8))
+    assert len(graphs) == 3
+
+
+def test_code_that_was_compiled_before_the_first_acceleration_is_not_reused(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import copy, gemmery, torch
+plain, graphs = torch.nn.Linear(8, 8), []
+call = torch.compile(lambda layer: layer(torch.ones(8)), backend=lambda x, _: graphs.append(x) or x)
+call(plain)
+fast = gemmery.accelerate(copy.deepcopy(plain))
+for layer in (fast, plain, fast, plain):
+    call(layer)
+    print(len(graphs))
+""")
+    done = python(script)
+    assert done.stdout.split() == ["2"] * 4, done.stderr

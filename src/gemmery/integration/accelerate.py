@@ -1,7 +1,6 @@
 """Routes an existing model's GEMMs through gemmery.
 
-Modules stay the objects that they were, with the same parameters, hooks and names. Only their class
-changes, to a subclass with another `forward`.
+Modules stay the objects that they were, with the same class, parameters, hooks and names.
 """
 
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from torch import nn
 
 from gemmery.integration import ahead, classes, fusion, reporting
 from gemmery.integration.huggingface import causal_lm, converting, experts, lora, quantized_layers
-from gemmery.integration.modules import Conv1DProjection, Projection, layer_class, ordinary
+from gemmery.integration.modules import Projection, layer_class, ordinary
 from gemmery.integration.quantized_linear import Holder
 from gemmery.integration.reporting import Change
 
@@ -47,7 +46,7 @@ def _install(name: str, module: nn.Module, reporter: reporting.Reporter) -> None
     elif obstacle := _obstacle(module, base):
         reporter.left_alone(name, obstacle)
     else:
-        classes.install(module, Projection if base is nn.Linear else Conv1DProjection)
+        classes.install(module, Projection)
         reporter.changed(name, module)
 
 
@@ -67,7 +66,7 @@ def accelerate(
     A second call adds to the first.
 
     fuse: also merges an activation or a gate into the layer before it.
-    undo: gives every module its own class back. Quantized ones stay, since their weights cannot come back.
+    undo: gives every module its own forward back. Quantized ones stay, since their weights cannot come back.
     report: is called for each group of like modules that is changed or deliberately left alone, and then
         with a summary; try `report=print`.
     loss: a Transformers language model that trains with `labels` uses `linear_cross_entropy`. Its logits
@@ -83,12 +82,12 @@ def accelerate(
         converting.check_weights(model, weights)
     for name, module in named:
         # Only `undo` removes these: a later call need not repeat `loss=True`, and cannot redo a wrapped one.
-        if not undo and (isinstance(module, causal_lm.FusedLoss) or classes.replaced_forward(module)):
+        if not undo and (classes.has(module, causal_lm.FusedLoss) or classes.replaced_forward(module)):
             continue
         fusion.forget(module)
         causal_lm.forget(module)
         if classes.remove(module) and undo:
-            reporter.tell(name, True, "it has its own class again")
+            reporter.tell(name, True, "it has its own forward again")
     if undo:
         converting.warn_of_undo(model, reporter)
         reporter.finish()
@@ -102,9 +101,9 @@ def accelerate(
         if steps := fusion.install(module):
             reporter.fused(name, steps)
     for name, module in named:
-        if lora.is_layer(module) and not isinstance(module, lora.Lora):
+        if lora.is_layer(module) and not classes.has(module, lora.Lora):
             reporter.tried(name, lora.install(module), "it adds its adapter without float32 copies")
-        elif (loss and causal_lm.is_model(module)) or isinstance(module, causal_lm.FusedLoss):
+        elif (loss and causal_lm.is_model(module)) or classes.has(module, causal_lm.FusedLoss):
             reporter.tried(name, causal_lm.install(module), "it trains on the fused loss")
     if loss and not any(causal_lm.is_model(module) for _, module in named):
         reporter.tried("", "it holds no language model of Transformers' whose loss could be fused", "")

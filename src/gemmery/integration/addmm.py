@@ -55,8 +55,8 @@ _Addmm.__name__ = "gemmery::addmm"  # what a profiler's trace calls it
 
 
 def saves_as_pytorch(x: Tensor) -> bool:
-    """PyTorch saves other tensors for an input that does not fold into a matrix. Only hooks can tell."""
-    return x.ndim == 2 or (x.ndim > 2 and x.is_contiguous()) or not torch_private.saved_tensors_are_hooked()
+    """PyTorch saves other tensors for an input that does not fold into a matrix."""
+    return x.ndim == 2 or (x.ndim > 2 and x.is_contiguous())
 
 
 def addmm(bias: Tensor | None, x: Tensor, b: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from gemmery.integration import fusion
+from gemmery.integration import classes, fusion
 from gemmery.integration.huggingface import experts
-from gemmery.integration.modules import GatedMLP, Projection, ordinary
+from gemmery.integration.modules import GatedMLP, Projection, is_by_columns, ordinary
 from gemmery.ops.dispatch import gpu_for, may_run_own
 from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import current_options
@@ -32,10 +32,10 @@ def _calls(model: nn.Module) -> Iterator[tuple[Any, str | None, Any]]:
             steps = (fusion.Step("gate_proj", module.activation, up="up_proj"),)
         for step in (step for step in steps if step.activation):
             layer, up = module.get_submodule(step.child), module.get_submodule(step.up) if step.up else None
-            if isinstance(layer, Projection) and (up is None or layer.bias is up.bias is None):
+            if classes.has(layer, Projection) and (up is None or layer.bias is up.bias is None):
                 fused |= {layer, up}
                 yield layer, step.activation, up
-    yield from ((x, None, None) for x in model.modules() if isinstance(x, Projection) and x not in fused)
+    yield from ((x, None, None) for x in model.modules() if classes.has(x, Projection) and x not in fused)
 
 
 def _problem(activation: str | None, *facts: Any) -> Problem:
@@ -63,7 +63,7 @@ def compile_for(model: nn.Module) -> None:
             and weight.ndim == 2
             and all(x.dtype == weight.dtype for x in given)
         ):
-            order = -1 if layer.by_columns else 1
+            order = -1 if is_by_columns(layer) else 1
             facts = (None if x is None else (x.shape[::order], x.stride()[::order], x.dtype) for x in tensors)
             distinct[weight.device, activation, *facts] = None
     problems = defaultdict(list)
@@ -71,7 +71,7 @@ def compile_for(model: nn.Module) -> None:
         if may_run_own(device, options) and (gpu := gpu_for(device, options.backend)):
             with contextlib.suppress(ValueError):  # the layer's own call will say what is wrong
                 problems[gpu].append(_problem(*call))
-    for module in (x for x in model.modules() if isinstance(x, experts.Experts)):
+    for module in (x for x in model.modules() if classes.has(x, experts.Experts)):
         if (problem := experts.decoding_problem(module)) and (
             gpu := gpu_for(module.get_parameter("down_proj").device, options.backend)
         ):

@@ -20,7 +20,7 @@ from gemmery.ops import dispatch
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import current_options
 from gemmery.runtime import device as devices
-from gemmery.runtime import interpreter
+from gemmery.runtime import interpreter, torch_private
 
 _lock = threading.Lock()
 _claims: set["_Claim"] = set()  # the calls of `enable` that are still in force
@@ -49,11 +49,12 @@ def _kernel(
             out = scalars.pop("out")
         if _claims and (found := translate(*args, **scalars)):
             settings, inputs, alpha, beta = found
-            if torch.is_grad_enabled():  # autograd has done its part by now
-                with torch.set_grad_enabled(False):
-                    result = dispatch.run(_offer(settings), inputs, out, alpha, beta)
-            else:
+            learning = torch.is_grad_enabled()
+            torch_private.set_grad_enabled(False)  # autograd has done its part by now
+            try:
                 result = dispatch.run(_offer(settings), inputs, out, alpha, beta)
+            finally:
+                torch_private.set_grad_enabled(learning)
             if result is not None:
                 return result
         return original.call_boxed(keys, *args, **kwargs)
@@ -61,21 +62,30 @@ def _kernel(
     return kernel
 
 
+@functools.cache
+def _overloads() -> dict[str, Callable[..., Translation | None]]:
+    """The translator of each one that this PyTorch has."""
+    return {
+        packet + suffix: translate
+        for name, translate in TRANSLATORS.items()
+        for packet, suffix in ((name, ""), (name, ".out"), (f"{name}_", ""))
+        if hasattr(getattr(torch.ops.aten, packet, None), suffix[1:] or "default")
+    }
+
+
 class _Kernels:
     """gemmery's, in place of PyTorch's for one dispatch key. They go with this object's last reference."""
 
     def __init__(self, key: str) -> None:
         self._library, self.handles = torch.library.Library("aten", "IMPL"), []
+        parsed = getattr(torch.DispatchKey, key)  # `get_kernel` takes longer to parse a name than to work
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, translate in TRANSLATORS.items():
-                for overload in (name, f"{name}.out", f"{name}_"):
-                    packet, _, suffix = overload.partition(".")
-                    if hasattr(getattr(torch.ops.aten, packet, None), suffix or "default"):
-                        original = torch.library.get_kernel(f"aten::{overload}", key)
-                        kernel = _kernel(translate, original, overload.endswith("_"))
-                        self._library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
-                        self.handles.append(torch.library.get_kernel(f"aten::{overload}", key))
+            for overload, translate in _overloads().items():
+                original = torch.library.get_kernel(f"aten::{overload}", parsed)
+                kernel = _kernel(translate, original, overload.endswith("_"))
+                self._library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+                self.handles.append(torch.library.get_kernel(f"aten::{overload}", parsed))
 
 
 def _others_wait() -> bool:

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, fused, observed, tracing_model, trained
+from gemmery.integration.modules import Projection, fused, is_left, observed, sees_plain_layers, trained
 from gemmery.ops.pointwise import ACTIVATE
+from gemmery.runtime import torch_private
 
 _FUNCTIONS: dict[Any, str] = {
     F.relu: "relu",
@@ -90,13 +91,13 @@ def _is_straight(module: nn.Module) -> bool:
 
     A trace shows one path. This reads the bytecode for other paths and for side effects.
     """
-    forward = type(module).forward
-    if forward is nn.Sequential.forward:
+    forward = classes.own_forward(module)
+    if type(module).forward is nn.Sequential.forward:
         return True
     if classes.replaced_forward(module) or not inspect.isfunction(forward):
         return False
     code, variadic = forward.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-    if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & variadic:
+    if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_freevars or code.co_flags & variadic:
         return False
     # Only children, and the functions that can be fused, may be named: any other call could hide a branch.
     known = {*module._modules, "torch", "nn", "functional", "F", "relu", "sigmoid", "silu", "gelu"}
@@ -122,7 +123,7 @@ def _step(children: dict[str, Any], source: fx.Node) -> tuple[Step, list[fx.Node
     calls = {user: name for user in source.users if (name := _child(children, user, source))}
     if len(calls) != len(source.users) or len(calls) not in (1, 2):
         return None
-    layers = all(isinstance(children[name], Projection) for name in calls.values())
+    layers = all(classes.has(children[name], Projection) for name in calls.values())
     for first, *up in itertools.permutations(calls):
         after, fusable = next(iter(first.users), first), layers and len(first.users) == 1
         activation, activator = _activation(children, after, first) if fusable else (None, None)
@@ -136,7 +137,7 @@ def _step(children: dict[str, Any], source: fx.Node) -> tuple[Step, list[fx.Node
 
 def _chain(module: nn.Module) -> tuple[Step, ...] | None:
     """`module.forward` as steps, if it is a chain of children of which some can be fused."""
-    if not any(isinstance(child, Projection) for child in module.children()) or not _is_straight(module):
+    if not any(classes.has(child, Projection) for child in module.children()) or not _is_straight(module):
         return None
     # A trace calls a shared child by its first name, though a program may replace it under just one.
     unshared = object.__new__(type(module))
@@ -160,19 +161,28 @@ def _children(module: nn.Module) -> list[tuple[str, str]]:
 class Chain(classes.Shortcut):
     def shortcut(self, x: Any) -> Any:
         """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
-        if tracing_model():
+        if sees_plain_layers():
             return None
         steps, found = self.__dict__.get(_CHAIN, ((), None))
         if found != _children(self):  # one has been added, removed or replaced
             return None
         children: dict[Any, Any] = self._modules
         waiting = list(steps)
+        # Under hooks, a checkpoint's first pass may have decided.
+        may_be_left = torch.is_grad_enabled() and not torch_private.saved_tensors_are_hooked()
         while waiting:
             step = waiting.pop(0)
             child, up, y = children[step.child], children[step.up] if step.up else None, None
             activator: Any = children[step.activator] if step.activator else ACTIVATE[step.activation]
             activation = step.activation
-            if step.activator:
+            if (
+                activation
+                and may_be_left
+                and "weight" in child._parameters
+                and is_left(x, child._parameters["weight"])
+            ):
+                activation = None
+            elif step.activator:
                 activation = None if observed(activator) else identify(activator)
             if activation:
                 down = children[waiting[0].child] if waiting and not waiting[0].activation else None

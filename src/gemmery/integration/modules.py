@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemmery.integration import inductor
+from gemmery.integration import classes, inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
-from gemmery.integration.classes import Shortcut
-from gemmery.ops import dispatch, operator, options, training
+from gemmery.ops import checkpoints, dispatch, operator, options, training
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import check_choice, current_options
 from gemmery.ops.pointwise import ACTIVATE
-from gemmery.planner import policy
+from gemmery.planner import policy, stored
 from gemmery.runtime import torch_private
 from gemmery.runtime.device import capturing
-from gemmery.runtime.torch_private import autocasting, dispatch_mode_count, tf32_allowed
+from gemmery.runtime.torch_private import autocasting, dispatch_mode_count, jit_tracing, tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 
@@ -34,7 +33,8 @@ def ordinary(x: Any) -> bool:
 
 def observed(module: nn.Module) -> bool:
     """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
-    return torch_private.hooked(module) or "forward" in module.__dict__
+    found = torch_private.hooked(module) or "forward" in module.__dict__
+    return found if torch.compiler.is_dynamo_compiling() else checkpoints.as_at_first(id(module), found)
 
 
 def tracing_model() -> bool:
@@ -42,6 +42,12 @@ def tracing_model() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return inductor.take_this_graph(options.open_blocks)
     return operator.is_tracing() and not operator.only_recording()
+
+
+def sees_plain_layers() -> bool:
+    """The same for layers that may be fused, whose steps must be the same in both passes of a checkpoint."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    return tracing_model() and (compiling or not torch_private.saved_tensors_are_hooked())
 
 
 def _minds_host() -> bool:
@@ -57,11 +63,24 @@ def _is_gpu_bound(x: Tensor, weight: Tensor) -> bool:
     return not _minds_host() or policy.is_gpu_bound(flops, _on_tensor_cores(x))
 
 
-def _trains_on_pytorch(x: Any, weight: Any) -> bool:
-    """Whether a layer in training stays on PyTorch. Most do, so this is checked first."""
-    plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
-    learning = plain and (x.requires_grad or weight.requires_grad)
-    return learning and policy.gains_little(weight.shape, _on_tensor_cores(x)) and _minds_host()
+def is_left(x: Any, weight: Any, alone: bool = False) -> bool:
+    """Whether a layer stays on PyTorch by its size. Most do in training and autocast, so this comes first."""
+    if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested or jit_tracing():
+        return True
+    learning = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if not (learning or (weight.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"))):
+        return False
+    facts = x.shape, weight.shape, _on_tensor_cores(x), learning and alone, stored.generation
+    return _is_too_small(*facts) and _minds_host()
+
+
+@functools.lru_cache(4096)
+def _is_too_small(
+    x: torch.Size, weight: torch.Size, on_tensor_cores: bool, trains_alone: bool, _: int
+) -> bool:
+    if trains_alone and policy.gains_little(weight, on_tensor_cores):
+        return True
+    return not policy.is_gpu_bound(2 * x[:-1].numel() * weight.numel(), on_tensor_cores)
 
 
 def _autocast(tensors: list[Any]) -> list[Any] | None:
@@ -78,36 +97,22 @@ def _autocast(tensors: list[Any]) -> list[Any] | None:
     return [x if x is None else torch.einsum("...->...", x) for x in tensors]
 
 
-class Projection(Shortcut):
+class Projection(classes.Shortcut):
     """x @ weight.T + bias"""
 
-    by_columns = False  # whether the weight has a column for each output, and not a row
-
     def shortcut(self, x: Any) -> Tensor | None:
-        if torch.compiler.is_dynamo_compiling():
-            return project(self, x)
-        weight, bias = self._parameters.get("weight"), self._parameters.get("bias", _MOVED)
-        learning = torch.is_grad_enabled()
-        if learning and _trains_on_pytorch(x, weight):
-            return None
-        if (
-            self.by_columns
-            or autocasting()
-            or operator.is_tracing()
-            or (learning and _need_grad([x, weight, bias]))
-        ):
-            return project(self, x)
-        inputs = (x, weight) if bias is None else (x, weight, None, None, None, None, bias)
-        return dispatch.run(_PLAIN_OFFER, inputs, None, 1, 1)
+        return project(self, x)
 
     def fused(self, x: Any, activation: str, up: Any) -> Tensor | None:
         return project(self, x, activation, up)
 
 
-class Conv1DProjection(Projection):
-    """For Transformers' linear layer of that name."""
+Conv1DProjection = Projection  # pickles name it
 
-    by_columns = True
+
+def is_by_columns(layer: nn.Module) -> bool:
+    """Whether a projection's weight has a column for each output, and not a row."""
+    return not isinstance(layer, nn.Linear)
 
 
 def is_conv1d(cls: type) -> bool:
@@ -118,7 +123,7 @@ def is_conv1d(cls: type) -> bool:
 def layer_class(module: nn.Module) -> type | None:
     """nn.Linear or Conv1D, if the module is one."""
     known = (cls for cls in type(module).__mro__ if cls is nn.Linear or is_conv1d(cls))
-    return None if isinstance(module, Projection) else next(known, None)
+    return None if classes.has(module, Projection) else next(known, None)
 
 
 def _as_call(
@@ -143,17 +148,17 @@ def _multipliable(tensors: list[Any], gated: bool, by_columns: bool) -> bool:
     return all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, third))
 
 
-def _tensors(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
+def _tensors(layer: Any, x: Any, up: Any, alone: bool = False) -> list[Any] | None:
     """The input, the weight, and the bias or the second weight, unless the layers must run as they are."""
-    if tracing_model() or type(x) not in PLAIN_TYPES or not may_run_own(x.device, current_options()):
-        return None
     # They may have been quantised, sharded or parametrized since the layer was made.
     parameters = layer._parameters
     weight, bias = parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)
+    if is_left(x, weight, alone):
+        return None
     if up is None:
         return [x, weight, bias]
     unbiased = bias is None and up._parameters.get("bias", _MOVED) is None
-    alike = unbiased and up.by_columns == layer.by_columns
+    alike = unbiased and is_by_columns(up) == is_by_columns(layer)
     return [x, weight, up._parameters.get("weight", _MOVED)] if alike else None
 
 
@@ -186,28 +191,48 @@ def _offer(settings: Settings) -> dispatch.Offer:
     return prepare
 
 
-_PLAIN_OFFER = _offer(_LINEAR[None])
+_LINEAR_OFFERS = {name: _offer(settings) for name, settings in _LINEAR.items()}
+
+
+def _may_take(x: Tensor) -> bool:
+    return not tracing_model() and may_run_own(x.device, current_options())
 
 
 def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -> Tensor | None:
     """activation(layer(x)), times up(x) if given, in one call. None where the layers must run as they are."""
-    if (tensors := _tensors(layer, x, up)) is None:
+    if torch.compiler.is_dynamo_compiling():
+        tracing_model()  # marks the graph for gemmery's Inductor pass
         return None
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
+    if torch.is_grad_enabled() or autocasting():
+        if torch_private.saved_tensors_are_hooked() and ordinary(x) and not saves_as_pytorch(x):
+            return checkpoints.fused_alike(_project, layer, x, activation, up)
+        if is_left(x, weight, alone=not activation):
+            return None
+    elif up is None and isinstance(layer, nn.Linear) and not operator.is_tracing():  # plain inference
+        inputs = (x, weight) if bias is None else (x, weight, None, None, None, None, bias)
+        return dispatch.run(_LINEAR_OFFERS[activation], inputs, None, 1, 1)
+    return _project(layer, x, activation, up)
+
+
+def _project(layer: Any, x: Any, activation: str | None, up: Any) -> Tensor | None:
+    if (tensors := _tensors(layer, x, up, alone=not activation)) is None:
+        return None
+    gated, by_columns = up is not None, is_by_columns(layer)
     if _need_grad(tensors):
-        return None if activation or up is not None else _trained_alone(tensors, layer.by_columns)
-    gated, by_columns, indirect = up is not None, layer.by_columns, autocasting() or dispatch_mode_count()
-    if not (indirect or by_columns):
+        return None if activation or gated or not _may_take(x) else _trained_alone(tensors, by_columns)
+    if not (by_columns or autocasting() or operator.is_tracing()):
         settings, inputs = _as_call(tensors, activation, gated, False)
         return dispatch.run(_offer(settings), inputs, None, 1, 1)
-    if not _are_ordinary(tensors) or (cast := _operands(tensors, gated, by_columns)) is None:
+    if not (_may_take(x) and _are_ordinary(tensors) and (cast := _operands(tensors, gated, by_columns))):
         return None
-    run: dispatch.Runner = operator.run if indirect else dispatch.run
+    run: dispatch.Runner = operator.run if autocasting() or dispatch_mode_count() else dispatch.run
     return run(*_as_call(cast, activation, gated, by_columns), None, 1, 1)
 
 
 def _trained_alone(tensors: list[Any], by_columns: bool) -> Tensor | None:
     x, weight, _ = tensors
-    if not (_are_ordinary(tensors) and _is_gpu_bound(x, weight) and saves_as_pytorch(x)):
+    if not (_are_ordinary(tensors) and _is_gpu_bound(x, weight)):
         return None
     cast = _operands(tensors, False, by_columns)
     return None if cast is None else addmm(cast[2], cast[0], cast[1] if by_columns else cast[1].t())
@@ -215,18 +240,27 @@ def _trained_alone(tensors: list[Any], by_columns: bool) -> Tensor | None:
 
 def _for_training(layer: Any, x: Any, up: Any = None) -> list[Any] | None:
     """The operands of layers whose calls may be skipped, with the weights by columns."""
-    plain = all(_skippable(m) and type(m).fused is Projection.fused for m in (layer, up) if m is not None)
-    tensors = _tensors(layer, x, up) if plain else None
-    if not (tensors and _are_ordinary(tensors) and _need_grad(tensors) and _is_gpu_bound(x, tensors[1])):
+    tensors = _tensors(layer, x, up)
+    if not (
+        tensors and _may_take(x) and all(_fuser(m) is Projection.fused for m in (layer, up) if m is not None)
+    ):
         return None
-    if (cast := _operands(tensors, up is not None, layer.by_columns)) is None or layer.by_columns:
+    if not (_are_ordinary(tensors) and _need_grad(tensors) and _is_gpu_bound(x, tensors[1])):
+        return None
+    if (cast := _operands(tensors, up is not None, is_by_columns(layer))) is None or is_by_columns(layer):
         return cast
     return [cast[0], cast[1].t(), cast[2] if up is None else cast[2].t()]
 
 
 def trained(layer: Any, x: Any, activation: str, up: Any, down: Any) -> Tensor | None:
     """`fused` and then any `down`, in training. The derivative joins down's backward GEMM."""
-    first = _for_training(layer, x, up) if torch.is_grad_enabled() else None
+    return (
+        checkpoints.fused_alike(_trained, layer, x, activation, up, down) if torch.is_grad_enabled() else None
+    )
+
+
+def _trained(layer: Any, x: Any, activation: str, up: Any, down: Any) -> Tensor | None:
+    first = _for_training(layer, x, up)
     if not (kept := first and training.keep(activation, first[0], first[1], first[2], up is not None)):
         return None
     if second := down is not None and _for_training(down, kept.output):
@@ -235,13 +269,16 @@ def trained(layer: Any, x: Any, activation: str, up: Any, down: Any) -> Tensor |
     return kept.shaped_like(x) if down is None else down(kept.shaped_like(x))
 
 
-def _skippable(layer: Any) -> bool:
-    return isinstance(layer, Projection) and not observed(layer)
+def _fuser(layer: Any) -> Any:
+    """Its `fused`, unbound, if it is a projection whose call may be skipped."""
+    kind = classes.kind_of(layer)
+    return kind.fused if issubclass(kind, Projection) and not observed(layer) else None
 
 
 def fused(layer: Any, x: Any, activation: str, up: Any = None) -> Tensor | None:
     """`project`, for layers whose own calls it would skip."""
-    return layer.fused(x, activation, up) if _skippable(layer) and (up is None or _skippable(up)) else None
+    fuser = _fuser(layer)
+    return fuser(layer, x, activation, up) if fuser and (up is None or _fuser(up)) else None
 
 
 class Linear(Projection, nn.Linear):
@@ -272,7 +309,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        tracing = tracing_model()
+        tracing = sees_plain_layers()
         if not tracing and (y := trained(gate, x, self.activation, up, self.down_proj)) is not None:
             return y
         if tracing or (hidden := fused(gate, x, self.activation, up)) is None:

@@ -161,5 +161,5 @@ def make_linear(module: nn.Module, weight: Quantized) -> None:
     if not isinstance(module, nn.Linear):
         module.was_conv1d = True  # type: ignore[assignment]
     Holder.hold(module, "weight", weight)  # type: ignore[arg-type]
-    classes.replace(module, type(module), QuantizedLinear)
+    classes.replace(module, QuantizedLinear)
     module.out_features, module.in_features = weight.shape  # type: ignore[assignment]

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemmery.integration import classes
 from gemmery.integration.fusion import Step
-from gemmery.integration.modules import Projection
+from gemmery.integration.modules import Projection, is_by_columns
 from gemmery.ops import dispatch
 from gemmery.ops.operation import Operation, Settings
 from gemmery.planner import VENDOR
@@ -112,8 +113,10 @@ class Reporter:
         if self._report is None:  # planning its GEMM takes time
             return
         weight = layer.weight
-        n, k = weight.shape[::-1] if layer.by_columns else weight.shape
-        reason = self._who_runs(n, k, layer.by_columns, weight.dtype, weight.device, layer.bias is not None)
+        n, k = weight.shape[::-1] if is_by_columns(layer) else weight.shape
+        reason = self._who_runs(
+            n, k, is_by_columns(layer), weight.dtype, weight.device, layer.bias is not None
+        )
         if is_sharded(weight):
             reason += ", while its weight is gathered"
         if isinstance(self._parent(name), nn.TransformerEncoderLayer):
@@ -126,7 +129,7 @@ class Reporter:
         )
 
     def passed_over(self, name: str, module: nn.Module) -> None:
-        if self._report is None or isinstance(module, _OTHER_WORK):
+        if self._report is None or issubclass(classes.kind_of(module), _OTHER_WORK):
             return
         own = module.named_parameters(recurse=False)
         if names := " and ".join(key for key, x in own if x.ndim > 1 and min(x.shape) > 1):

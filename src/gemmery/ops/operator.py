@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gemmery.ops import arrays, compiled, dispatch
+from gemmery.ops import arrays, checkpoints, compiled, dispatch
 from gemmery.ops.operation import BY_FUNCTION, Backward, Inputs, Operation, Settings, unpack
 from gemmery.ops.options import Using, current_options
 from gemmery.ops.product import OPERATIONS
@@ -66,10 +66,14 @@ def run(
         Operation.of(settings, inputs, out)  # says what is wrong
     settings, inputs = as_autocast(settings, inputs, out)
     args = *inputs, *[None] * (len(kind.INPUTS) - len(inputs)), alpha, beta, *more, *settings
-    if eager and out is None and _needs_own_derivative(inputs[0].device):
-        if (result := kind.in_training(settings, inputs)) is not None:
+    if out is None and not _is_compiling():
+        if (
+            settings.activation
+            and (result := checkpoints.fused_alike(_trained, settings, inputs)) is not None
+        ):
             return result
-        if (result := _eager[kind.OPERATOR](*args)) is not None:
+        own_derivative = eager and _needs_own_derivative(inputs[0].device)
+        if own_derivative and (result := _eager[kind.OPERATOR](*args)) is not None:
             return result
 
     if not _is_compiling():
@@ -90,6 +94,12 @@ def run(
 
 def _are_tensors(first: Any, *optional: Any) -> bool:
     return isinstance(first, Tensor) and all(x is None or isinstance(x, Tensor) for x in optional)
+
+
+def _trained(settings: Settings, inputs: Inputs) -> Tensor | None:
+    if is_tracing() or not dispatch.may_run_own(inputs[0].device, current_options()):
+        return None
+    return BY_FUNCTION[settings.function].in_training(settings, inputs)
 
 
 def _needs_own_derivative(device: torch.device) -> bool:

@@ -11,7 +11,6 @@ from gemmery.ops import dispatch, operator
 from gemmery.ops.fused.operation import settings_for, training_layer
 from gemmery.ops.operation import Settings
 from gemmery.ops.pointwise import pre_gradients
-from gemmery.runtime import torch_private
 from gemmery.values.activations import activated
 from gemmery.values.expression import Expr
 from gemmery.values.formula import ACC, SCALARS, Formula, gradients
@@ -36,11 +35,11 @@ class Kept(NamedTuple):
 def keep(activation: str, x: Tensor, b: Tensor, third: Tensor | None, gated: bool) -> Kept | None:
     """activation(x @ b + third), or activation(x @ b) * (x @ third), if one kernel of gemmery's is to do it.
 
-    A checkpoint's two passes must save the same tensors, whatever their options, so it gets None.
+    It saves other tensors than PyTorch does, so it is for attempts of `checkpoints.fused_alike`.
     """
     if x.dtype not in _HALVES or x.ndim < 2 or not x.is_contiguous() or not x.numel():
         return None
-    if operator.is_tracing() or torch_private.saved_tensors_are_hooked():
+    if operator.is_tracing():
         return None
     if not gated and (activation in _KNOWN_BY_OUTPUT or (third is not None and third.dtype != x.dtype)):
         return None

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that gemmery uses, apart from its compiler's."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import operator
@@ -8,10 +9,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
 # Who is watching a call.
@@ -50,6 +52,37 @@ def transformed_beyond_vmap() -> bool:
 def saved_tensors_are_hooked() -> bool:
     """Activation checkpointing and offloading both work through such hooks."""
     return _saving_hooks(True) is not None
+
+
+def place_in_checkpoint() -> tuple[dict[Any, Any], int, bool] | None:
+    """A dict that both of its passes see, how many tensors this pass has saved, and whether it is the second.
+
+    None unless the present hooks for saved tensors are those of `torch.utils.checkpoint`.
+    """
+    hooks: Any = _saving_hooks(True)
+    pack = getattr(hooks[0], "__wrapped__", hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if recomputing := "target_frame_ref" in cells:
+        frame = cells["target_frame_ref"].cell_contents()
+        position = frame.recomp_counter[cells["gid"].cell_contents]
+    elif "frame" in cells:
+        position = len((frame := cells["frame"].cell_contents).weak_holders)
+    else:
+        return None
+    return vars(frame).setdefault("_gemmery", {}), position, recomputing
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """A block that no dispatch mode or function transform sees."""
+    with contextlib.ExitStack() as stack:
+        if dispatch_mode_count():
+            stack.enter_context(_python_dispatch._disable_current_modes())
+        if transforming():
+            stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
+        yield
 
 
 def hooked(module: torch.nn.Module) -> bool:
@@ -94,6 +127,7 @@ int_mm, scaled_mm, addmm_activation = torch._int_mm, torch._scaled_mm, torch._ad
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only GPU builds have these two
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+set_grad_enabled = torch._C._set_grad_enabled
 _fp32_precision = torch._C._get_fp32_precision_getter
 
 

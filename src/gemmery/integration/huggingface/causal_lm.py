@@ -151,7 +151,7 @@ def is_model(module: nn.Module) -> bool:
 
 def _obstacle(model: Any, layer: Any) -> str | None:
     """What can be seen without running the model's `forward`."""
-    if not (type(layer) is nn.Linear or (isinstance(layer, Projection) and isinstance(layer, nn.Linear))):
+    if not (type(layer) is nn.Linear or (classes.has(layer, Projection) and isinstance(layer, nn.Linear))):
         return "its head is not a plain linear layer"
     if observed(layer):
         return "its head has hooks, which the fused loss would skip"
@@ -184,7 +184,7 @@ def _warn(obstacle: str) -> bool:
 
 
 class FusedLoss(classes.Shortcut):
-    fx_traceable = False
+    fx_traceable, methods = False, ("_renew_recipe",)
 
     @inductor_private.at_trace_time  # a method, since PyTorch 2.11 takes no module as the argument of such
     def _renew_recipe(self) -> bool:
@@ -238,11 +238,11 @@ def install(model: Any) -> str | None:
     head = next((name for name, child in model._modules.items() if child is layer), None)
     if obstacle := _obstacle(model, None if head is None else layer):
         return obstacle
-    if classes.replaced_forward(model) and not isinstance(model, FusedLoss):
+    if classes.replaced_forward(model) and not classes.has(model, FusedLoss):
         return "its forward has been replaced"
     if (recipe := _recipe(model, str(head))).obstacle:
         return recipe.obstacle
-    if not isinstance(model, FusedLoss):
+    if not classes.has(model, FusedLoss):
         classes.install(model, FusedLoss)
     vars(model)[_RECIPE] = recipe
     return None

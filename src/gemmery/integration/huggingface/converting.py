@@ -107,7 +107,7 @@ def matrices(module: Any) -> dict[str, Tensor]:
     """Its weights, each with a row for each output, if it is of a class that can be quantized."""
     if classes.replaced_forward(module):
         return {}
-    kind = classes.unaccelerated(module)
+    kind = type(module)
     if experts.recognises(kind):
         names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
         transposed = module.is_transposed
@@ -136,7 +136,7 @@ def check_weights(model: nn.Module, scheme: str) -> None:
     exempt = {x for module, _ in _exempt(model) for x in module.modules()}
     for name, module in model.named_modules():
         present = module.scheme if isinstance(module, Holder) else scheme
-        present = "float8" if is_float8_linear(classes.unaccelerated(module)) else present
+        present = "float8" if is_float8_linear(type(module)) else present
         if present != scheme and module not in exempt:
             raise ValueError(
                 f"gemmery.accelerate: {name or 'the model'} is already quantized to {present}, and cannot "

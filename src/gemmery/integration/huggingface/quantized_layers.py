@@ -107,7 +107,7 @@ def make_experts(module: nn.Module, weights: dict[str, Quantized]) -> None:
     for name, weight in weights.items():
         Holder.hold(module, name, weight)  # type: ignore[arg-type]
     module.is_transposed = False  # type: ignore[assignment]
-    classes.replace(module, type(module), _experts_class(type(module)))  # type: ignore[arg-type]
+    classes.replace(module, _experts_class(type(module)))  # type: ignore[arg-type]
 
 
 class Float8Projection(classes.Shortcut):

@@ -16,7 +16,6 @@ from typing import Any
 import wrapt
 from torch import nn
 
-from gemmery.integration import classes
 from gemmery.integration.huggingface import experts
 from gemmery.integration.huggingface.conversions import Conversions
 from gemmery.integration.huggingface.quantized_layers import MIXTRAL_NAMES, QuantizedExperts
@@ -50,7 +49,7 @@ def _obstacles(model: Any, saving: Conversions) -> Iterator[str]:
     loading = Conversions.for_loading(model)
     kinds: set[str | None] = set()  # of experts
     for name, module in _modules(model).items():
-        if experts.recognises(classes.unaccelerated(module)):
+        if experts.recognises(type(module)):
             kinds.add(None)
         if type(module).__name__ == "Llama4TextExperts":  # it looks for a quantized layer of each expert
             yield "these experts"
@@ -89,7 +88,7 @@ def _description(model: Any, conversions: Conversions) -> dict[str, Any]:
                 spellings = "|".join([layer, *(x for x, ours in MIXTRAL_NAMES.items() if ours == layer)])
                 patterns = {rf"re:{re.escape(x)}\.\d+\.({spellings})$" for x in names} if inner else names
                 targets[json.dumps(writing.description(weight))] |= patterns
-        elif experts.recognises(classes.unaccelerated(module)):
+        elif experts.recognises(type(module)):
             ignored |= {rf"re:{re.escape(x)}\." for x in names}
         elif _is_linear_in_servers(module):
             ignored |= names
