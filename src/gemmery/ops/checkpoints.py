@@ -23,7 +23,7 @@ def fused_alike(attempt: Callable[..., Tensor | None], *args: Any) -> Tensor | N
     if recomputing:
         if position not in notes:
             return None
-        with Using(notes[position]), torch_private.unwatched():
+        with Using(notes[position]), torch_private.untraced():
             return attempt(*args)
     if (result := attempt(*args)) is not None:
         notes[position] = current_options()

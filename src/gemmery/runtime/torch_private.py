@@ -75,7 +75,7 @@ def place_in_checkpoint() -> tuple[dict[Any, Any], int, bool] | None:
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def untraced() -> Iterator[None]:
     """A block that no dispatch mode or function transform sees."""
     with contextlib.ExitStack() as stack:
         if dispatch_mode_count():
