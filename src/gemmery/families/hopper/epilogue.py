@@ -23,17 +23,15 @@ def preloaded(problem: Problem, defers_stores: bool) -> dict[str, int]:
     if shallow or problem.out.element_bytes != 2 or len(problem.by_output) > 1:
         return places
     for role in problem.formula.operands:
-        x, has_rows = problem.operands[role], _has_rows(problem, role)
-        if has_rows and x.col_stride:
-            registers_free = defers_stores and _IN_REGISTERS not in places.values()
-            if registers_free and in_whole_vectors(problem, role, problem.out.dtype):
-                places[role] = _IN_REGISTERS
+        x = problem.operands[role]
+        if not in_whole_vectors(problem, role, x.dtype):
             continue
-        line, size_bytes = x.transposed() if has_rows else x, x.element_bytes * (16 if has_rows else 256)
-        # Tiles start at multiples of 8 elements.
-        aligned = line.col_stride == 1 and line.rows_aligned_to(16) and x.element_bytes > 1
-        if aligned and used_bytes + size_bytes <= _STAGING_BYTES:
-            places[role], used_bytes = used_bytes, used_bytes + size_bytes
+        if _has_rows(problem, role):
+            if defers_stores and x.dtype == problem.out.dtype and _IN_REGISTERS not in places.values():
+                places[role] = _IN_REGISTERS
+        # Tiles start at multiples of 8 elements, and have at most 256.
+        elif x.element_bytes > 1 and used_bytes + 256 * x.element_bytes <= _STAGING_BYTES:
+            places[role], used_bytes = used_bytes, used_bytes + 256 * x.element_bytes
     return places
 
 

@@ -47,7 +47,7 @@ _FIXED_WIDTHS = {"float64": 128, **dict.fromkeys(_OVERLAPPED, 256)}  # by epilog
 
 
 def in_whole_vectors(problem: Problem, role: str, dtype: str) -> bool:
-    """Whether a tensor as large as the output has this 16-bit dtype, and moves in 16-byte vectors."""
+    """Whether a tensor with the output's columns has this dtype, and moves in 16-byte vectors."""
     x = problem.operands[role]
     return x.dtype == dtype and problem.n % 8 == 0 and x.col_stride == 1 and x.rows_aligned_to(16)
 

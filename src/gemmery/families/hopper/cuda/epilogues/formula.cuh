@@ -22,14 +22,12 @@ template <class T, Access ACCESS> INLINE float2 read_pair(const Arguments& args,
 
 // What has been loaded during the main loop.
 struct Preloaded {
-  u32 tile_pair;        // of the tensor PRELOADED_TILE
-  const char* vectors;  // the staging buffer
-  int row, col;         // among the warp's elements of the tile
+  u32 tile_pair;     // of the tensor PRELOADED_TILE
+  const char* rows;  // the staging buffer
+  int col;           // within the tile
 
   template <class T, Access ACCESS> INLINE float2 pair() const {
-    const T* vector = (const T*)(vectors + ACCESS.preloaded_at);
-    if constexpr (ACCESS.has_rows) return {widen(vector[row]), widen(vector[row])};
-    const Pair<T> two = *(const Pair<T>*)(vector + col);
+    const Pair<T> two = *(const Pair<T>*)((const T*)(rows + ACCESS.preloaded_at) + col);
     return {widen(two.x), widen(two.y)};
   }
 };
@@ -65,16 +63,15 @@ INLINE void prefetch_operands(const Arguments& args, const Tile& tile) {
   });
 }
 
-// Starts to copy the preloaded vectors: a warp's 16 elements of a column, and the tile's elements of a row.
-INLINE void copy_vectors(const Arguments& args, const Tile& tile, int warp, u32 staging) {
+// Starts to copy the tile's part of the preloaded rows, which end on a multiple of 16 bytes.
+INLINE void copy_rows(const Arguments& args, const Tile& tile, u32 staging) {
   for_each_operand([&]<class T, Access ACCESS>(int) {
     if constexpr (ACCESS.preloaded_at >= 0) {
-      constexpr int LENGTH = ACCESS.has_rows ? 16 : MAX_WIDTH, EACH = 16 / sizeof(T);
-      const int first = ACCESS.has_rows ? tile.row + 16 * warp : tile.col;
-      const int count = min(LENGTH, (ACCESS.has_rows ? tile.m : tile.n) - first);
-      const T* from = args.address<T>(ACCESS.tensor, tile.batch, 0, 0) + first;
-      UNROLL for (int done = 0, i = (threadIdx.x % 32) * EACH; done < LENGTH; done += 32 * EACH, i += 32 * EACH)
-        copy_async_if(i < count, staging + ACCESS.preloaded_at + i * sizeof(T), from + i, min(EACH, count - i) * sizeof(T));
+      constexpr int EACH = 16 / sizeof(T);
+      const int count = min(MAX_WIDTH, tile.n - tile.col);
+      const T* from = args.address<T>(ACCESS.tensor, tile.batch, 0, 0) + tile.col;
+      UNROLL for (int done = 0, i = (threadIdx.x % 32) * EACH; done < MAX_WIDTH; done += 32 * EACH, i += 32 * EACH)
+        copy_async_if(i < count, staging + ACCESS.preloaded_at + i * sizeof(T), from + i, 16);
     }
   });
 }
