@@ -91,6 +91,8 @@ def test_values_and_gradients_at_kinks_and_beyond_the_range(name):
     )
 
     finite = (values.abs() < 30) & (values.abs() > 1e-6) | (values == 0)
+    if name.startswith(("clamp", "clip")):  # PyTorch's releases differ on the gradient at a bound
+        finite &= ~torch.isin(values, y)
     x, y, one = values[finite, None].double().requires_grad_(), y.double().requires_grad_(), b[:1].double()
     if (expected := function(x.expand(-1, 8), y)).requires_grad and name != "sign":
         with gemmery.options(backend="vendor"):
@@ -102,6 +104,12 @@ def test_values_and_gradients_at_kinks_and_beyond_the_range(name):
         ):
             known = pair[1].isfinite() & (x.detach() != 0 if name == "pow" and pair[1].ndim == 2 else True)
             torch.testing.assert_close(pair[0][known], pair[1][known])
+
+
+def test_the_gradient_passes_at_a_clamps_bounds():
+    x = torch.tensor([[-2.0], [-1], [0], [1], [2]], device=DEVICE, requires_grad=True)
+    gemmery.fused_mm(x, x.new_ones(1, 1), lambda acc: acc.clamp(-1, 1)).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

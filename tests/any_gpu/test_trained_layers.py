@@ -133,9 +133,9 @@ def test_a_gate_that_has_no_name(calls):
     assert fused(calls) == ["gated forward", "backward"]
 
 
-def test_a_checkpoint_saves_what_pytorch_does(calls):
+def test_a_checkpoint_fuses_too(calls):
     check(Gated(), lambda model: lambda x: checkpoint(model, x, use_reentrant=False))
-    assert not fused(calls)
+    assert {*fused(calls)} == {"gated forward", "backward"}
 
 
 def test_a_hook_on_the_next_layer_sees_its_inputs_gradient(calls):
