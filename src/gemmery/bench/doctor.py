@@ -174,7 +174,7 @@ def _software_findings(gpu: Gpu, cases: dict[str, Case | None], families: list[C
         yield Finding(f"Some kernels need {need}.", fix)
     if not guards.extension:
         yield Finding(
-            "The native launcher is not built, so each eager call costs the host about twice the time.",
+            "The native launcher is not built, so each eager call takes more of the host's time.",
             "Install a C compiler and Python's headers, and install gemmery again with --no-cache-dir.",
         )
     for family in families:
