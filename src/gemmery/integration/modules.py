@@ -10,7 +10,7 @@ from gemmery.integration import classes, inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.ops import checkpoints, dispatch, operator, options, training
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
-from gemmery.ops.operation import Inputs, Settings
+from gemmery.ops.operation import Inputs, Run, Settings
 from gemmery.ops.options import check_choice, current_options
 from gemmery.ops.pointwise import ACTIVATE
 from gemmery.planner import policy, stored
@@ -226,7 +226,7 @@ def _project(layer: Any, x: Any, activation: str | None, up: Any) -> Tensor | No
         return dispatch.run(_offer(settings), inputs, None, 1, 1)
     if not (_may_take(x) and _are_ordinary(tensors) and (cast := _operands(tensors, gated, by_columns))):
         return None
-    run: dispatch.Runner = operator.run if autocasting() or dispatch_mode_count() else dispatch.run
+    run: Run = operator.run if autocasting() or dispatch_mode_count() else dispatch.run
     return run(*_as_call(cast, activation, gated, by_columns), None, 1, 1)
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import dispatch
-from gemmery.ops.operation import BY_FUNCTION, Settings, dtype_name, unpack
+from gemmery.ops.operation import BY_FUNCTION, Run, Settings, dtype_name, unpack
 from gemmery.runtime import guards, inductor_private
 
 _NAME = "call_site"
 # By name, what a pass has put around a call. Cached code names these, so they must exist once gemmery does.
-WRAPPERS: dict[str, Callable[[dispatch.Runner], dispatch.Runner]] = {}
+WRAPPERS: dict[str, Callable[[Run], Run]] = {}
 WRAPPER = "gemmery wrapper"  # the key of such a name in a node's `meta`
 _static: "weakref.WeakKeyDictionary[torch.fx.Graph, bool]" = weakref.WeakKeyDictionary()
 

@@ -19,7 +19,6 @@ from gemmery.runtime.replay import Call
 from gemmery.runtime.strides import span
 from gemmery.values.gpu import Gpu
 
-Runner = Callable[..., Any]  # such as `run`
 # Stands in for the settings of a caller that has PyTorch's way at hand. It prepares a call from the inputs
 # and `out`, and gives `declined` for one that the caller is to run itself.
 Offer = Callable[[Inputs, Tensor | None], Call]

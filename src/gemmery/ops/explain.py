@@ -11,6 +11,7 @@ from gemmery import planner
 from gemmery.ops import dispatch
 from gemmery.ops.fused import function as fused
 from gemmery.ops.fused.lowering import Unsupported
+from gemmery.ops.fused.operation import unrounded
 from gemmery.ops.loss import checked_call
 from gemmery.ops.loss.call import Call, options_for
 from gemmery.ops.loss.operators import dry_run
@@ -118,7 +119,7 @@ def explain(
         try:
             operation = Operation.of(*fused.lowered(a, b, epilogue, operands, out_dtype)[1:])
         except (Unsupported, TypeError, ValueError) as reason:
-            operation = Operation.of(fused.unrounded(a), (a, b))
+            operation = Operation.of(unrounded(a), (a, b))
             unfused = str(reason).removeprefix("gemmery.fused_mm: ")
     elif isinstance(b, Quantized) and down is None and experts is None:
         operation = Operation.of(*quantized.call(a, b, Settings("linear", out_dtype, precision), offs=offs))

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from gemmery.ops import compiled, dispatch
+from gemmery.ops import compiled
+from gemmery.ops.operation import Run
 from gemmery.ops.options import current_options, overridden
 from gemmery.planner import VENDOR, stored
 from gemmery.runtime import inductor_private
@@ -33,7 +34,7 @@ def take_this_graph(open_blocks: str) -> bool:
     return True
 
 
-def _while_enabled(run: dispatch.Runner) -> dispatch.Runner:
+def _while_enabled(run: Run) -> Run:
     """Code that was compiled under `enable` may run after `disable`."""
 
     def checked(*args: Any, **named: Any) -> Any:

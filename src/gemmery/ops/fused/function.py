@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmery.ops import operator
 from gemmery.ops.fused.lowering import Unsupported
-from gemmery.ops.fused.operation import FusedOperation, decided, settings_for
+from gemmery.ops.fused.operation import FusedOperation, decided, settings_for, unrounded, wide_dtype
 from gemmery.ops.fused.tracing import Traced, trace
 from gemmery.ops.operation import Inputs, Operation, Settings, broadcast, dtype_name
 from gemmery.values import dtypes
@@ -17,14 +17,6 @@ from gemmery.values.formula import ACC, Formula
 from gemmery.values.fused import FusedGemm
 
 _MATMUL = Settings("matmul")
-
-
-def _wide(a: Tensor) -> torch.dtype:
-    return a.dtype if a.is_complex() or a.dtype == torch.float64 else torch.float32
-
-
-def unrounded(a: Tensor) -> Settings:
-    return Settings("matmul", None if a.dtype == torch.int8 else _wide(a))
 
 
 def _default_dtype(a: Tensor) -> torch.dtype:
@@ -50,7 +42,7 @@ def check(a: Any, b: Any, epilogue: Any, operands: Sequence[Any], out_dtype: Any
 
 def unfused(a: Tensor, b: Tensor, epilogue: Any, operands: Sequence[Any], out_dtype: Any) -> Any:
     """The unrounded GEMM, and then the function's own calls."""
-    wide = _wide(a)
+    wide = wide_dtype(a)
     product = operator.run(unrounded(a), (a, b)).to(wide)
     widened = [x.to(wide) if isinstance(x, Tensor) and x.is_floating_point() else x for x in operands]
     result, dtype = epilogue(product, *widened), out_dtype or _default_dtype(a)
@@ -69,7 +61,7 @@ def lowered(
     """The fused operation's call. Raises Unsupported if the function is no formula."""
     if dtype_name(a.dtype) not in FusedOperation.DTYPES:
         raise Unsupported(f"no epilogue follows a product in {dtype_name(a.dtype)}")
-    traced = trace(epilogue, operands, _wide(a))
+    traced = trace(epilogue, operands, wide_dtype(a))
     formula, inputs = traced.formula, (a, b, None, *traced.operands)
     # The backward pass needs the GEMM. In float16 it could overflow where the results do not.
     learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)

@@ -57,7 +57,6 @@ class FusedOperation(Dense):
     PROBLEM: ClassVar[type[Problem]] = FusedGemm
     INPUTS, SCALARS = ("a", "b", "b2", *FusedGemm.OPERANDS), SCALARS
     OPERATOR, SEVERAL, RESULTS = "fused", True, FusedGemm.OUTPUTS
-    FUNCTIONS: ClassVar = {}
     ALIASES: ClassVar = (_DECIDED[FusedGemm.op],)
     DTYPES, EPILOGUE = (*dtypes.FLOATS, *dtypes.FLOAT8S), ("bias", *ACTIVATIONS)
 
@@ -103,7 +102,7 @@ class FusedOperation(Dense):
 
     def pytorch(self, options: Options, traced: bool = False) -> Fallback:
         formula, dtype, by_role = self.formula, self.dtype, type(self).by_role
-        settings = _unrounded(self.settings, self.inputs["a"])
+        settings = unrounded(self.inputs["a"], self.settings.precision)
         fallbacks = {
             role: Operation.of(settings, (self.inputs["a"], self.inputs[role])).pytorch(options, traced)
             for role in self.PROBLEM.B_ROLES
@@ -178,9 +177,14 @@ def _multipliable(x: Tensor) -> Tensor:
     return x.bfloat16() if x.itemsize == 1 else x
 
 
-def _unrounded(settings: Settings, a: Tensor) -> Settings:
-    wide = torch.float64 if a.dtype == torch.float64 else torch.float32
-    return Settings("matmul", wide, settings.precision)
+def wide_dtype(a: Tensor) -> torch.dtype:
+    """What an epilogue computes in."""
+    return a.dtype if a.is_complex() or a.dtype == torch.float64 else torch.float32
+
+
+def unrounded(a: Tensor, precision: str | None = None) -> Settings:
+    """For the GEMM alone, with its accumulators as the result."""
+    return Settings("matmul", None if a.dtype == torch.int8 else wide_dtype(a), precision)
 
 
 def _scalars(formula: Formula, like: Tensor, numbers: tuple[float, ...]) -> dict[str, Tensor]:
@@ -207,7 +211,7 @@ def _pointwise_gradients(backward: Backward) -> dict[str, Tensor]:
         again = {role: name for role, name in ACCUMULATORS.items() if name in live.inputs}
         inputs = {name: saved[name] for name in sums if name in live.inputs}
         for role, name in again.items():
-            inputs[name] = run(_unrounded(settings, saved["a"]), (saved["a"], saved[role]))
+            inputs[name] = run(unrounded(saved["a"], settings.precision), (saved["a"], saved[role]))
         names = [*inputs, *(role for role in live.operands if role in wanted)]
         inputs |= {role: saved[role] for role in live.operands} | _scalars(live, like, numbers)
         parts += zip(names, backpropagate(live, inputs, [*given.values()], names), strict=True)

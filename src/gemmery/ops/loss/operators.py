@@ -30,10 +30,10 @@ def padded(call: Call) -> Call:
     """
     tokens = len(call.x)
     missing = -tokens % min(_ROUND_TOKENS, 1 << (tokens - 1).bit_length())
-    if not (missing and call.sortable):
+    if not missing:
         return call
     with Using(options_for(call.x)):
-        if not fused_softmax.takes(call.x, call.head):
+        if _algorithm(call.sortable, call.x, call.head) is not fused_softmax:
             return call
     x, target = F.pad(call.x, (0, 0, 0, missing)), F.pad(call.target, (0, missing), value=call.ignore_index)
     return call._replace(x=x, target=target)
