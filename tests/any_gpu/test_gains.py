@@ -10,13 +10,16 @@ from helpers import DEVICE, random
 
 import gemmery
 from gemmery.bench import gains
+from gemmery.bench.cases import Case
 from gemmery.bench.gains import Gains
 from gemmery.integration.ledger import Entry, Ledger, Origin
 from gemmery.ops import dispatch, layers
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
+from gemmery.planner import policy, stored
 from gemmery.runtime import guards, sensors
 from gemmery.runtime.timer import Stopwatch
+from gemmery.values.target import example_gpu
 
 SIZE = 256 if DEVICE == "cuda" else 16
 
@@ -114,7 +117,9 @@ def test_the_busy_share_is_nvmls(monkeypatch, status, busy):
 )
 def test_the_advice_names_the_bottleneck(monkeypatch, dtype, device, calibrated, busy, words):
     monkeypatch.setattr(guards, "extension", object())
-    monkeypatch.setattr(dispatch, "may_run_own", lambda *_: calibrated)
-    origin = Origin(Product(dtype, 1, 8, 8, 8), torch.device(device), Options("auto"), 1)
+    monkeypatch.setattr(stored, "knows", lambda _: True)  # one search does not calibrate a GPU
+    product, gpu = Product(dtype, 1, 8, 8, 8), example_gpu("sm_90" if calibrated else "sm_80")
+    plan = policy.choose(Case.of(product).problem, gpu, "auto")
+    origin = Origin(product, torch.device(device), Options("auto"), plan)
     found = Gains([Entry("", "", "PyTorch", "", 1, origin, 1)], 9, 9, busy)
     assert words in found.lines()[-1] and "CUDA graphs" not in replace(found, metered_s=1).advice

@@ -11,7 +11,6 @@ import torch
 from gemmery.bench.cases import Case
 from gemmery.integration.ledger import Entry, Ledger, Origin
 from gemmery.integration.script import INTERRUPTED
-from gemmery.ops import dispatch
 from gemmery.ops.options import Options, Using
 from gemmery.planner import VENDOR
 from gemmery.runtime import guards
@@ -34,11 +33,6 @@ def _saved_us(origin: Origin) -> float:
         stopwatch = Stopwatch(case.draw(origin.device), origin.device)
         times = stopwatch.measure(contenders, warmup=1, samples=5, sample_us=1000, patience_s=0.2, rest=True)
     return times["pytorch"].median_us - times["gemmery"].median_us
-
-
-def _is_uncalibrated(origin: Origin) -> bool:
-    on_gpu = origin.device.type != "cpu" and origin.options.backend != VENDOR
-    return on_gpu and not dispatch.may_run_own(origin.device, origin.options)
 
 
 @dataclass
@@ -88,7 +82,7 @@ class Gains:
         gc.collect()  # the program's tensors
         deadline_s = time.perf_counter() + _BUDGET_S
         for entry, origin in ours:
-            if time.perf_counter() > deadline_s or origin.estimate_us > _LONGEST_US:
+            if time.perf_counter() > deadline_s or (origin.plan.estimate_us or 0) > _LONGEST_US:
                 self.obstacle = f"timing is limited to about {_BUDGET_S:g} s"
             elif origin.product.stand_in() != origin.product:
                 self.obstacle = "some quantized operands cannot be made again"
@@ -126,7 +120,7 @@ class Gains:
                 "use larger batches, or CUDA graphs as in torch.compile(mode='reduce-overhead'), "
                 "since the GPU mostly waited for the host"
             )
-        if self.share(lambda x: x.origin and _is_uncalibrated(x.origin)) > 0.5:
+        if self.share(lambda x: x.origin and x.origin.plan.uncalibrated) > 0.5:
             return "run `gemmery calibrate`, since PyTorch kept most GEMMs for want of measurements"
         if self.share(lambda x: x.origin and x.origin.options.backend == VENDOR) > 0.5:
             return "use the backend 'auto', since 'vendor' leaves every GEMM to PyTorch"

@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     product: Product
     device: torch.device
     options: Options
-    estimate_us: float
+    plan: Plan
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Ledger:
             return call
         runner, entries = "PyTorch" if plan.family == VENDOR else "gemmery", []
         for x in (x.canonical() for x in description.products() if x.flops):
-            origin = Origin(x, device, current_options(), plan.estimate_us or 0)
+            origin = Origin(x, device, current_options(), plan)
             entries.append(Entry(x.shape, x.manner, runner, plan.reason, x.flops, origin))
         return self._counting(entries, device, call)
 

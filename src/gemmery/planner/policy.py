@@ -164,7 +164,7 @@ def untuned(
     contested = contested and (rival or not speedups.shipped_for(gpu))
     if contested and not speedups.exist_for(gpu):
         unknown = f"gemmery's kernels have not been measured on {gpu.name}; `gemmery calibrate` does that"
-        return Plan(VENDOR, unknown)
+        return Plan(VENDOR, unknown, uncalibrated=True)
     if found := (ranking or planner.Ranking(problem, gpu, only)).best:
         if contested and (found := _against_vendor(problem, gpu, found)).family == VENDOR:
             return found
