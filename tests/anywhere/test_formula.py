@@ -80,3 +80,9 @@ def test_an_activations_expression_is_pytorchs_function(name):
 )
 def test_an_activation_is_known_by_its_structure(name, function):
     assert activation_of(formula_of(function).outputs[0], ACC) == name
+
+
+def test_people_read_a_formula_as_nested_calls():
+    before = ACC + Expr("bias")
+    assert Formula.of(apply("relu", before) * 2).readable == "mul(relu(add(acc, bias)), 2.0)"
+    assert Formula.of(apply("silu", before), before).readable == "t0 = add(acc, bias); silu(t0), t0"

@@ -46,7 +46,7 @@ class FusedGemm(Problem):
         return True
 
     def __str__(self) -> str:
-        return f"{super().__str__()} ({self.text})"
+        return f"{super().__str__()} ({self.formula.readable})"
 
 
 @dataclass(frozen=True, kw_only=True)
