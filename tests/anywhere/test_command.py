@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -109,6 +110,7 @@ def test_a_wrong_result_is_not_timed(command, monkeypatch):
         ("--iters 0", "--iters"),
         ("--warmup many", "--warmup"),
         ("--json --markdown", "not both"),
+        ("--markdown --json", "not both"),
         ("--colour", "--colour"),
     ],
 )
@@ -121,6 +123,15 @@ def test_a_mistake_gets_one_line(flags, named, command):
 def test_help_has_an_example(name, command):
     status, out, _ = command(name, "--help")
     assert status == 0 and f"Example: gemmery {name}" in out and "--json" in out and name in command()[1]
+
+
+def test_the_list_of_subcommands_is_not_cut_short(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in command()[1].partition("Commands:")[2]
+
+
+def test_the_version_is_the_installed_one(command):
+    assert command("--version") == (0, f"gemmery {importlib.metadata.version('gemmery')}\n", "")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

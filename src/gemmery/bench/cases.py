@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmery.ops import operator, tolerance
 from gemmery.ops.operation import Operation
-from gemmery.ops.options import Options, Using, check_choice, overridden
+from gemmery.ops.options import Options, check_choice, overridden
 from gemmery.ops.product import OPERATIONS, Product
 from gemmery.planner import VENDOR, Plan
 from gemmery.runtime.strides import span
@@ -135,21 +135,14 @@ class Case:
 
     def pinned(self, plan: Plan) -> Callable[..., Tensor]:
         """gemmery's function, following `plan`."""
-        changes: dict[str, Any] = {"planner": lambda *_: plan}
-        if plan.family == VENDOR:
-            changes["backend"] = VENDOR
+        backend = {"backend": VENDOR} if plan.family == VENDOR else {}
+        return self.under(planner=lambda *_: plan, **backend)
+
+    def under(self, **options: Any) -> Callable[..., Tensor]:
+        """gemmery's function, with these fields of `Options`."""
 
         def call(*operands: Tensor) -> Tensor:
-            with overridden(**changes), self._tf32_as_asked(operands[0]):
-                return self.ours(*operands)
-
-        return call
-
-    def under(self, options: Options) -> Callable[..., Tensor]:
-        """gemmery's function, as it is planned under these options."""
-
-        def call(*operands: Tensor) -> Tensor:
-            with Using(options), self._tf32_as_asked(operands[0]):
+            with overridden(**options), self._tf32_as_asked(operands[0]):
                 return self.ours(*operands)
 
         return call

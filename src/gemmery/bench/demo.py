@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmery.bench.cases import Case
 from gemmery.bench.contenders import Report
 from gemmery.bench.jobs import Job
-from gemmery.ops.options import BACKENDS, check_choice, current_options
+from gemmery.ops.options import current_options
 from gemmery.planner import Plan, ahead
 from gemmery.values.target import example_gpu
 from gemmery.workloads import models
@@ -57,7 +57,7 @@ class Demo(Report):
     sustain_s: float = 0
 
     def __post_init__(self) -> None:
-        check_choice("GEMMERY_BACKEND", current_options().backend, BACKENDS)
+        super().__post_init__()
         self.steps = [Step.of(*entry) for entry in _TOKENS.items()]
 
     @property

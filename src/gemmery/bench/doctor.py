@@ -114,12 +114,10 @@ def _check(case: Case, plan: planner.Plan, device: torch.device) -> tuple[str, s
 
 def _family(name: str, case: Case | None, device: torch.device, gpu: Gpu, by_default: bool) -> Checkup:
     family, real = FAMILIES[name], gpu is not devices.INTERPRETER
-    if case is None:
+    if case and (lacking := family.missing(gpu)):
+        return Checkup(name, False, f"it needs {lacking}")
+    if not (case and (plan := planner.own_plan(case.problem, gpu, only=name))):
         return Checkup(name, False, f"it has no kernels for {gpu.arch if real else 'a CPU'}")
-    plan = planner.own_plan(case.problem, gpu, only=name)
-    if plan is None:
-        lacking = family.missing(gpu)
-        return Checkup(name, False, f"it needs {lacking}" if lacking else f"it has no kernels for {gpu.arch}")
     if real:
         why = "by default" if by_default else "with GEMMERY_BACKEND=own"
         if not by_default and isinstance(case.problem, QuantizedGemm):

@@ -29,7 +29,7 @@ def _saved_us(origin: Origin) -> float:
     # gemmery is still enabled, for the program's other threads, and must not take PyTorch's side too.
     with Using(Options(VENDOR)), warnings.catch_warnings(action="ignore"):
         adapter.release()
-        contenders = {"pytorch": case.vendor, "gemmery": case.under(origin.options)}
+        contenders = {"pytorch": case.vendor, "gemmery": case.under(**origin.options._asdict())}
         stopwatch = Stopwatch(case.draw(origin.device), origin.device)
         times = stopwatch.measure(contenders, warmup=1, samples=5, sample_us=1000, patience_s=0.2, rest=True)
     return times["pytorch"].median_us - times["gemmery"].median_us

@@ -6,7 +6,6 @@ import torch
 
 from gemmery.bench.cases import Case, CaseFlags, parse_shape
 from gemmery.bench.results import Results
-from gemmery.ops.options import BACKENDS, check_choice, current_options
 from gemmery.runtime.adapters import adapter_of
 from gemmery.values import dtypes
 from gemmery.workloads import models
@@ -32,7 +31,6 @@ def jobs_from(
     iters: int | None,
 ) -> list[Job]:
     """What the command's flags ask for. Raises ValueError, before anything runs, if the flags are invalid."""
-    check_choice("GEMMERY_BACKEND", current_options().backend, BACKENDS)
     if sizes is not None and model is not None:
         raise ValueError("give --sizes or --model, not both")
     if tokens is not None and model is None:

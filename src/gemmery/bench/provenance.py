@@ -22,6 +22,11 @@ def installed(*distributions: str) -> str | None:
     return None
 
 
+def require(extra: str, purpose: str, *packages: str) -> None:
+    if not all(map(installed, packages)):
+        raise ValueError(f'{purpose} needs {" and ".join(packages)}: pip install "gemmery[{extra}]"')
+
+
 def versions() -> dict[str, str | None]:
     return {
         "gemmery": installed("gemmery"),  # None when run from a source tree

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from gemmery.bench.cases import Case
-from gemmery.bench.provenance import installed, provenance
+from gemmery.bench.provenance import provenance, require
+from gemmery.ops.options import BACKENDS, check_choice, current_options
 from gemmery.planner import VENDOR, Plan, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
@@ -94,6 +95,9 @@ class Results:
     interrupted: bool = False
     inputs: list[Path] = field(default_factory=list)  # the files that were read
 
+    def __post_init__(self) -> None:
+        check_choice("GEMMERY_BACKEND", current_options().backend, BACKENDS)
+
     @property
     def gpu(self) -> Gpu | None:
         return devices.gpu_of(self.device)
@@ -169,8 +173,8 @@ def check_files(paths: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
     for path in paths:
         if path.suffix.lower() not in (".json", ".csv", *PICTURES):
             raise ValueError(f"cannot tell the format of {path}; end its name in .png, .svg, .csv or .json")
-        if path.suffix.lower() in PICTURES and not installed("matplotlib"):
-            raise ValueError('drawing needs Matplotlib: pip install "gemmery[plot]"')
+        if path.suffix.lower() in PICTURES:
+            require("plot", "drawing", "Matplotlib")
         files.check_writable(path)
 
 

@@ -16,7 +16,7 @@ from gemmery.bench.cases import Case
 from gemmery.bench.provenance import installed
 from gemmery.bench.results import Results, case_json, time_json
 from gemmery.integration import modules
-from gemmery.ops.options import BACKENDS, check_choice, current_options, overridden
+from gemmery.ops.options import current_options, overridden
 from gemmery.planner import VENDOR, Plan, ahead
 from gemmery.runtime import background
 from gemmery.runtime.adapters import Clock, adapter_of, out_of_memory
@@ -99,7 +99,7 @@ class Sweep(Results):
     probes: list[Row] = field(default_factory=list)  # sizes outside the range, tried as ways round a cliff
 
     def __post_init__(self) -> None:
-        check_choice("GEMMERY_BACKEND", current_options().backend, BACKENDS)
+        super().__post_init__()
         self.dtype = dtypes.parse(self.dtype)
         if self.dtype not in dtypes.FLOATS:
             raise ValueError(f"nn.Linear does not take {self.dtype}; `gemmery bench --dtype` times it")

@@ -3,10 +3,11 @@
 import contextlib
 import importlib
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from gemmery.bench.provenance import installed
 from gemmery.command.output import guarded_stdout
 from gemmery.runtime.messages import printable
 
@@ -21,11 +22,17 @@ for _name in _SUBCOMMANDS.split():
 
 
 @app.callback(invoke_without_command=True)
-def gemmery(context: typer.Context) -> None:
+def gemmery(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
+) -> None:
     """GEMMs on GPUs, faster than cuBLAS.
 
     Example: gemmery demo
     """
+    if version:
+        typer.echo(f"gemmery {installed('gemmery') or '(not installed)'}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
 

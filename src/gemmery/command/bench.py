@@ -10,7 +10,7 @@ from gemmery.bench.cases import CaseFlags
 from gemmery.bench.display import Table
 from gemmery.bench.jobs import Job, jobs_from
 from gemmery.command.flags import DTYPES, Device, Json, Markdown, Op, Precision
-from gemmery.command.output import check_one_form, deliver, figure, progress, with_spread
+from gemmery.command.output import deliver, figure, progress, with_spread
 from gemmery.tuning import tuner
 from gemmery.workloads.sources import known_models
 
@@ -50,11 +50,12 @@ def bench(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Benchmark gemmery against PyTorch's kernels (cuBLAS). Each result is checked before it is timed.
+    """Benchmark gemmery against PyTorch's kernels (cuBLAS).
+
+    Each result is checked before it is timed.
 
     Example: gemmery bench --model llama-3.1-8b --tokens 4096
     """
-    check_one_form(markdown, as_json)
     paths = file or []
     report = contenders.Report(
         results.parse_device(device), warmup=warmup, samples=iters, tuned=tuned, sustain_s=sustain

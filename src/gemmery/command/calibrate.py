@@ -16,9 +16,10 @@ def calibrate(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Benchmark gemmery's kernels against PyTorch's on this GPU, so that they are used wherever they win.
+    """Measure where gemmery's kernels win on this GPU.
 
-    Each result is checked against float64 first. It exits 1 if a check fails.
+    From then on they are used there. Each result is checked against float64 first, and a failed check
+    exits 1.
 
     Example: gemmery calibrate
     """

@@ -10,7 +10,7 @@ from gemmery.bench import compare as comparing
 from gemmery.bench.display import Table
 from gemmery.bench.results import Row
 from gemmery.command.flags import Json, Markdown
-from gemmery.command.output import check_one_form, figure, finish, show
+from gemmery.command.output import figure, finish, show
 from gemmery.runtime.messages import file_name
 
 
@@ -29,11 +29,12 @@ def compare(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Say for each row whether B is faster than A, slower, a tie or too noisy to tell.
+    """Compare two saved results of bench or sweep.
+
+    Each row of B is faster than in A, slower, a tie, or too noisy to tell.
 
     Example: gemmery compare before.json after.json --fail-on-slower
     """
-    check_one_form(markdown, as_json)
     found = comparing.compare(a, b, tolerance / 100, contender and contender.strip().lower())
     verdicts = Counter(row["verdict"] for row in found["rows"])
     title = f"B ({file_name(b)}) against A ({file_name(a)})"

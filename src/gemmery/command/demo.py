@@ -6,17 +6,17 @@ from gemmery.bench.demo import Demo
 from gemmery.bench.display import Table
 from gemmery.bench.results import parse_device
 from gemmery.command.flags import Device, Json, Markdown
-from gemmery.command.output import check_one_form, figure, finish, progress, show
+from gemmery.command.output import figure, finish, progress, show
 
 
 def demo(device: Device = None, markdown: Markdown = False, as_json: Json = False) -> None:
-    """Time Llama-3.1-8B's GEMMs against cuBLAS: decoding and prompts, with 16-bit and 4-bit weights.
+    """Start here: time Llama-3.1-8B's GEMMs against cuBLAS.
 
+    It covers decoding and prompts, with 16-bit and 4-bit weights.
     The weights are random, so nothing is downloaded. Without a GPU nothing is timed.
 
     Example: gemmery demo
     """
-    check_one_form(markdown, as_json)
     report = Demo(parse_device(device))
     with report.interruptible():
         for job in progress(report.start(), "Compiling, checking and timing"):

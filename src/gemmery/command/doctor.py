@@ -9,18 +9,15 @@ from gemmery.command.flags import Device, Json
 from gemmery.command.output import finish, print_facts, show
 
 
-def doctor(
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Show what is installed and will run, check each family of kernels, and say what to fix.
+def doctor(device: Device = None, as_json: Json = False) -> None:
+    """Show what is installed, what will run, and what to fix.
 
-    It exits 1 if a check fails.
+    It checks a small GEMM on each family of kernels. A failed check exits 1.
 
     Example: gemmery doctor
     """
     report = examine(parse_device(device))
-    show(report) if as_json else _print(report)
+    (show if as_json else _print)(report)
     finish([], failed=any(family["check"] == "failed" for family in report["families"]))
 
 

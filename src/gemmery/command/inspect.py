@@ -9,7 +9,7 @@ from typer import Option
 from gemmery.bench import inspection
 from gemmery.bench.cases import LAYOUTS, CaseFlags
 from gemmery.command.flags import DTYPES, Json, Op, Precision, Shape
-from gemmery.command.output import print_facts, show
+from gemmery.command.output import listed, print_facts, show
 
 
 def inspect(
@@ -25,11 +25,13 @@ def inspect(
     ] = "nt",
     op: Op = "matmul",
     precision: Precision = None,
-    family: Annotated[str | None, Option(help="hopper or portable (default: the planner's pick).")] = None,
+    family: Annotated[str | None, Option(help="One that doctor lists (default: the planner's pick).")] = None,
     asm: Annotated[bool, Option("--asm", help="Print the machine code too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Compile the kernel that gemmery would run on a target, and show what it uses. No GPU is needed.
+    """Show the kernel that would run on some GPU.
+
+    It is compiled, to count its instructions, registers and shared memory. That GPU need not be here.
 
     Example: gemmery inspect --target gfx90a --dtype int8 --shape 1024x1024x1024
 
@@ -42,17 +44,16 @@ def inspect(
         report, draw = inspection.instruction(layout), _print_instruction
         if target or dtype or precision or family or asm:
             raise ValueError("an instruction's layout is drawn by itself; leave out the other flags")
-    show(report) if as_json else draw(report)
+    (show if as_json else draw)(report)
 
 
 def _print_kernels(report: dict[str, Any]) -> None:
     plan, bound, kernels = report["plan"], report["bound"], (report, *report["other_kernels"])
     warps, sm = ("waves", "compute unit") if report["target"].startswith("gfx") else ("warps", "SM")
-    choices = ", ".join(f"{name}={value}" for name, value in plan["config"].items())
     facts = {
         "Problem": report["problem"],
         "Target": f"{report['target']}, {report['gpu']}",
-        "Plan": f"{plan['family']} ({choices})",
+        "Plan": f"{plan['family']} ({listed(plan['config'])})",
         "Because": plan["reason"],
         "Lower bound": f"{bound['time_us']:.4g} µs, set by {bound['bottleneck']}" if bound else "unknown",
     }

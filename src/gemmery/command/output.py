@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeVar, cast
 
@@ -62,9 +62,8 @@ def with_spread(mean: float, std: float) -> str:
     return f"{text} ± {std:.{len(text.partition('.')[2])}f}"
 
 
-def check_one_form(markdown: bool, as_json: bool) -> None:
-    if markdown and as_json:
-        raise ValueError("give --markdown or --json, not both")
+def listed(choices: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in choices.items())
 
 
 def progress(items: Sequence[Item], description: str) -> Iterator[Item]:

@@ -28,7 +28,9 @@ def precompile(
     dtype: Annotated[str | None, Option(help="For a model: its dtype, in place of the file's.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the kernels that a lockfile's or a model's layers can need, for any number of tokens.
+    """Compile a model's or a lockfile's kernels ahead of time.
+
+    That covers any number of tokens, and needs no GPU.
 
     Example: gemmery precompile gemmery.lock
 

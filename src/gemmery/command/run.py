@@ -61,7 +61,9 @@ def run(
         Option("--json", help="Print the report as one JSON object. The program's output goes to stderr."),
     ] = False,
 ) -> None:
-    """Run a Python program with gemmery enabled, then say what it gained, and who ran each GEMM.
+    """Run a Python program with gemmery enabled.
+
+    Afterwards it lists the heaviest GEMMs, who ran each and why, and the GPU time saved.
 
     Example: gemmery run train.py --epochs 3
     """

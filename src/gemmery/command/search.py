@@ -2,16 +2,15 @@
 
 import itertools
 import statistics
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from gemmery.bench.display import Table
 from gemmery.bench.results import VERSION, Row, parse_device
 from gemmery.command.flags import DTYPES, Device, Json, Precision
-from gemmery.command.output import finish, progress, show
+from gemmery.command.output import finish, listed, progress, show
 from gemmery.tuning import experiment as experiments
 from gemmery.tuning.experiment import ALGORITHMS, KERNELS, Experiment, in_ns
 from gemmery.tuning.replay import Recording
@@ -52,7 +51,9 @@ def search(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Search for a kernel's fastest plan, store it, and time it against PyTorch (cuBLAS).
+    """Search for a GEMM's fastest plan, and store it.
+
+    The winner is then timed against PyTorch (cuBLAS).
 
     Example: gemmery search -k gemm --shape 1280x1280x1280 --dtype bf16 -r 3
     """
@@ -97,10 +98,6 @@ def _table(title: str, experiment: Experiment) -> Table:
     return Table(f"{title} (means of 40 runs, with 95% intervals)", header, cells, footer)
 
 
-def _choices(choices: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in choices.items())
-
-
 def _cells(row: Row) -> list[str]:
     cells = [row["name"] if row["iteration"] == 0 else "", row["kernel"], in_ns(row), in_ns(row["reference"])]
     cells.append(f"{row['speedup']:.2f}×" if row["speedup"] else "")
@@ -113,7 +110,7 @@ def _cells(row: Row) -> list[str]:
 
 def _verdict(rows: list[Row]) -> str:
     best = min(rows, key=lambda row: row["mean_ns"])
-    text = f"{best['name']}: the best is {best['plan']['family']} ({_choices(best['plan']['config'])})."
+    text = f"{best['name']}: the best is {best['plan']['family']} ({listed(best['plan']['config'])})."
     if len(rows) > 1:
         near = sum(row["mean_ns"] <= 1.02 * best["mean_ns"] for row in rows)
         text += f" {near} of {len(rows)} searches came within 2% of it."
@@ -137,7 +134,7 @@ def _replay(path: Path, rules: experiments.Rules, seeds: range, picture: Path | 
     cells = [
         (
             str(row["seed"]),
-            _choices(row["choices"] or {}),
+            listed(row["choices"] or {}),
             f"{row['best_time_ms']:g}" if row["choices"] else "none",
             f"{row['share_of_best']:.1%}",
             str(row["evaluations"]),

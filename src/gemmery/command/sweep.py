@@ -10,7 +10,7 @@ from gemmery.bench import results
 from gemmery.bench import sweep as sweeping
 from gemmery.bench.display import Table
 from gemmery.command.flags import Device, Json, Markdown
-from gemmery.command.output import check_one_form, deliver, progress, status, with_spread
+from gemmery.command.output import deliver, progress, status, with_spread
 
 _HELD = f"at this size (with --vary, {sweeping.HELD_SIZE} unless given)."
 
@@ -24,7 +24,7 @@ def sweep(
     n: Annotated[int | None, Option("-n", "--n", min=1, help=f"Hold N, out_features, {_HELD}")] = None,
     k: Annotated[int | None, Option("-k", "--k", min=1, help=f"Hold K, in_features, {_HELD}")] = None,
     batch_size: Annotated[int, Option(min=1, help="The input is this many times M by K.")] = 1,
-    dtype: Annotated[str, Option(help="bf16, fp16, fp32 or fp64.")] = "bfloat16",
+    dtype: Annotated[str, Option(help="bf16, fp16, fp32 or fp64.")] = "bf16",
     device: Device = None,
     warmups: Annotated[int, Option(min=0, help="Calls before timing starts.")] = 3,
     num_iters: Annotated[int, Option(min=1, help="Samples of each layer at each size.")] = 10,
@@ -43,11 +43,12 @@ def sweep(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Time nn.Linear over a range of sizes, for PyTorch and for gemmery, and name the cliffs.
+    """Time nn.Linear over a range of sizes, and name the cliffs.
+
+    A cliff is a size that is much slower than a neighbour. PyTorch and gemmery are both timed.
 
     Example: gemmery sweep --step 99 --time-with-events --plot
     """
-    check_one_form(markdown, as_json)
     dims = sweeping.dims(min_dim, max_dim, step)
     run = sweeping.Sweep(
         results.parse_device(device),

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmery.command.flags import Device, Json, Markdown
-from gemmery.command.output import check_one_form, finish, show
-from gemmery.command.workload import Convention, Dtype, File, Merge, Tokens, Top
+from gemmery.command.flags import Convention, Device, Dtype, File, Json, Markdown, Merge, Tokens, Top
+from gemmery.command.output import finish, show
 from gemmery.tuning import campaign
 from gemmery.tuning.report import check_html
 from gemmery.workloads.reading import read
@@ -39,11 +38,12 @@ def tune(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Tune a workload's GEMMs, and report the time saved. Ctrl-C keeps what is finished.
+    """Tune a workload's GEMMs, and report the time saved.
+
+    Ctrl-C keeps what is finished, and the next run goes on from there.
 
     Example: gemmery tune config.json --tokens 1,16,128,4096 --budget 2m --lock gemmery.lock
     """
-    check_one_form(markdown, as_json)
     # Typer has no option whose value may be left out, so the address is an argument, on either side of FILE.
     if address is not None:
         if _ADDRESS.fullmatch(file) and not _ADDRESS.fullmatch(address):

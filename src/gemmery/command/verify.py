@@ -9,7 +9,7 @@ from gemmery.bench.display import Table
 from gemmery.bench.results import Row, parse_device
 from gemmery.bench.verification import Report
 from gemmery.command.flags import Json, Shape
-from gemmery.command.output import finish, progress, show
+from gemmery.command.output import figure, finish, progress, show, with_spread
 
 
 def verify(
@@ -20,9 +20,9 @@ def verify(
     device: Annotated[str | None, Option(help="cuda, cuda:N or xpu (default: the first GPU).")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check and time gemmery's own int8, float16 and float32 kernels on this GPU, and write a report.
+    """Check that gemmery's kernels are right on this GPU.
 
-    It exits 1 if a check fails.
+    It checks and times int8, float16 and float32 GEMMs, and writes a report. A failed check exits 1.
 
     Example: gemmery verify
     """
@@ -46,7 +46,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         " ".join(filter(None, (row["family"], row["precision"], size and f"MFMA {size}x{size}"))),
         row["check"],
         f"{row['error']:.1e}" if row.get("error") else "exact" * ("error" in row),
-        f"{1e3 * row['mean_ms']:.1f} ± {1e3 * row['std_ms']:.1f}" if timed else "",
-        f"{row['tflops']:.3g}" if timed else "",
+        with_spread(1e3 * row["mean_ms"], 1e3 * row["std_ms"]) if timed else "",
+        figure(row["tflops"]) if timed else "",
         f"{row['speedup']:.2f}×" if row.get("speedup") else "",
     )

@@ -1,38 +1,10 @@
 """`gemmery workload`."""
 
-from typing import Annotated
-
-from typer import Argument, Option
-
 from gemmery.bench.display import Table
-from gemmery.command.flags import Json, Markdown
-from gemmery.command.output import check_one_form, show
+from gemmery.command.flags import Convention, Dtype, File, Json, Markdown, Merge, Tokens, Top
+from gemmery.command.output import show
 from gemmery.workloads.reading import read
 from gemmery.workloads.workload import Workload
-
-File = Annotated[
-    str,
-    Argument(
-        metavar="FILE",
-        help="A config.json, a PyTorch trace, a TunableOp file, a BLAS library's log, "
-        "a table of shapes, a file from gemmery.record, a model's folder, or its name on the Hub.",
-    ),
-]
-Tokens = Annotated[
-    str | None,
-    Option(
-        help="For a model: tokens in each forward pass, with commas. 4096,1:256 has 256 passes of one token."
-    ),
-]
-Dtype = Annotated[str | None, Option(help="A format for every GEMM, in place of the file's.")]
-Merge = Annotated[
-    bool, Option("--merge", help="For a model: Q, K and V are one GEMM, and so are gate and up.")
-]
-Convention = Annotated[
-    str | None,
-    Option(help="For a table: how to read its layouts and sizes: row-major (the default), blas or fuser."),
-]
-Top = Annotated[int, Option(min=1, help="The most rows that a table shows.")]
 
 
 def workload(
@@ -45,11 +17,12 @@ def workload(
     markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Show the GEMMs in a file, their counts and their shares of the arithmetic.
+    """List the GEMMs of a model, a trace, a log or a table.
+
+    Each comes with its count and its share of the arithmetic.
 
     Example: gemmery workload config.json --tokens 4096
     """
-    check_one_form(markdown, as_json)
     found = read(file, tokens, dtype, merge, convention)
     show(found.as_json() if as_json else _table(found, top), markdown)
 

@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gemmery.bench.provenance import installed
+from gemmery.bench.provenance import require
 from gemmery.ops.options import Options
 from gemmery.ops.product import Product
 from gemmery.runtime.messages import cause
@@ -68,8 +68,7 @@ def _connect(ray: Any, address: str | None) -> None:
 @contextlib.contextmanager
 def connected(address: str | None, options: Options) -> Iterator["Cluster"]:
     """A connection to Ray that the program has made itself is used, and left open."""
-    if not installed("ray"):
-        raise ValueError('spreading the work needs Ray: pip install "gemmery[cluster]"')
+    require("cluster", "spreading the work", "Ray")
     import ray
 
     address = None if address == "local" else address

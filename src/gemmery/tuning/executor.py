@@ -11,7 +11,7 @@ from gemmery.bench.provenance import provenance
 from gemmery.bench.results import Results, parse_device
 from gemmery.families import FAMILIES
 from gemmery.ops.dispatch import gpu_for
-from gemmery.ops.options import Options, overridden
+from gemmery.ops.options import Options, Using
 from gemmery.ops.product import Product
 from gemmery.planner import VENDOR, Plan, ahead, candidates, policy, stored
 from gemmery.planner.records import Record
@@ -79,7 +79,7 @@ class LocalExecutor:
     def site(self) -> Site:
         """Also starts the search's workers, which takes seconds, in the background."""
         if self._gpu:
-            with overridden(**self._options._asdict()):
+            with Using(self._options):
                 tuner.start(self._device)
         return Site(self._gpu, Results(self._device).vendor, sources(), provenance(self._device))
 
@@ -99,7 +99,7 @@ class LocalExecutor:
         if not self._fits(job.product):
             return "it does not fit in the device's memory"
         try:
-            with overridden(**self._options._asdict()), torch.no_grad():
+            with Using(self._options), torch.no_grad():
                 return self._work(job, tick)
         except torch.OutOfMemoryError:
             return "it does not fit in the device's free memory"

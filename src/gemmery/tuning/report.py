@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmery.bench.display import Table
-from gemmery.bench.provenance import installed
+from gemmery.bench.provenance import require
 from gemmery.bench.results import VERSION
 from gemmery.ops.product import Product
 from gemmery.planner.records import Record
@@ -283,8 +283,7 @@ class Report:
 
 
 def _check_libraries() -> None:
-    if not (installed("matplotlib") and installed("jinja2")):
-        raise ValueError('the page needs Matplotlib and Jinja: pip install "gemmery[plot]"')
+    require("plot", "the page", "Matplotlib", "Jinja2")
 
 
 def check_html(path: File, workload: Workload, lock: File | None) -> None:

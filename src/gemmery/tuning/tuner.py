@@ -33,11 +33,9 @@ _given_up: set[tuple[str, str]] = set()
 @dataclass(frozen=True)
 class Outcome:
     record: Record
-    plan: Plan  # gemmery's own plan that is now in force
     found: Plan  # the best of this search
     replaced: bool  # whether that beat the plan that was in force
     result: Result
-    kernels: int  # that were compiled, or found in the cache
     elapsed_s: float
 
 
@@ -112,7 +110,6 @@ def search(
     rules: Rules = Rules(),  # noqa: B008
     *,
     seed: int = 0,
-    keep: bool = True,
     watch: Watch | None = None,
 ) -> Outcome:
     """The timeout covers everything, but at least one plan is always tried."""
@@ -151,10 +148,9 @@ def search(
             result.evaluations,
             result.bound.time_us,
         )
-        if keep:
-            stored.keep(problem, gpu, record)
+        stored.keep(problem, gpu, record)
     replaced, elapsed_s = plan.choice != current.choice, time.monotonic() - start_s
-    return Outcome(record, plan, found, replaced, result, len(evaluator.compilations), elapsed_s)
+    return Outcome(record, found, replaced, result, elapsed_s)
 
 
 def on_first_sight(problem: Problem, device: torch.device, backend: str) -> None:
