@@ -7,22 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gemmery
 from gemmery.ops.fused.tracing import trace
 from gemmery.ops.pointwise import ACTIVATE, evaluate
 from gemmery.values.activations import ACTIVATIONS
 from gemmery.values.expression import PRIMITIVES, Expr, apply, where
-from gemmery.values.formula import ACC, ACC2, SCALARS, Formula, gradients, named
+from gemmery.values.formula import ACC, ACC2, Formula, gradients, named
 from gemmery.values.identities import activation_of
 
 X, Y, GRAD = map(Expr, ("x", "y", "grad"))
 
 
 def formula_of(function):
-    """With its constants in place."""
-    traced = trace(function, (), torch.float32)
-    return traced.formula.replaced(
-        {Expr(s): Expr(repr(x)) for s, x in zip(SCALARS, traced.scalars, strict=True)}
-    )
+    return trace(function, (), torch.float32).with_constants
 
 
 def test_text_and_pickles_give_the_same_formula():
@@ -37,6 +34,30 @@ def test_text_and_pickles_give_the_same_formula():
 def test_only_known_words_reach_a_kernels_source(text):
     with pytest.raises(ValueError, match="not a formula"):
         Formula.parse(text)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "F.relu(acc) ** 2",
+        "30 * torch.tanh(acc * 0.125)",
+        "operands[1] + operands[0] * (acc + operands[1])",
+        "torch.exp(-torch.clamp(torch.abs(operands[1]) + 3 - acc, min=0))",
+        "(-acc) ** 2 - (operands[0] - acc) / (operands[1] * acc)",
+        "torch.where((acc > 0) & ~(operands[0] <= acc), acc, float('-inf'))",
+        "t0 = acc + operands[0]; F.gelu(t0, approximate='tanh'), t0",
+    ],
+)
+def test_explain_prints_a_formula_as_it_was_written(code):
+    *statements, result = code.split("; ")
+
+    def function(acc, *operands):
+        names = {"torch": torch, "F": F, "acc": acc, "operands": operands}
+        exec("\n".join(statements), names)
+        return eval(result, names)
+
+    a, operands = torch.ones(8, 8), [torch.ones(8), torch.ones(8, 1)]
+    assert f"epilogue     {code}\n" in repr(gemmery.explain(a, a, epilogue=function, operands=operands))
 
 
 @pytest.mark.parametrize("op", [*PRIMITIVES, *ACTIVATIONS])
@@ -80,9 +101,3 @@ def test_an_activations_expression_is_pytorchs_function(name):
 )
 def test_an_activation_is_known_by_its_structure(name, function):
     assert activation_of(formula_of(function).outputs[0], ACC) == name
-
-
-def test_people_read_a_formula_as_nested_calls():
-    before = ACC + Expr("bias")
-    assert Formula.of(apply("relu", before) * 2).readable == "mul(relu(add(acc, bias)), 2.0)"
-    assert Formula.of(apply("silu", before), before).readable == "t0 = add(acc, bias); silu(t0), t0"

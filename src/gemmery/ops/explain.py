@@ -12,6 +12,8 @@ from gemmery.ops import dispatch
 from gemmery.ops.experts import quantized_layer
 from gemmery.ops.fused import function as fused
 from gemmery.ops.fused.lowering import Unsupported
+from gemmery.ops.fused.spelling import spelled
+from gemmery.ops.fused.tracing import Traced
 from gemmery.ops.loss import checked_call
 from gemmery.ops.loss.call import Call, options_for
 from gemmery.ops.loss.passes import dry_run
@@ -21,6 +23,7 @@ from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.tensor import OTHER, Quantized, operand
 from gemmery.planner import policy
 from gemmery.search.bound import Bound, lower_bound
+from gemmery.values.fused import FusedGemm
 from gemmery.values.problem import Problem
 
 
@@ -37,6 +40,7 @@ class Explanation:
     provisos: tuple[str, ...] = ()  # when PyTorch runs it all the same
     unfused: str | None = None  # why an epilogue runs as PyTorch's calls
     others: tuple["Explanation", ...] = ()  # the GEMMs that follow it in a loss
+    epilogue: str | None = None  # as PyTorch code, if it is a formula
 
     def __repr__(self) -> str:
         plan = self.plan
@@ -47,7 +51,7 @@ class Explanation:
             **{f"step {i}": _kernel(child) for i, child in enumerate(plan.children, 1)},
             "precision": plan.precision,
             "because": plan.reason,
-            "epilogue": self.unfused and f"PyTorch's calls, because {self.unfused}",
+            "epilogue": f"PyTorch's calls, because {self.unfused}" if self.unfused else self.epilogue,
             "PyTorch's": "; ".join(self.provisos),
             "estimate": plan.estimate_us and self.bound and f"{plan.estimate_us:.1f} µs",
             "lower bound": f"{self.bound.time_us:.3g} µs, set by {self.bound.bottleneck}"
@@ -72,14 +76,21 @@ def _provisos(problem: Problem) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _explained(operation: Operation, unfused: str | None = None) -> Explanation:
+def _explained(operation: Operation) -> Explanation:
     choice = dispatch.choose(operation)
     problem, gpu, plan = choice.description.problem, choice.gpu, choice.plan
     own = plan.family != planner.VENDOR
     solved = [plan.applied_to(problem)] if own else planner.variants(problem)
     bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
     provisos = _provisos(problem) if own else ()
-    return Explanation(problem, gpu.name if gpu else str(operation.device), plan, bound, provisos, unfused)
+    return Explanation(problem, gpu.name if gpu else str(operation.device), plan, bound, provisos)
+
+
+def _spelled(traced: Traced, operands: Sequence[Any]) -> str:
+    """A tensor that the function did not get as an argument keeps its role as its name."""
+    places = {id(x): f"operands[{i}]" for i, x in enumerate(operands)}
+    roles = zip(FusedGemm.OPERANDS, traced.operands, strict=False)
+    return spelled(traced.with_constants, {role: places.get(id(x), role) for role, x in roles})
 
 
 def _explained_loss(call: Call) -> Explanation:
@@ -122,11 +133,13 @@ def explain(
     """
     if target is not None:
         return _explained_loss(checked_call(a, b, target, **loss_arguments or {}))
-    unfused, packed = None, b.packed if isinstance(b, Quantized) and b.orientation != OTHER else None
+    unfused = code = None
+    packed = b.packed if isinstance(b, Quantized) and b.orientation != OTHER else None
     if epilogue is not None:
         fused.check(a, b, epilogue, operands, out_dtype)
         try:
-            operation = Operation.of(*fused.lowered(a, b, epilogue, operands, out_dtype)[1:])
+            traced, settings, tensors = fused.lowered(a, b, epilogue, operands, out_dtype)
+            operation, code = Operation.of(settings, tensors), _spelled(traced, operands)
         except (Unsupported, TypeError, ValueError) as reason:
             operation = Operation.of(*fused.unrounded_call(a, b))
             unfused = str(reason).removeprefix("gemmery.fused_mm: ")
@@ -144,4 +157,4 @@ def explain(
         operation = Operation.of(*quantized_layer.call(inputs, "silu") or plain)
     else:
         raise ValueError("gemmery.explain: down and experts stand for moe, which takes no offs or out_dtype")
-    return _explained(operation, unfused)
+    return replace(_explained(operation), unfused=unfused, epilogue=code)

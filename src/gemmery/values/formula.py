@@ -6,7 +6,6 @@ prints it in its own language, and `ops/pointwise.py` runs it in PyTorch.
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,19 +106,6 @@ class Formula:
         index = {x: str(i) for i, x in enumerate(self.nodes)}
         steps = (" ".join((x.op, *map(index.__getitem__, x.args))) for x in self.nodes)
         return f"{'; '.join(steps)} -> {' '.join(map(index.__getitem__, self.outputs))}"
-
-    @property
-    def readable(self) -> str:
-        """For people, such as `t0 = add(acc, bias); silu(t0), t0`. Only a shared value gets a name."""
-        uses = Counter([*self.outputs, *(argument for x in self.nodes for argument in x.args)])
-        texts, shared = dict[Expr, str](), list[str]()
-        for x in self.nodes:
-            texts[x] = f"{x.op}({', '.join(texts[y] for y in x.args)})" if x.args else x.op
-            if x.args and uses[x] > 1:
-                name = f"t{len(shared)}"
-                shared.append(f"{name} = {texts[x]}")
-                texts[x] = name
-        return "; ".join((*shared, ", ".join(texts[x] for x in self.outputs)))
 
     def __repr__(self) -> str:
         return self.text

@@ -45,9 +45,6 @@ class FusedGemm(Problem):
     def fused(self) -> bool:
         return True
 
-    def __str__(self) -> str:
-        return f"{super().__str__()} ({self.formula.readable})"
-
 
 @dataclass(frozen=True, kw_only=True)
 class FusedDualGemm(FusedGemm):

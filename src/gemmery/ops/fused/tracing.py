@@ -29,6 +29,12 @@ class Traced(NamedTuple):
     operands: list[Tensor]  # those that it reads, from its arguments or from elsewhere
     several: bool  # the function returned a tuple
 
+    @property
+    def with_constants(self) -> Formula:
+        """The formula, with the scalars' values in their places."""
+        values = map(as_number, self.scalars)
+        return self.formula.replaced(dict(zip(map(Expr, SCALARS), values, strict=True)))
+
 
 class _Proxy:
     """It stands for a tensor in the accumulators' dtype, or for a boolean one."""
