@@ -92,6 +92,14 @@ def test_the_signatures_are_the_functions():
         assert names == list(inspect.signature(getattr(gemmery, name)).parameters)
 
 
+@pytest.mark.parametrize("name", ["contributing", "design", "kernels"])
+def test_the_files_that_contributors_are_sent_to_exist(name):
+    paths = [x.as_posix() for folder in ("src", "tests", "benchmarks") for x in (ROOT / folder).rglob("*")]
+    text = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+    named = re.findall(r"`(\w+/[\w/.]+|\w+\.(?:py|cu))`", text)
+    assert [x for x in named if not any(path.endswith(f"/{x}") for path in paths)] == []
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

@@ -41,6 +41,7 @@ def grouped_mm(
             (G, M, K) @ (G, K, N) gives (G, M, N), and takes no `offs`.
         offs: each group's end, as int32. A group ends at the largest offset so far, kept within the axis.
             What lies past the last end is zero, in gradients too, and so are an empty group's sums.
+            A NaN stays in its group.
         bias: (G, N).
         out_dtype: as in `matmul`.
 
