@@ -1,4 +1,8 @@
-"""GEMMs for PyTorch that are faster than cuBLAS, with no tuning pause."""
+"""GEMMs (matrix multiplications) for PyTorch that are faster than cuBLAS, with no tuning pause.
+
+Start with `accelerate(model)` for a model, `enable()` for a whole program, or `matmul` and `linear` in your
+own code. `explain(a, b)` says which kernel runs, and why.
+"""
 
 from gemmery import migrations, nn
 from gemmery.bench.benchmark import benchmark
