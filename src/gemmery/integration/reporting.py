@@ -77,7 +77,7 @@ def _who_runs(
     if not ours:
         return f"{_BY_PYTORCH}: {plans[_ROWS[-1]].reason}"
     theirs = [str(rows) for rows in plans if str(rows) not in ours]
-    return f"gemmery runs its GEMM at {' and '.join(ours)} rows, and PyTorch at {' and '.join(theirs)}"
+    return f"gemmery runs its GEMM at M = {', '.join(ours)}, and PyTorch at M = {', '.join(theirs)}"
 
 
 class Reporter:

@@ -52,7 +52,7 @@ class Explanation:
             "precision": plan.precision,
             "because": plan.reason,
             "epilogue": f"PyTorch's calls, because {self.unfused}" if self.unfused else self.epilogue,
-            "PyTorch's": "; ".join(self.provisos),
+            "PyTorch runs": self.provisos and f"it {'; and '.join(self.provisos)}",
             "estimate": plan.estimate_us and self.bound and f"{plan.estimate_us:.1f} µs",
             "lower bound": f"{self.bound.time_us:.3g} µs, set by {self.bound.bottleneck}"
             if self.bound
