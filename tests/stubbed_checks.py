@@ -27,9 +27,9 @@ from gemmery.ops import dispatch, layers, planes
 from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss.launches import DryRun
 from gemmery.ops.operation import Settings
-from gemmery.planner import ranges, speedups, stored
+from gemmery.planner import ranges, speedups, stored, tables
+from gemmery.runtime import background, guards, replay, torch_private, triton_launcher
 from gemmery.runtime import device as devices
-from gemmery.runtime import encoding, guards, replay, torch_private, triton_launcher
 from gemmery.values.launches import ONE, Address, Counter, CudaStep, Parameter, Scalar, TensorMap, Workspace
 
 CPU, NATIVE = torch.device("cpu"), bool(os.environ["STUB_NATIVE"])
@@ -195,20 +195,31 @@ def test_a_longer_list_gets_the_extents_and_boxes_of_one_built_for_the_call(line
             assert extents(replace(plan, ms=ms), problem) == extents(plan, problem), (plan, problem.m)
 
 
-@pytest.mark.parametrize("line", ["linear bf16 nt 1024x4096x512", "matmul fp32 nt 1024x768x768"])
-def test_a_list_from_a_worker_makes_the_same_launches(line, monkeypatch):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "linear bf16 nt 1024x4096x512",
+        "linear bf16 nt 304x1024x8192",
+        "matmul fp32 nt 1024x768x768",
+        "gated_linear bf16 nt 8192x14336x4096",
+        "multi_linear bf16 nt 4096x1024x1024",
+    ],
+)
+def test_a_list_from_a_table_makes_the_same_launches(line, monkeypatch, tmp_path):
     top, memory = Case.parse(line).problem, blank(16)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(devices, "allocator", lambda *_: lambda: memory)
+    monkeypatch.setattr(background, "submit", lambda *_: None)
     plan, tensors, found = ranges.choose(top, H100, "own"), [blank(16) for _ in top.operands], []
-    shipped = encoding.unpacked(
-        ranges._packed_plans(top, range(1000, 1025), H100, "own", True, ranges._premises(H100))
-    )
-    for each in (plan, shipped[top.m]):
+    tables.load(replace(top, m=2), (top.m,), H100, "own", True)
+    ranges._for_range.cache_clear()
+    monkeypatch.delattr(ranges, "spanning")
+    for each in (plan, ranges.choose(top, H100, "own")):
         with recorded() as launches:
-            for m in (plan.ms[0], plan.ms[-1]):
+            for m in (plan.ms[0], plan.ms[-2], plan.ms[-1]):
                 each.build(replace(top, m=m), H100)(tensors, 1, 1)
-        found.append(launches)
-    assert found[0] == found[1] != []
+        found.append((each, launches))
+    assert found[0] == found[1] and launches
 
 
 def test_a_new_m_in_a_known_range_is_neither_described_nor_built(monkeypatch):
@@ -242,7 +253,7 @@ def test_a_layer_takes_a_short_gemm_that_only_ties(monkeypatch):
             with recorded() as found:
                 call(blank(40, 264)), call(blank(41, 264))
             assert len(found) == 2 * launches
-        assert not gemmery.explain(blank(40000, 2048), blank(2048, 2048)).plan.wins_eagerly
+        assert not gemmery.explain(blank(40000, 2048), blank(2048, 2048)).plan.if_eager
 
 
 def test_an_out_that_comes_to_overlap_an_input_is_noticed():

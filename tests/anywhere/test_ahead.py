@@ -14,11 +14,12 @@ import torch
 from helpers import DEVICE, H100, python
 
 import gemmery
+from gemmery import planner
 from gemmery.bench.cases import Case, benchmarks
+from gemmery.families.cuda import source
 from gemmery.integration import ahead as models
-from gemmery.planner import ahead, own_plan, ranges
+from gemmery.planner import ahead, own_plan, ranges, stored, tables
 from gemmery.runtime import background, cache, interpreter, nvrtc, sandbox
-from gemmery.values.launches import without
 
 
 @pytest.fixture(autouse=True)
@@ -145,14 +146,14 @@ def test_a_layers_few_kernels_serve_any_m(op, n, k):
 
 @pytest.fixture
 def submitted(monkeypatch):
-    """The sizes of the problems whose kernels are asked for."""
+    """The sizes of the layers whose tables are asked for."""
     found = set()
     monkeypatch.delenv("GEMMERY_COMPILE_AHEAD")
     monkeypatch.setattr(interpreter, "active", lambda: False)
     for name, value in {"_first_ms": {}, "_expected": {}, "_expects_every_layer": False}.items():
         monkeypatch.setattr(ahead, name, value)
-    monkeypatch.setattr(background, "submit", lambda *_, **__: None)
-    monkeypatch.setattr(ahead, "_submit", lambda plans, *_, **__: found.update((x.n, x.k) for _, x in plans))
+    monkeypatch.setattr(background, "submit", lambda jobs, *_: [job() for job in jobs])
+    monkeypatch.setattr(tables, "load", lambda layer, *_: found.add((layer.n, layer.k)))
     return found
 
 
@@ -187,41 +188,76 @@ def test_accelerate_foresees_the_layers_that_the_model_then_calls(monkeypatch):
     assert len(called) == 4 and {*ahead.layers_of(foreseen)} == {*ahead.layers_of(called)}
 
 
-@pytest.mark.parametrize("line", ["linear bf16 nt 64x4096x4096", "matmul fp32 nt 64x40x24"])
-def test_a_worker_plans_each_range_as_this_process_would(line, monkeypatch):
-    def launched(plan, problem):
-        steps = plan.launches(problem, H100)
-        patches = [x for step in steps for _, x in getattr(step, "patches", ())]
-        numbers = [x for patch in patches for x in (*getattr(patch, "box", ()), patch) if isinstance(x, int)]
-        numbers += (x for step in steps for x in getattr(step, "call", step).grid)
-        return plan, [step.kernel for step in steps], without(plan.missing(problem.m), numbers)
-
+@pytest.fixture
+def loaded(monkeypatch):
+    """Has a worker make a layer's table for these M, and gives the jobs that would compile its kernels."""
     pytest.importorskip("cuda.bindings")
-    layer = Case.parse(line).problem
-    problems = [replace(layer, m=m) for m in (17, 40, 43, 64)]
-    expected = [launched(ranges.choose(x, H100, "own"), x) for x in problems]
-    ranges._for_range.cache_clear()
-    background.submit([functools.partial(ranges.plan_ahead, layer, range(17, 65), H100, "own", True)])
-    background.wait()
-    monkeypatch.delattr(ranges, "_exactly")
-    assert [launched(ranges.choose(x, H100, "own"), x) for x in problems] == expected
+    monkeypatch.setattr(ranges, "planned_ahead", {})
+    submit = background.submit
+
+    def load(problem, ms, backend="own"):
+        jobs = []
+        with monkeypatch.context() as patch:
+            patch.setattr(background, "submit", jobs.extend)
+            submit([functools.partial(tables.load, ahead.with_rows(problem, 2), ms, H100, backend, True)])
+            background.wait()
+        ranges._for_range.cache_clear()
+        return jobs
+
+    return load
 
 
-def test_a_worker_that_finds_other_compilers_plans_nothing(monkeypatch):
-    other = None if nvrtc.version() else (13, 0)
-    monkeypatch.setattr(nvrtc, "version", lambda: other)
-    monkeypatch.setattr(ranges, "_planned_ahead", {})
-    layer = Case.parse("matmul bf16 nt 24x64x64").problem
-    background.submit([functools.partial(ranges.plan_ahead, layer, range(17, 25), H100, "own", True)])
-    background.wait()
-    assert not ranges._planned_ahead and background._scheduler.failed
+@pytest.mark.parametrize("line", ["linear bf16 nt 64x520x4096", "matmul fp32 nt 64x40x24"])
+def test_a_table_has_this_processs_plans_and_their_kernels_and_is_made_once(line, loaded, monkeypatch):
+    layer, ms = Case.parse(line).problem, (1, 24, 48, 4096)
+    problems = [replace(layer, m=m) for m in (17, 43, 48, 4000)]
+    expected = [ranges.choose(x, H100, "auto") for x in problems]
+    jobs = loaded(layer, ms, "auto")
+    cache._entries.clear(), ranges.planned_ahead.clear()
+    monkeypatch.delattr(sandbox, "spawn")
+    assert len(loaded(layer, ms, "auto")) == len(jobs)
+    monkeypatch.delattr(ranges, "spanning")
+    assert [ranges.choose(x, H100, "auto") for x in problems] == expected
+
+    compiled = set()
+    monkeypatch.setattr(
+        cache, "fetch", lambda inputs, _: compiled.add(repr(inputs)) or b'{"shared_bytes":0}\n'
+    )
+    monkeypatch.setattr(source, "_cubin", source._cubin.__wrapped__)
+    for job in jobs:
+        job()
+    foreseen = set(compiled)
+    for plan, problem in ahead._own([*problems, ahead.with_rows(layer, 1)], H100, "auto"):
+        plan.compile(problem, H100)
+    assert compiled == foreseen != set()
+
+
+def test_a_searched_plan_comes_before_a_table(loaded, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMERY_STORE", str(tmp_path / "plans.db"))
+    problem = Case.parse("matmul bf16 nt 1024x512x512").problem
+    best, other, *_ = planner.ranking(problem, H100)
+    record = stored.Record(other.family, None, other.config, stored.fingerprint(other.family), 1, 2, False)
+    stored.keep(problem, H100, record)
+    loaded(problem, (1024,))
+    assert ranges.planned_ahead and best.config != other.config
+    assert ranges.choose(replace(problem, m=1020), H100, "own").config == other.config
+
+
+@pytest.mark.parametrize("premise", [(nvrtc, "version"), (tables, "_fingerprint"), (stored, "knows")])
+def test_a_table_is_neither_made_nor_used_on_other_premises(premise, loaded, monkeypatch):
+    problem = Case.parse("matmul bf16 nt 24x64x64").problem
+    assert loaded(problem, (24,))
+    ranges.planned_ahead.clear()
+    monkeypatch.setattr(*premise, lambda *_: (99, 0))
+    assert not loaded(problem, (24,)) and not ranges.planned_ahead
 
 
 def test_a_worker_plans_without_importing_pytorch():
     pytest.importorskip("cuda.bindings")
     worker = sandbox.spawn()
     try:
-        worker.call(60, ahead._pickled_plans, Case.parse("gemm fp32 nt 2x64x64").problem, H100)
+        layer = Case.parse("gemm fp32 nt 2x64x64").problem
+        worker.call(60, tables._entry, layer, (1, 24, 16384), H100, "own", True, tables._premises(H100))
         assert not worker.call(60, eval, "{'torch', 'triton'} & {*__import__('sys').modules}")
     finally:
         worker.kill()

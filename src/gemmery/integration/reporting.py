@@ -71,7 +71,7 @@ def _who_runs(
         call = Operation.of(Settings("linear"), (blank(rows, k), weight, None, None, None, None, bias))
         call.device = device
         plans[rows] = dispatch.choose(call).plan
-    ours = [str(rows) for rows, plan in plans.items() if plan.family != VENDOR or plan.wins_eagerly]
+    ours = [str(rows) for rows, plan in plans.items() if plan.family != VENDOR or plan.if_eager]
     if len(ours) == len(plans):
         return "its GEMM runs through gemmery"
     if not ours:

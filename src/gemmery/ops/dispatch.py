@@ -11,7 +11,7 @@ from torch import Tensor
 from gemmery.ops import layers
 from gemmery.ops import options as option_blocks
 from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Settings
-from gemmery.ops.options import BACKENDS, Options, check_choice, current_options, overridden
+from gemmery.ops.options import BACKENDS, Options, check_choice, current_options
 from gemmery.planner import VENDOR, Plan, ahead, policy, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import guards, interpreter, torch_private
@@ -209,10 +209,9 @@ def prepare(
     key = by_layer and key_of((layers.Layer, settings), inputs, None, layers.layout)
     if layer := calls.get(key):
         rows = inputs[0].shape[:-1]
-        if (plan := layer.plan(rows.numel(), options.backend)).family != VENDOR:
+        plan = layer.plan(rows.numel(), options.backend)
+        if (plan := (eager and plan.if_eager) or plan).family != VENDOR:
             call = layer.call(plan, rows)
-        elif eager and plan.wins_eagerly:
-            return _prepare_own(settings, inputs, out)
         elif declines:
             call = declined
         else:
@@ -232,8 +231,8 @@ def prepare(
         layer = layers.Layer(operation, description, gpu, fallback.direct)
         if layer.serves(inputs):
             remember(key, layer)
-    if eager and plan.wins_eagerly:
-        return _prepare_own(settings, inputs, out)
+    if eager and plan.if_eager:
+        return choice._replace(plan=plan.if_eager).prepare(layer)
     if declines and plan.family == VENDOR:
         return observer.chosen(choice, declined) if observer else declined
     return choice.prepare(layer)
@@ -245,11 +244,6 @@ def _prepare_for_copy(settings: Settings, inputs: Inputs) -> Call:
     if (call := prepare(settings, like, declines=True, eager=True)) is declined:
         return call
     return lambda inputs, *rest: call((inputs[0].contiguous(), *inputs[1:]), *rest)
-
-
-def _prepare_own(settings: Settings, inputs: Inputs, out: Tensor | None) -> Call:
-    with overridden(backend="own"):
-        return prepare(settings, inputs, out)
 
 
 def vendor_call(operation: Operation, fallback: Fallback) -> Call:

@@ -53,7 +53,7 @@ class Layer:
         self._results = out, *rest
         self._plans: dict[range, Plan] = {}
         self._programs: dict[tuple[int, Hashable], Program] = {}  # by the M that each was built for
-        self._noticed_m = 0
+        self._noticed = False
         self._searched = stored.knows(gpu)  # so that any M may have a plan of its own
 
     def serves(self, inputs: Inputs) -> bool:
@@ -79,8 +79,8 @@ class Layer:
         plan = self._plans.get(whole := ranges.range_of(m))
         if plan is None or m not in plan.ms or self._searched:
             problem = replace(self._problem, m=m)
-            if m > self._noticed_m or background.is_compiling():
-                self._noticed_m = ahead.notice(problem, self._gpu, backend, self._rival)
+            if not self._noticed or background.is_compiling():
+                self._noticed = ahead.notice(problem, self._gpu, backend, self._rival)
             plan = self._plans[whole] = ranges.choose(problem, self._gpu, backend, self._rival)
         return plan
 

@@ -27,8 +27,8 @@ class Plan:
     precision: str | None = None
     estimate_us: float | None = None
     children: tuple["Plan", ...] = ()  # for each problem that a composite family hands back
-    wins_eagerly: bool = False  # of PyTorch's: gemmery's kernel is as fast, and PyTorch's call outlasts both
     uncalibrated: bool = False  # of PyTorch's: `gemmery calibrate` might give the GEMM to gemmery
+    if_eager: "Plan | None" = None  # of PyTorch's: gemmery's, which is as fast and quicker to launch
     ms: range = range(0)  # each M that it serves with the launch list of the last, if it is a range's plan
     steps: Steps | None = field(default=None, compare=False, repr=False)  # that list, once it is built
 

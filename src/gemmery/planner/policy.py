@@ -128,7 +128,7 @@ def _against_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> Plan:
     reason = f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
     if (plan.estimate_us or math.inf) < t.LAUNCH_BOUND_US and likely >= t.LEAST_LAUNCH_BOUND_SPEEDUP:
         reason += "; an accelerated layer and `enable` still run gemmery's kernel, which is quicker to launch"
-        return Plan(VENDOR, reason, wins_eagerly=True)
+        return Plan(VENDOR, reason, if_eager=plan)
     return Plan(VENDOR, reason)
 
 
@@ -173,6 +173,11 @@ def untuned(
         {need for x in FAMILIES.values() if x.accepts(problem, gpu) and (need := x.missing(gpu))}
     )
     return Plan(VENDOR, f"this machine lacks {' and '.join(lacking)}" if lacking else "no kernel takes it")
+
+
+def premises(gpu: Gpu) -> object:
+    """All that `untuned` depends on, beside its arguments and gemmery's own files."""
+    return speedups.local(gpu), stored.knows(gpu), [x.missing(gpu) for x in FAMILIES.values()]
 
 
 def may_choose_own(gpu: Gpu | None, backend: str, batch_invariant: bool) -> bool:

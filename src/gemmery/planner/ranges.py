@@ -5,19 +5,20 @@ result depends on which calls came before.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from gemmery.families import FAMILIES
 from gemmery.planner import VENDOR, Plan, policy, stored
-from gemmery.runtime import cache, encoding
 from gemmery.values.gpu import Gpu
+from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
 from gemmery.values.space import next_power_of_two, round_up
 
 LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
+_PER_ROW = ("a", "c", "residual")  # beside the outputs, these have a row for each of M
 
-_planned_ahead: dict[Hashable, Plan] = {}  # by the arguments of `_for_range`
+# From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
+planned_ahead: dict[Hashable, dict[int, Callable[[], Plan]]] = {}
 
 
 def range_of(m: int) -> range:
@@ -37,14 +38,34 @@ def applies(problem: Problem) -> bool:
     return along_rows and problem.batch == 1 and LEAST_M <= problem.m <= MOST_M and not problem.block_scaled
 
 
+def with_rows(problem: Problem, m: int) -> Problem:
+    """The same layer's problem for `m` rows."""
+    sized = replace(problem, m=m)
+
+    def resized(role: str, x: Operand) -> Operand:
+        if x.scales and role == "a":
+            x = x._replace(scales=x.scales._replace(values=resized("scale_a", x.scales.values)))
+        if m == 1:
+            return x._replace(row_stride=0)
+        return x._replace(row_stride=sized.shape(role)[2] * x.col_stride) if problem.m == 1 else x
+
+    per_row = (*_PER_ROW, *problem.outputs)
+    changed = {role: resized(role, x) for role, x in problem.operands.items() if role in per_row}
+    return sized.with_operands(changed)
+
+
+def state() -> Hashable:
+    """Changes whenever plans may."""
+    return stored.generation, stored.sources()
+
+
 def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) -> Plan:
     """As `policy.choose`, but for the whole range, unless this very M has been searched or cannot share."""
-    state = stored.generation, stored.sources()
     if gpu and backend != VENDOR and applies(problem) and not stored.has(problem, gpu):
-        plan = _for_range(replace(problem, m=range_of(problem.m)[-1]), gpu, backend, rival, state)
+        plan = _for_range(replace(problem, m=range_of(problem.m)[-1]), gpu, backend, rival, state())
         if problem.m in plan.ms:
             return plan
-    return _exactly(problem, gpu, backend, rival, state)
+    return _exactly(problem, gpu, backend, rival, state())
 
 
 @functools.lru_cache(8192)
@@ -54,38 +75,18 @@ def _exactly(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, state
 
 @functools.lru_cache(8192)
 def _for_range(top: Problem, gpu: Gpu, backend: str, rival: bool, state: object) -> Plan:
-    if plan := _planned_ahead.pop((top, gpu, backend, rival, state), None):
-        return plan
-    plan = replace(_exactly(top, gpu, backend, rival, state), ms=range_of(top.m))
+    ready = planned_ahead.get((replace(top, m=2), gpu, backend, rival, state), {}).get(top.m)
+    if ready and not stored.has_similar(top, gpu):
+        return ready()
+    return spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
+
+
+def spanning(plan: Plan, top: Problem, gpu: Gpu) -> Plan:
+    """The plan of a range's last M, with its launch list and as much of the range as that serves."""
+    if plan.if_eager:
+        own = spanning(plan.if_eager, top, gpu)
+        return replace(plan, ms=own.ms, if_eager=own)
     if plan.family == VENDOR:
-        return plan
+        return replace(plan, ms=range_of(top.m))
     steps = plan.launches(top, gpu)
-    return replace(plan, ms=plan.ms[-1 - min(step.spare_rows for step in steps) :], steps=steps)
-
-
-def plan_ahead(layer: Problem, ms: range, gpu: Gpu, backend: str, rival: bool) -> None:
-    """A background job, which has a worker process plan the ranges that end among these M.
-
-    A thread of this process would hold the GIL for it. Searched plans are left out, since they may change.
-    """
-    state = stored.generation, stored.sources()
-    if not stored.knows(gpu):
-        request = layer, ms, gpu, backend, rival, _premises(gpu)
-        found = cache.fetch((*request, state), functools.partial(_packed_plans, *request), on_disk=False)
-        for m, plan in encoding.unpacked(found).items():
-            _planned_ahead[replace(layer, m=m), gpu, backend, rival, state] = plan
-
-
-def _premises(gpu: Gpu) -> object:
-    """What a worker might see otherwise, as it has not loaded PyTorch's libraries."""
-    return stored.sources(), stored.knows(gpu), [(name, x.missing(gpu)) for name, x in FAMILIES.items()]
-
-
-def _packed_plans(layer: Problem, ms: range, gpu: Gpu, backend: str, rival: bool, premises: object) -> bytes:
-    if premises != _premises(gpu):
-        raise RuntimeError("this process would choose other plans than the one that asks")
-    plans, lengths = {}, len(range_of(max(ms)))
-    for m in (m for m in ms if m == range_of(m)[-1]):
-        plan = _for_range(replace(layer, m=m), gpu, backend, rival, None)
-        plans[m] = replace(plan, steps=plan.steps and encoding.Shipped(plan.steps, lengths))
-    return encoding.packed(plans, lengths)
+    return replace(plan, ms=range_of(top.m)[-1 - min(step.spare_rows for step in steps) :], steps=steps)

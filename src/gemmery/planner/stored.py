@@ -130,6 +130,11 @@ def has(problem: Problem, gpu: Gpu) -> bool:
     return any(other_m is None for _, other_m, _ in _records(problem, gpu))
 
 
+def has_similar(problem: Problem, gpu: Gpu) -> bool:
+    """Whether either has a record that `searched` would consider."""
+    return any(_records(problem, gpu))
+
+
 def _suits(borrowed: Plan, ranking: Ranking) -> bool:
     """At this M the same tiles may need one more wave, which a calibrated cost model predicts."""
     pick, calibrated = ranking.best or borrowed, calibration.of_family(borrowed.family).holds_on(ranking.gpu)

@@ -173,8 +173,8 @@ def busy() -> bool:
 
 
 def is_compiling() -> bool:
-    """Whether a worker is making something for the cache on disk, and not just planning."""
-    return any(map(cache.is_on_disk, list(_scheduler._compiling.values())))
+    """Whether a worker is making something that the cache lacks."""
+    return bool(_scheduler._compiling)
 
 
 def wait() -> None:

@@ -57,12 +57,8 @@ def fetch(inputs: tuple[object, ...], make: Callable[[], bytes], on_disk: bool =
     return _entries[key]
 
 
-def is_on_disk(key: str) -> bool:
-    return not key.startswith(_IN_MEMORY)
-
-
 def put(key: str, content: bytes) -> None:
-    if is_on_disk(key):
+    if not key.startswith(_IN_MEMORY):
         _write(key, content)
     _entries[key] = content
 

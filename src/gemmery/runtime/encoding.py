@@ -1,8 +1,7 @@
 """A launch list as the words that `_native.c` reads. This needs no PyTorch, so a worker may do it."""
 
+import base64
 import functools
-import io
-import pickle
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
@@ -24,12 +23,6 @@ from gemmery.values.launches import (
 from gemmery.values.space import round_up
 
 
-@functools.lru_cache(256)
-def _one_of_equals(source: Any) -> Any:
-    """Many lists have the same kernel, whose long source is then kept and pickled once."""
-    return source
-
-
 class Encoded:
     """The structs `Step`, `Map` and `Patch`, and by position the words that are yet to be filled in."""
 
@@ -42,9 +35,36 @@ class Encoded:
         self.scalars = self.most_parameters = self.most_parameter_bytes = 0
         offsets, self.workspace_bytes = lay_out(steps)
         for step in steps:
-            self.kernels[len(self.words)] = _one_of_equals(step.source), step.name
+            self.kernels[len(self.words)] = step.source, step.name
             for word in self._words_of(step):
                 self._append(word, offsets)
+
+    def as_json(self, lengths: int, sources: list[Any]) -> dict[str, Any]:
+        """For up to this many values of M. Its kernels' sources are among these."""
+        followed = [(at, x, range(x.count, x.count - lengths, -1)) for at, x in self.rows.items()]
+        return vars(self) | {
+            "words": _packed(self.words.tobytes()),
+            "parameters": _packed(self.parameters),
+            "kernels": [(at, sources.index(source), name) for at, (source, name) in self.kernels.items()],
+            "roles": [(at, None if role is Workspace else role) for at, role in self.roles.items()],
+            "rows": [
+                (at, ms[0], x.derive is not int and [int(x.derive(m)) for m in ms]) for at, x, ms in followed
+            ],
+            "counter": self.counter is not None,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], sources: list[Any], counter: Callable[[int], int]) -> "Encoded":
+        vars(self := cls(())).update(
+            data,
+            words=array("q", _unpacked(data["words"])),
+            parameters=_unpacked(data["parameters"]),
+            kernels={at: (sources[index], name) for at, index, name in data["kernels"]},
+            roles={at: Workspace if role is None else role for at, role in data["roles"]},
+            rows={at: _rows(*numbers) for at, *numbers in data["rows"]},
+            counter=counter if data["counter"] else None,
+        )
+        return self
 
     def _append(self, word: Any, offsets: dict[Workspace, int]) -> None:
         if isinstance(word, Address):  # it takes two
@@ -87,41 +107,27 @@ def encoded(steps: Steps) -> Encoded | None:
     return Encoded(own) if own and len(own) == len(steps) else None
 
 
-def _looked_up(values: Sequence[int], most_rows: int, rows: int) -> int:
-    return values[most_rows - rows]
+def _packed(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
 
 
-def packed(value: object, lengths: int) -> bytes:
-    """For another process, with launch lists that are to serve up to this many values of M."""
-
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, x: Any) -> Any:
-            """Pickle would refuse the functions by which numbers follow M, and the classes of structs."""
-            if isinstance(x, Rows) and x.derive is not int:
-                values = array("q", map(x.derive, range(x.count, max(0, x.count - lengths), -1)))
-                return Rows, (x.count, functools.partial(_looked_up, values, x.count))
-            return (x.recipe, ()) if isinstance(x, type) and hasattr(x, "recipe") else NotImplemented
-
-    Pickler(file := io.BytesIO()).dump(value)
-    return zlib.compress(file.getvalue(), 1)
+def _unpacked(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
 
 
-def unpacked(data: bytes) -> Any:
-    return pickle.loads(zlib.decompress(data))
+def _rows(count: int, values: list[int]) -> Rows:
+    """With a value for each number of missing rows, unless it is just their count."""
+    return Rows(count, lambda rows: values[count - rows]) if values else Rows(count)
 
 
-class Shipped(Sequence[Step]):
-    """A list from a worker, which has encoded it too. Its steps stay packed, since few calls need them."""
+class Prebuilt(Sequence[Step]):
+    """A list that is encoded already. Only what Python replays, as in a graph's capture, needs its steps."""
 
-    def __init__(self, steps: Steps, lengths: int) -> None:
-        self.encoded, self._packed = encoded(steps), packed(steps, lengths)
-
-    @functools.cached_property
-    def _steps(self) -> Steps:
-        return unpacked(self._packed)
+    def __init__(self, encoded: Encoded, build: Callable[[], Steps]) -> None:
+        self.encoded, self._build = encoded, functools.cache(build)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._steps[index]
+        return self._build()[index]
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._build())

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 from gemmery.families.cuda.source import cuda_files
@@ -27,7 +26,6 @@ class Struct(ctypes.Structure):
     """
 
     size_bytes: int  # with the padding that a tensor map's alignment adds
-    recipe: Callable[[], type]  # makes the class again, in another process
     patches: tuple[tuple[int, Patch], ...] = ()
 
     def __init__(self, **values: Any) -> None:
@@ -71,7 +69,6 @@ def struct(name: str, folder: str, **lengths: int) -> Any:
             fields.append((field, item * length if size else item))
     kind: Any = type(name, (Struct,), {"_fields_": fields})
     kind.size_bytes = round_up(ctypes.sizeof(kind), 64 if "TensorMap" in body else 1)
-    kind.recipe = functools.partial(struct, name, folder, **lengths)
     return kind
 
 

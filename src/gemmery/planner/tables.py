@@ -1,0 +1,117 @@
+"""A layer's plans and launch lists for every range of M, which workers make once and the kernel cache keeps.
+
+A table holds just what `ranges.choose` would find without it, so it changes no result. The cache may be
+shared, so an entry is plain data: a line of JSON for the kernels, and one for each range.
+"""
+
+import functools
+import hashlib
+import json
+import zlib
+from collections.abc import Hashable, Iterator
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmery.families.cuda.source import Source
+from gemmery.families.hopper import counters
+from gemmery.planner import VENDOR, Plan, policy, ranges
+from gemmery.runtime import background, cache, encoding, nvrtc
+from gemmery.values.gpu import Gpu
+from gemmery.values.launches import CudaStep
+from gemmery.values.problem import Problem
+
+_MS = sorted(
+    {*range(1, ranges.LEAST_M), *(ranges.range_of(m)[-1] for m in range(24, 16385, 8)), 2**15, 2**16}
+)
+# Each is an entry of its own, so that several workers share a layer.
+PARTS = [tuple(_MS[first : first + 32]) for first in range(0, len(_MS), 32)]
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Of every file that planning reads or runs."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for package in ("planner", "families", "runtime", "search", "values"):
+        for file in sorted((root / package).rglob("*")):
+            if file.suffix in (".py", ".cu", ".cuh", ".json", ".toml"):
+                digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _premises(gpu: Gpu) -> str:
+    return repr((_fingerprint(), np.__version__, nvrtc.version(), policy.premises(gpu)))
+
+
+def _as_json(plan: Plan, sources: list[Any]) -> dict[str, Any]:
+    encoded = plan.steps and encoding.encoded(plan.steps)
+    return vars(plan) | {
+        "children": [_as_json(child, sources) for child in plan.children],
+        "if_eager": plan.if_eager and _as_json(plan.if_eager, sources),
+        "ms": (plan.ms.start, plan.ms.stop),
+        "steps": encoded and encoded.as_json(len(plan.ms), sources),
+    }
+
+
+def _from_json(data: dict[str, Any], top: Problem, gpu: Gpu, sources: list[Any]) -> Plan:
+    read = functools.partial(_from_json, top=top, gpu=gpu, sources=sources)
+    nested = {
+        "children": tuple(map(read, data["children"])),
+        "if_eager": data["if_eager"] and read(data["if_eager"]),
+    }
+    plan = Plan(**data | nested | {"ms": range(*data["ms"]), "steps": None})
+    if not data["steps"]:
+        return plan
+    encoded = encoding.Encoded.from_json(data["steps"], sources, counters.for_stream)
+    return replace(plan, steps=encoding.Prebuilt(encoded, lambda: plan.launches(top, gpu)))
+
+
+def _plans(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Iterator[tuple[Plan, Problem]]:
+    """Its range's plan, and that of the range's first M if the two differ."""
+    plan = policy.untuned(problem, gpu, backend, rival=rival)
+    yield (plan := ranges.spanning(plan, problem, gpu) if ranges.applies(problem) else plan), problem
+    if problem.m >= ranges.LEAST_M and (m := ranges.range_of(problem.m)[0]) not in plan.ms:
+        first = ranges.with_rows(problem, m)
+        yield policy.untuned(first, gpu, backend, rival=rival), first
+
+
+def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool, premises: str) -> bytes:
+    if premises != _premises(gpu):  # a worker has not loaded PyTorch's libraries, and may find others
+        raise RuntimeError("this process would choose other plans than the one that asks")
+    found = [pair for m in ms for pair in _plans(ranges.with_rows(layer, m), gpu, backend, rival)]
+    sources: dict[Any, None] = {}
+    triton_ms: dict[Hashable, int] = {}  # an M that needs each of Triton's kernels
+    for plan, problem in found:
+        own = plan.if_eager or plan
+        for step in own.launches(problem, gpu) if own.family != VENDOR else ():
+            if not isinstance(step, CudaStep):
+                triton_ms.setdefault(step.kernel, problem.m)
+                continue
+            sources[step.source] = None
+            if step.placement and step.streamed:
+                sources[step.placement.prefetcher.source] = None
+    kernels = list(map(astuple, sources)), sorted({*triton_ms.values()})
+    lines = [kernels, *(_as_json(plan, list(sources)) for plan, _ in found if plan.ms)]
+    return zlib.compress("\n".join(map(json.dumps, lines)).encode())
+
+
+def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool) -> None:
+    """A background job, which hands one of the `PARTS` to `ranges` and starts on its kernels."""
+    state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
+    header, *lines = zlib.decompress(cache.fetch(request, functools.partial(_entry, *request))).splitlines()
+    fields, triton_ms = json.loads(header)
+    sources = [Source(*each) for each in fields]
+
+    def plan_of(m: int, line: bytes) -> Plan:
+        return _from_json(json.loads(line), replace(layer, m=m), gpu, sources)
+
+    def compile_for(m: int) -> None:
+        plan = ranges.choose(problem := ranges.with_rows(layer, m), gpu, backend, rival)
+        (plan.if_eager or plan).compile(problem, gpu)
+
+    tops = [m for m in ms if m >= ranges.LEAST_M] if lines else []
+    table = ranges.planned_ahead.setdefault((layer, gpu, backend, rival, state), {})
+    table |= {m: functools.partial(plan_of, m, line) for m, line in zip(tops, lines, strict=True)}
+    background.submit([*(x.cubin for x in sources), *(functools.partial(compile_for, m) for m in triton_ms)])
