@@ -185,7 +185,7 @@ def _offer(settings: Settings, dtype: Any) -> dispatch.Offer:
         if narrows and not gated and getattr(tensors[2], "dtype", None) == torch.float32:
             like[2] = tensors[2]  # the epilogue adds it as it is, which saves a launch
         _, stand_ins = _as_call(like, None, gated, False)
-        call = dispatch.prepare(settings, stand_ins, declines=bool(dtype), eager=True)
+        call = dispatch.prepare(settings, stand_ins, declines=bool(dtype) or settings == _LINEAR[None], eager=True)
         narrowed = [i for i, x in enumerate(inputs) if x is not stand_ins[i]]
         if call is dispatch.declined or not narrowed:
             return call
@@ -214,9 +214,12 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     if up is None and isinstance(layer, nn.Linear) and not (learning or repeats_with_gradients(layer)):
         # The commonest call. Between a model's kernels Python runs cold, so every frame counts.
         parameters = layer._parameters
-        inputs = x, parameters.get("weight"), None, None, None, None, parameters.get("bias", _MOVED)
+        weight, bias = parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)
         offer = _offer(_LINEAR[activation], _autocast_dtype(x) if autocasting() else None)
-        if (y := dispatch.repeat(offer, inputs, None, 1, 1)) is not NotImplemented:
+        y = dispatch.repeat(offer, (x, weight, None, None, None, None, bias), None, 1, 1)
+        if y is None and activation is None:  # its `forward` takes as long to find these as asking took
+            return F.linear(x, weight, bias)
+        if y is not NotImplemented:
             return y
     paired = learning and torch_private.saved_tensors_are_hooked() and ordinary(x) and not saves_as_pytorch(x)
     if (
