@@ -18,7 +18,8 @@ LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
 _PER_ROW = ("a", "c", "residual")  # beside the outputs, these have a row for each of M
 
 # From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
-planned_ahead: dict[Hashable, dict[int, Callable[[], Plan]]] = {}
+# Each gives None where a search may have found something better.
+planned_ahead: dict[Hashable, dict[int, Callable[[], Plan | None]]] = {}
 
 
 def range_of(m: int) -> range:
@@ -76,9 +77,7 @@ def _exactly(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, state
 @functools.lru_cache(8192)
 def _for_range(top: Problem, gpu: Gpu, backend: str, rival: bool, state: object) -> Plan:
     ready = planned_ahead.get((replace(top, m=2), gpu, backend, rival, state), {}).get(top.m)
-    if ready and not stored.has_similar(top, gpu):
-        return ready()
-    return spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
+    return (ready and ready()) or spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
 
 
 def spanning(plan: Plan, top: Problem, gpu: Gpu) -> Plan:

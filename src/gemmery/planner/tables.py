@@ -17,7 +17,7 @@ import numpy as np
 
 from gemmery.families.cuda.source import Source
 from gemmery.families.hopper import counters
-from gemmery.planner import VENDOR, Plan, policy, ranges
+from gemmery.planner import VENDOR, Plan, policy, ranges, stored
 from gemmery.runtime import background, cache, encoding, nvrtc
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import CudaStep
@@ -102,10 +102,15 @@ def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: boo
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
     header, *lines = zlib.decompress(cache.fetch(request, functools.partial(_entry, *request))).splitlines()
     fields, triton_ms = json.loads(header)
-    sources = [Source(*each) for each in fields]
+    sources, searched = [Source(*each) for each in fields], stored.knows(gpu)
 
-    def plan_of(m: int, line: bytes) -> Plan:
-        return _from_json(json.loads(line), replace(layer, m=m), gpu, sources)
+    def plan_of(m: int, line: bytes) -> Plan | None:
+        top = replace(layer, m=m)
+        return (
+            None
+            if searched and stored.has_similar(top, gpu)
+            else _from_json(json.loads(line), top, gpu, sources)
+        )
 
     def compile_for(m: int) -> None:
         plan = ranges.choose(problem := ranges.with_rows(layer, m), gpu, backend, rival)
