@@ -138,6 +138,16 @@ def test_the_model_knows_the_regimes():
     assert pick("fp32 nn 32x32x16").precision == "ieee"
 
 
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
+def test_pytorch_keeps_large_float64_gemms_that_fuse_nothing(name):
+    def family(line):
+        return policy.choose(Case.parse(line).problem, known_gpus()[name], "auto").family
+
+    shapes = "2048", "4096", "6144", "8192", "8192x8192x1024"
+    assert {family(f"{op} fp64 nt {shape}") for op in ("matmul", "addmm") for shape in shapes} == {"vendor"}
+    assert family("linear fp64 nt 2816x1920x2112") != "vendor"
+
+
 def test_bounds_name_their_bottleneck():
     cube, row = (
         lower_bound(problem_of(f"matmul bf16 nt {shape}"), H100) for shape in ("4096", "1x131072x4096")

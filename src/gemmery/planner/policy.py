@@ -57,6 +57,12 @@ def _hopper(p: Problem, gpu: Gpu) -> Rule | None:
     return None
 
 
+def _portable(p: Problem, gpu: Gpu) -> Rule | None:
+    unfused = p.a.dtype == "float64" and speedups.Kind.of(p).epilogue in ("plain", "biased")
+    large = p.flops >= t.LARGE_FLOAT64_FLOPS
+    return Rule(False, "a smaller float64 GEMM, or something to fuse") if unfused and large else None
+
+
 def _ozaki(p: Problem, least_reuse: int) -> Rule:
     needs = f"precision='ozaki', and {least_reuse} uses of each element"
     return Rule(p.precision == "ozaki" and p.reuse >= least_reuse, needs)
@@ -88,6 +94,7 @@ def _sorted_experts(p: Problem, gpu: Gpu) -> Rule:
 RULES: dict[str, Callable[[Problem, Gpu], Rule | None]] = {
     "hopper": _hopper,
     "hopper-grouped": lambda *_: Rule(True),  # PyTorch's kernel has one tile for all groups
+    "portable": _portable,
     "portable-quantized": lambda *_: Rule(False, "to multiply float8 without widening it"),
     "ozaki": lambda p, gpu: _ozaki(p, t.LEAST_OZAKI_REUSE),
     "complex": _complex,

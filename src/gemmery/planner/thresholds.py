@@ -31,6 +31,8 @@ REACHED_SHARE = 0.7  # of the tensor cores' peak
 MOST_BLOCK_SCALED_ROWS = 128  # Hopper's kernel wins where B's bytes set the time
 LEAST_GRAM_K = 512  # below it, writing the output takes the time, and a triangle saves none of that
 LEAST_GRAM_FLOPS = 2.5e9  # where it does not fill the GPU. A shorter GEMM is mostly latency.
+LARGE_FLOAT64_FLOPS = 1e10  # cuBLAS wins these by up to a tenth, and most are larger than any benchmark
+
 # With less reuse of each element, making and combining the residues costs more than int8 saves.
 LEAST_OZAKI_REUSE, LEAST_COMPLEX_OZAKI_REUSE = 900, 650
 LEAST_COMPLEX_BREADTHS = {None: 192, "bf16x6": 192, "fp16x3": 512}  # m * n / (m + n), by precision
