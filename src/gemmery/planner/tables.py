@@ -1,4 +1,4 @@
-"""A layer's plans and launch lists for every range of M, which workers make once and the kernel cache keeps.
+"""A layer's plans and launch lists for every range of M, which workers make once and the cache keeps.
 
 A table holds just what `ranges.choose` would find without it, so it changes no result. The cache may be
 shared, so an entry is plain data: a line of JSON for the kernels, and one for each range.
@@ -100,7 +100,8 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
 def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool) -> None:
     """A background job, which hands one of the `PARTS` to `ranges` and starts on its kernels."""
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
-    header, *lines = zlib.decompress(cache.fetch(request, functools.partial(_entry, *request))).splitlines()
+    entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
+    header, *lines = zlib.decompress(entry).splitlines()
     fields, triton_ms = json.loads(header)
     sources, searched = [Source(*each) for each in fields], stored.knows(gpu)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from gemmery.runtime import files
 
 _VERSION = b"gemmery kernel 1\n"
-_IN_MEMORY = "memory-"  # starts the key of an entry that is not written
+_IN_MEMORY = "memory"  # in place of a folder, for an entry that is not written
 _locks: dict[str, threading.Lock] = {}
 _entries: dict[str, bytes] = {}
 _thread = threading.local()
@@ -45,9 +45,14 @@ def lock_of(key: str) -> threading.Lock:
     return _locks.setdefault(key, threading.Lock())
 
 
-def fetch(inputs: tuple[object, ...], make: Callable[[], bytes], on_disk: bool = True) -> bytes:
-    """What `make` returns, which must depend only on `inputs`. It may run in another process."""
-    key = ("" if on_disk else _IN_MEMORY) + hashlib.sha256(repr(inputs).encode()).hexdigest()
+def fetch(
+    inputs: tuple[object, ...], make: Callable[[], bytes], on_disk: bool = True, kind: str = "kernels"
+) -> bytes:
+    """What `make` returns, which must depend only on `inputs`. It may run in another process.
+
+    Each kind of entry has a folder of that name.
+    """
+    key = f"{kind if on_disk else _IN_MEMORY}/{hashlib.sha256(repr(inputs).encode()).hexdigest()}"
     if not _load(key):
         if getattr(_thread, "raises", False):
             raise Missing(key, make)
@@ -75,7 +80,7 @@ def _header(content: bytes) -> bytes:
 
 def _read(key: str) -> bytes | None:
     try:
-        entry = (folder() / key).read_bytes()
+        entry = (folder().parent / key).read_bytes()
     except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
         return None
     content = entry[len(_header(b"")) :]
@@ -84,5 +89,5 @@ def _read(key: str) -> bytes | None:
 
 def _write(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
-        folder().mkdir(parents=True, exist_ok=True)
-        files.replace(folder() / key, _header(content) + content)
+        (file := folder().parent / key).parent.mkdir(parents=True, exist_ok=True)
+        files.replace(file, _header(content) + content)

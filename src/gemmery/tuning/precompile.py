@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gemmery.bench.cases import Case
 from gemmery.bench.inspection import parse_target
 from gemmery.families import FAMILIES
+from gemmery.ops.options import current_options
 from gemmery.ops.product import OPERATIONS
 from gemmery.planner import Plan, Ranking, ahead, lockfile
 from gemmery.planner.lockfile import Entry
@@ -107,6 +108,7 @@ def _compile(wanted: Sequence[_Wanted]) -> int:
     jobs = [functools.partial(x.plan.compile, x.problem, x.gpu) for x in wanted]
     for gpu in dict.fromkeys(x.gpu for x in wanted):
         layers = ahead.layers_of(x.problem for x in wanted if x.gpu == gpu)
+        ahead.expect(layers, gpu, current_options().backend)  # their tables
         jobs += [functools.partial(plan.compile, problem, gpu) for plan, problem in ahead.plans(layers, gpu)]
     for x in wanted:
         calls = OPERATIONS[x.problem.op].companions(x.problem, x.gpu)
