@@ -90,6 +90,6 @@ def source(tiling: Tiling) -> Source:
         f"constexpr int WIDTHS[] = {{{', '.join(map(str, tiling.widths))}}};\n"
         + printing.constants(**{name: int(value) for name, value in constants.items()})
         + _epilogue(problem)
-        + _wgmma([tiling.promoted_width] if tiling.float8 else tiling.widths, problem.a.dtype)
+        + _wgmma(tiling.widths, problem.a.dtype)
     )
     return Source("quantized.cu", config, "hopper/quantized")

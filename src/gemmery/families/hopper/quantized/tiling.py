@@ -96,16 +96,11 @@ class Tiling:
         most = (2 * self.gpu.clusters[1] if self.paired else self.gpu.sms) * self.resident
         return int(tiles if self.split_k else min(tiles, most))
 
-    @property
-    def promoted_width(self) -> Numbers:
-        """Of a float8 instruction. Registers have no room for a second set of a wide tile's sums."""
-        return self.kernel_width >> (self.kernel_width > 128)
-
     def _needed_registers(self, steps: int) -> Numbers:
         """Of a consumer: sums, two runs of widened weights, two rows' scales, and the rest."""
         scale_registers = scale_bytes(self.problem) // 2
         if self.float8:
-            return (self.kernel_width + self.promoted_width) // 2 + 8 * self.problem.groups + 40
+            return 3 * self.kernel_width // 4 + 8 * steps + 8 * self.problem.groups + 32
         if self.problem.scheme == "int8" and self.problem.scales:
             scale_registers = 6 * self.problem.groups + 4
         sums = self.kernel_width // 2 * (1 + (self.scales_sums & (self.width == 64)))
@@ -137,9 +132,9 @@ class Tiling:
     @property
     def steps(self) -> int:
         """How many wgmmas are issued together, while the next ones' weights are widened."""
-        return (
-            4 if self.width <= 64 and self._has_registers_for(4) else 1 + self._has_registers_for(2, spare=2)
-        )
+        if self.width <= 64 and not self.float8 and self._has_registers_for(4):
+            return 4
+        return 1 + self._has_registers_for(2, spare=2)
 
     @property
     def fits(self) -> Numbers:

@@ -19,14 +19,16 @@ INLINE void add_scaled(float* acc, const float* sums, const auto& rows) {
 // Each run of STEPS instructions is widened while the tensor cores work on the run before.
 // With MANY_WIDTHS no wgmma stays in flight from one block to the next: ptxas would reserve its operand's registers
 // throughout every other width's loop, run out, and serialize them all.
-template <int USED> INLINE void multiply_by_warpgroups(WeightReader& reader, Cursor<LANES>& cursor, int stages, float* acc) {
+template <int USED>
+INLINE void multiply_by_warpgroups(WeightReader& reader, Cursor<LANES>& cursor, int stages, float* acc, int first, int end) {
   constexpr bool DRAINS = MANY_WIDTHS || SCALES_SUMS;
+  constexpr int BLOCK_STEPS = BLOCK / (FLOAT8_X ? 32 : 16);
   u32 previous = 0;
   float block_sums[USED / 2] = {}, *sums = SCALES_SUMS ? block_sums : acc;
-  ROLLED for (int i = 0; i < reader.count; ++i, cursor.advance(stages)) {
+  ROLLED for (int i = first; i < end; ++i, cursor.advance(stages)) {
     const auto rows = reader.read(cursor, i);
     const u32 x = (cursor.data % (1 << 18)) / 16;
-    UNROLL for (int run = 0; run < BLOCK / 16; run += STEPS) {
+    UNROLL for (int run = 0; run < BLOCK_STEPS; run += STEPS) {
       u32 weights[STEPS][4];
       UNROLL for (int j = 0; j < 2 * STEPS; ++j) {
         u32* pairs = &weights[j / 2][2 * (j % 2)];
@@ -39,15 +41,15 @@ template <int USED> INLINE void multiply_by_warpgroups(WeightReader& reader, Cur
         wgmma::multiply<USED>(sums, weights[step - run], descriptor, !SCALES_SUMS || step > 0);
       }
       wgmma::commit();
-      if (DRAINS && run + STEPS == BLOCK / 16) wgmma::wait<0>(), release(cursor.empty());
+      if (DRAINS && run + STEPS == BLOCK_STEPS) wgmma::wait<0>(), release(cursor.empty());
       else wgmma::wait<1>();
-      if (!DRAINS && run == 0) release(previous, i > 0);
+      if (!DRAINS && run == 0) release(previous, i > first);
     }
     previous = cursor.empty();
     UNROLL for (int j = 0; j < USED / 2 && SCALES_SUMS; ++j) wgmma::pin(sums[j]);
     if constexpr (SCALES_SUMS) add_scaled(acc, sums, rows);
   }
-  if (!DRAINS) wgmma::wait<0>(), release(previous, reader.count > 0);
+  if (!DRAINS) wgmma::wait<0>(), release(previous, end > first);
   UNROLL for (int i = 0; i < USED / 2; ++i) wgmma::pin(acc[i]);
 }
 
@@ -81,40 +83,26 @@ INLINE void multiply_by_warps(auto* readers, Cursor<LANES>& cursor, int stages, 
   }
 }
 
-// float8 sums are promoted after each block, a PART of the tile at a time. The other warpgroup hides little more
-// than a promotion, so weights are looked up between wgmmas, and the next block is read while those are in flight.
-template <int PART> INLINE void multiply_float8(WeightReader& reader, Cursor<LANES>& cursor, int stages, float* acc) {
-  if (reader.count == 0) return;
-  float sums[PART / 2] = {};
-  auto rows = reader.read(cursor, 0);
-  ROLLED for (int next = 1; next <= reader.count; ++next) {
-    const u32 x = (cursor.data % (1 << 18)) / 16, empty = cursor.empty();
-    u32 weights[BLOCK / 32][4];
-    UNROLL for (int first = 0; first < WIDTH; first += PART) {
-      const bool last = first + PART == WIDTH;
-      UNROLL for (int step = 0; step < BLOCK / 32; ++step) {
-        UNROLL for (int j = 0; j < 4 && first == 0; ++j) {
-          weights[step][j] = (j % 2 ? rows.second : rows.first).pair(2 * step + j / 2);
-          asm volatile("" : "+r"(weights[step][j])::"memory");  // ready before the fence
-        }
-        if (first == 0 || step == 0) wgmma::fence();
-        wgmma::multiply<PART>(sums, weights[step], wgmma::descriptor(x + first * (BLOCK / 16) + 2 * step), step > 0);
-      }
-      wgmma::commit();
-      if (first == 0) {
-        cursor.advance(stages);
-        if (next < reader.count) rows = reader.read(cursor, next);
-      }
-      wgmma::wait<0>();
-      if (last) release(empty);
-      UNROLL for (float& sum : sums) wgmma::pin(sum);
-      UNROLL for (int j = 0; j < PART / 2; ++j) wgmma::pin(acc[first / 2 + j] += sums[j]);
+// Tensor cores keep only about 14 bits of a float8 sum, so the sums must stay short. Registers have no room for a
+// second float32 set, so each sum's high half moves to a packed one, and the exact remainder stays in the accumulator.
+INLINE void multiply_float8(WeightReader& reader, Cursor<LANES>& cursor, int stages, float* acc) {
+  constexpr int PROMOTED_BLOCKS = 8;
+  u32 totals[WIDTH / 4] = {};
+  // The odd total counts its neighbour's bits as low bits of its own, which the remainder makes up for.
+  const auto total = [&](int i) { return __uint_as_float(i % 2 ? totals[i / 2] : totals[i / 2] << 16); };
+  ROLLED for (int first = 0; first < reader.count; first += PROMOTED_BLOCKS) {
+    UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
+      if (i % 2 == 0) totals[i / 2] = permuted(__float_as_uint(acc[i]), __float_as_uint(acc[i + 1]), 0x7632);
+      wgmma::pin(acc[i] -= total(i));
     }
+    multiply_by_warpgroups<WIDTH>(reader, cursor, stages, acc, first, min(first + PROMOTED_BLOCKS, reader.count));
+    UNROLL for (u32& both : totals) asm volatile("" : "+r"(both));  // or they would stay unpacked meanwhile
+    UNROLL for (int i = 0; i < WIDTH / 2; ++i) acc[i] += total(i);
   }
 }
 
 template <int USED> INLINE void multiply(WeightReader* readers, Cursor<LANES>& cursor, int stages, auto& acc) {
-  if constexpr (FLOAT8_X) multiply_float8<(USED > 128 ? USED / 2 : USED)>(*readers, cursor, stages, acc[0]);
+  if constexpr (FLOAT8_X) multiply_float8(*readers, cursor, stages, acc[0]);
   else if constexpr (BY_WARPS) multiply_by_warps(readers, cursor, stages, acc);
-  else multiply_by_warpgroups<USED>(*readers, cursor, stages, acc[0]);
+  else multiply_by_warpgroups<USED>(*readers, cursor, stages, acc[0], 0, readers->count);
 }
