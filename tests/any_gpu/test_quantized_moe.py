@@ -7,6 +7,7 @@ from helpers import DEVICE, assert_near, following, no_vendor_product, plans_for
 
 import gemmery
 from gemmery.bench.cases import Case
+from gemmery.ops import dispatch
 from gemmery.ops.experts import gates
 from gemmery.ops.experts.moe import with_own_gate
 from gemmery.ops.product import Product
@@ -127,3 +128,13 @@ def test_the_tools_can_make_and_check_it():
     case.check(case.ours(*operands), case.exact(operands), "the layer")
     assert type(case.problem).from_json(case.problem.as_json()) == case.problem
     assert Case.of(case.example.products(case.problem)[0]).problem == case.problem
+
+
+@pytest.mark.parametrize("most", [24] + [1088] * ON_GPU)
+def test_fewer_tokens_run_the_launch_list_of_their_range(most, monkeypatch):
+    monkeypatch.setattr(dispatch, "calls", {})
+    x, gate_up, down, experts, weights, *biases = layer("int4", most)
+    for tokens in most - 7, most - 2:
+        inputs = x[:tokens], gate_up, down, experts[:tokens], weights[:tokens], *biases
+        result = gemmery.moe(*inputs[:5], down_bias=biases[0], gate_up_bias=biases[1])
+        assert_near(result, exact(inputs, silu_gate), 0.03)

@@ -18,6 +18,8 @@ from gemmery import planner
 from gemmery.bench.cases import Case, benchmarks
 from gemmery.families.cuda import source
 from gemmery.integration import ahead as models
+from gemmery.ops import dispatch
+from gemmery.ops.product import Product
 from gemmery.planner import ahead, own_plan, ranges, stored, tables
 from gemmery.runtime import background, cache, interpreter, nvrtc, sandbox
 
@@ -173,19 +175,68 @@ def test_a_second_m_starts_a_layer_and_nothing_else_does(submitted, monkeypatch)
     assert submitted == {(64, 128)}
 
 
-def test_accelerate_foresees_the_layers_that_the_model_then_calls(monkeypatch):
-    model = torch.nn.Sequential(
-        gemmery.nn.GatedMLP(16, 48), torch.nn.Linear(16, 24), torch.nn.ReLU(), torch.nn.Linear(24, 8, False)
-    )
+def foreseen_and_called(monkeypatch, model, *inputs, **settings):
+    """The layers, by `accelerate` and by the model's calls."""
     foreseen, called = [], []
     monkeypatch.setattr(models, "_DEVICE_TYPES", ("cpu", "cuda"))
+    monkeypatch.setattr(dispatch, "calls", {})
     monkeypatch.setattr(ahead, "_expects_every_layer", False)
     monkeypatch.setattr(ahead, "expect", lambda problems, *_: foreseen.extend(problems))
     monkeypatch.setattr(ahead, "notice", lambda problem, *_: called.append(problem))
-    gemmery.accelerate(model.to(DEVICE, torch.float16))
+    gemmery.accelerate(model.to(DEVICE, torch.float16).eval(), **settings)
     with torch.no_grad():
-        model(torch.ones(3, 7, 16, dtype=torch.float16, device=DEVICE))
-    assert len(called) == 4 and {*ahead.layers_of(foreseen)} == {*ahead.layers_of(called)}
+        for x in inputs:
+            model(x.to(DEVICE))
+    return {*ahead.layers_of(foreseen)}, {*ahead.layers_of(called)}
+
+
+@pytest.mark.parametrize(
+    "settings, layers",
+    [({}, 4), ({"weights": "mxfp4"}, 4), ({"weights": "int8", "activations": "int8"}, 8)],
+    ids=["plain", "quantized", "rounded"],
+)
+def test_accelerate_foresees_the_layers_that_the_model_then_calls(settings, layers, monkeypatch):
+    model = torch.nn.Sequential(
+        gemmery.nn.GatedMLP(64, 192),
+        torch.nn.Linear(64, 128),
+        torch.nn.ReLU(),
+        torch.nn.Linear(128, 8, False),
+    )
+    inputs = [torch.ones(3, 7, 64).half(), torch.ones(65, 64).half()]
+    foreseen, called = foreseen_and_called(monkeypatch, model, *inputs, **settings)
+    assert len(called) == layers and foreseen == called
+
+
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "GptOss"])
+def test_accelerate_foresees_quantized_experts(kind, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim"), 32)
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_hidden_layers"), 1)
+    counts = dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok", "vocab_size"), 2)
+    config = getattr(transformers, f"{kind}Config")(**sizes, **heads, **counts)
+    model = transformers.AutoModel.from_config(config)
+    foreseen, called = foreseen_and_called(monkeypatch, model, torch.ones(1, 3).long(), weights="mxfp4")
+    (experts,) = (x for x in called if x.op == "quantized_moe")
+    assert experts in foreseen
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        Case.parse("int4 bf16 nt 1x4096x14336").product,
+        Case.parse("float8 bf16 nt 1x6144x4096").product,
+        Product("bfloat16", 32, 1, 2880, 2880, epilogue=("silu",), kind="quantized_moe", weights="mxfp4"),
+    ],
+    ids=lambda x: x.weights,
+)
+def test_a_quantized_layers_kernels_serve_any_m_and_each_range_has_one_launch_list(product):
+    pytest.importorskip("cuda.bindings")
+    layer = Case.of(product.stand_in()).problem
+    kernels = {x for plan, problem in ahead.plans([layer], H100) for x in plan.kernels(problem, H100)}
+    for m in torch.logspace(0, 14, 60, 2).int().unique().tolist():
+        plan = ranges.choose(problem := ahead.with_rows(layer, m), H100, "own")
+        assert plan.kernels(problem, H100) <= kernels
+        assert m < ranges.LEAST_M or plan.ms == ranges.range_of(m)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import gemmery
 from gemmery import planner
 from gemmery.families.portable.quantized import activations
 from gemmery.ops.quantized.linear import grouped_mm
+from gemmery.planner import ranges
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -144,3 +145,26 @@ def test_layers_in_a_graph_follow_their_input():
         x.normal_()
         graph.replay()
         assert torch.equal(captured, chain())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "activations"), [("int4", None), ("int4", "float8"), ("float8", "float8")]
+)
+@pytest.mark.parametrize("most", [136, 1088, 4224])
+def test_fewer_rows_give_the_same_bits_as_their_range(scheme, activations, most):
+    """Some of the range's tiles then have no rows."""
+    w = gemmery.quantize(random(1024, 1152, dtype=BF16), scheme, activations=activations)
+    x, ms = random(most, 1152, dtype=BF16), ranges.range_of(most)
+    whole = gemmery.linear(x, w)
+    for m in ms[0], ms[-2]:
+        assert torch.equal(gemmery.linear(x[:m].clone(), w), whole[:m])
+
+
+def test_long_sums_of_positive_float8_terms_are_promoted():
+    """Tensor cores truncate, so each instruction on a large sum would lose a little more."""
+    w = gemmery.quantize(random(256, 32768, dtype=BF16).abs(), "int4", activations="float8")
+    x = random(256, 32768, dtype=BF16).abs()
+    with gemmery.options(backend="vendor"):
+        exact = gemmery.linear(x.float(), w).double()
+    with gemmery.options(batch_invariant=True):  # which does not split K
+        assert abs((gemmery.linear(x, w) / exact).mean() - 1) < 2**-8

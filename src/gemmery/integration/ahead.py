@@ -11,10 +11,13 @@ from torch import nn
 
 from gemmery.integration import classes, fusion
 from gemmery.integration.huggingface import experts
+from gemmery.integration.huggingface.quantized_layers import QuantizedExperts
 from gemmery.integration.modules import GatedMLP, Projection, is_by_columns, ordinary
+from gemmery.integration.quantized_linear import packed_weight
 from gemmery.ops.dispatch import gpu_for, may_run_own
-from gemmery.ops.operation import Operation, Settings
+from gemmery.ops.operation import Inputs, Operation, Settings
 from gemmery.ops.options import current_options
+from gemmery.ops.quantized import linear as quantized
 from gemmery.planner import ahead
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values.problem import Problem
@@ -23,7 +26,7 @@ _DEVICE_TYPES = ("cuda",)
 _ROWS = 2  # any number gives the same layer
 
 
-def _calls(model: nn.Module) -> Iterator[tuple[Any, str | None, Any]]:
+def _layers(model: nn.Module) -> Iterator[tuple[Any, str | None, Any]]:
     """Each layer with the activation and the second layer that are fused into it, as in inference."""
     fused = set()
     for module in model.modules():
@@ -38,43 +41,59 @@ def _calls(model: nn.Module) -> Iterator[tuple[Any, str | None, Any]]:
     yield from ((x, None, None) for x in model.modules() if classes.has(x, Projection) and x not in fused)
 
 
-def _problem(activation: str | None, *facts: Any) -> Problem:
-    weight, up, bias = (x and torch.empty_strided(*x[:2], dtype=x[2], device="meta") for x in facts)
-    x, options = weight.new_empty(_ROWS, weight.shape[1]), current_options()
-    settings = Settings("linear" if up is None else "gated_linear", activation=activation)
-    operation = Operation.of(settings, (x, weight, up, None, None, None, bias))
-    problem = operation.describe(options).problem
-    tf32 = (
-        x.dtype == torch.float32 and not problem.precision and tf32_allowed()
-    )  # meta tensors do not heed it
+def _plain_calls(layer: Any, activation: str | None, up: Any) -> Iterator[tuple[Settings, Inputs]]:
+    weight, bias = map(layer._parameters.get, ("weight", "bias"))
+    weights = [weight] if up is None else [weight, up._parameters.get("weight")]
+    if all(ordinary(x) and x.ndim == 2 and x.dtype == weight.dtype for x in weights):
+        weight, *second = (x.t() if is_by_columns(layer) else x for x in weights)
+        x = torch.empty(_ROWS, weight.shape[1], dtype=weight.dtype, device="meta")
+        settings = Settings("gated_linear" if second else "linear", activation=activation)
+        if bias is None or bias.dtype == weight.dtype:
+            yield settings, (x, weight, *(second or [None]), None, None, None, bias)
+
+
+def _quantized_calls(layer: Any, activation: str | None, up: Any) -> Iterator[tuple[Settings, Inputs]]:
+    """Many rows may be rounded to 8 bits, and then a gate's two layers run apart."""
+    if not (weight := packed_weight(layer)):
+        return
+    second, bias = None if up is None else packed_weight(up), layer._parameters.get("bias")
+    weight, second = (w and replace(w, order=None) for w in (weight, second))  # x is shuffled beforehand
+    for rows in _ROWS, quantized.MOST_UNROUNDED_ROWS + 1:
+        x = torch.empty(rows, weight.k, dtype=weight.dtype, device="meta")
+        settings = Settings("linear", activation=activation if up is None else None)
+        yield quantized.gated_call(x, weight, second, activation) or quantized.call(x, weight, settings, bias)
+
+
+def _calls(model: nn.Module) -> Iterator[tuple[Settings, Inputs]]:
+    """Their weights are the model's own, and their other inputs are meta tensors."""
+    for layer in _layers(model):
+        yield from _plain_calls(*layer)
+        yield from _quantized_calls(*layer)
+    for module in model.modules():
+        if issubclass(classes.kind_of(module), experts.Experts | QuantizedExperts):
+            yield from filter(None, [experts.decoding_call(module)])
+
+
+def _problem(settings: Settings, facts: tuple[Any, ...]) -> Problem:
+    inputs = [x and torch.empty_strided(*x[:2], dtype=x[2], device="meta") for x in facts]
+    operation = Operation.of(settings, inputs)
+    problem = operation.describe(current_options()).problem
+    # Meta tensors do not heed PyTorch's switch.
+    tf32 = problem.a.dtype == "float32" and not problem.precision and tf32_allowed()
     return replace(problem, precision="tf32") if tf32 else problem
 
 
 def compile_for(model: nn.Module) -> None:
     ahead.expect_every_layer()
     distinct, options = dict[tuple[Any, ...], None](), current_options()
-    for layer, activation, up in _calls(model):
-        weight, bias = map(layer._parameters.get, ("weight", "bias"))
-        tensors = weight, None if up is None else up._parameters.get("weight"), bias
-        given = [x for x in tensors if x is not None]
-        if (
-            ordinary(weight)
-            and weight.device.type in _DEVICE_TYPES
-            and weight.ndim == 2
-            and all(x.dtype == weight.dtype for x in given)
-        ):
-            order = -1 if is_by_columns(layer) else 1
-            facts = (None if x is None else (x.shape[::order], x.stride()[::order], x.dtype) for x in tensors)
-            distinct[weight.device, activation, *facts] = None
+    for settings, inputs in _calls(model):
+        if (device := inputs[1].device).type in _DEVICE_TYPES:
+            facts = tuple(None if x is None else (x.shape, x.stride(), x.dtype) for x in inputs)
+            distinct[device, settings, facts] = None
     problems = defaultdict(list)
     for device, *call in distinct:
         if may_run_own(device, options) and (gpu := gpu_for(device, options.backend)):
-            with contextlib.suppress(ValueError):  # the layer's own call will say what is wrong
+            with contextlib.suppress(TypeError, ValueError):  # the layer's own call will say what is wrong
                 problems[gpu].append(_problem(*call))
-    for module in (x for x in model.modules() if classes.has(x, experts.Experts)):
-        if (problem := experts.decoding_problem(module)) and (
-            gpu := gpu_for(module.get_parameter("down_proj").device, options.backend)
-        ):
-            problems[gpu].append(problem)
     for gpu, some in problems.items():
         ahead.expect(some, gpu, options.backend)

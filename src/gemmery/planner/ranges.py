@@ -15,7 +15,7 @@ from gemmery.values.problem import Problem
 from gemmery.values.space import next_power_of_two, round_up
 
 LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
-_PER_ROW = ("a", "c", "residual")  # beside the outputs, these have a row for each of M
+_PER_ROW = ("a", "c", "residual", "experts", "scale")  # beside the outputs, these have a row for each of M
 
 # From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
 # Each gives None where a search may have found something better.
@@ -36,7 +36,8 @@ def range_of(m: int) -> range:
 def applies(problem: Problem) -> bool:
     """Whether it could be a layer's, whose rows are its tokens."""
     along_rows = problem.a.col_stride == problem.out.col_stride == 1
-    return along_rows and problem.batch == 1 and LEAST_M <= problem.m <= MOST_M and not problem.block_scaled
+    unbatched = problem.batch == 1 or problem.ROUTES_ROWS
+    return along_rows and unbatched and LEAST_M <= problem.m <= MOST_M and not problem.block_scaled
 
 
 def with_rows(problem: Problem, m: int) -> Problem:

@@ -215,7 +215,7 @@ class QuantizedExpertLayer(ExpertLayer):
     """Its weights are described as a `QuantizedGemm`'s are, and the suffix 2 marks the down projection's."""
 
     op = "quantized_moe"
-    RIVALLED = False
+    RIVALLED, ROUTES_ROWS = False, True
 
     scheme: str
     scheme2: str

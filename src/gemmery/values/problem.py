@@ -65,6 +65,7 @@ class Problem:
     BENCHMARKED_AS: ClassVar[str | None] = None  # the kind of calibration data that speaks for it, if any
     RIVALLED: ClassVar[bool] = True  # unless PyTorch's way is many times slower on any GPU
     AUXILIARY: ClassVar[bool] = False  # a step between GEMMs, which stays with PyTorch where all of those do
+    ROUTES_ROWS: ClassVar[bool] = False  # `batch` counts experts, and their GEMMs need not know M exactly
     TYPES: ClassVar[dict[str, type["Problem"]]] = {}
 
     batch: int

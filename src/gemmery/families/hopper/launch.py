@@ -41,7 +41,7 @@ def _may_shrink(problem: Problem, axis: str) -> bool:
     operands = (problem.operands.get(role) for role in problem.formula.operands)
     pairs = axis == "n" and any(x and x.col_stride == 1 for x in operands)
     by_rows = all(x.k_major for x in tma_operands(problem) if x.role in _roles_along(problem, axis))
-    return by_rows and problem.batch == 1 and not (pairs or problem.SYMMETRIC or problem.block_scaled)
+    return by_rows and problem.batch == 1 and not (pairs or problem.SYMMETRIC)
 
 
 def _operand_maps(

@@ -15,9 +15,9 @@ from gemmery.integration.classes import Shortcut
 from gemmery.integration.fusion import identify
 from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import dispatch
-from gemmery.ops.experts import gates
+from gemmery.ops.experts import gates, quantized_layer
 from gemmery.ops.experts.moe import moe, with_own_gate
-from gemmery.ops.operation import Operation, Settings, Shape
+from gemmery.ops.operation import Inputs, Operation, Settings, Shape
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.tensor import operand
 from gemmery.ops.quantized.weight import Packed
@@ -25,7 +25,6 @@ from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.runtime.device import capturing
 from gemmery.runtime.inductor_private import as_constant, at_trace_time
 from gemmery.runtime.torch_private import autocasting
-from gemmery.values.problem import Problem
 
 _INTERFACE, _NAME = "transformers.integrations.moe", "gemmery"
 # Any other implementation is a specialised one that the user chose.
@@ -146,15 +145,21 @@ class Experts(Shortcut):
         return forward(self, x, chosen, weights)
 
 
-def decoding_problem(module: Any) -> Problem | None:
-    """For one token, if the module's calls will be `moe`'s. Kernels can be compiled ahead from that."""
+def decoding_call(module: Any) -> tuple[Settings, Inputs] | None:
+    """For one token, if the module's calls will be one operation. Kernels can be compiled ahead from that."""
+    up, down, *biases = tensors = [module._parameters.get(name) for name in _names(module)]
     top = getattr(module.config, "num_experts_per_tok", None)
-    if type(top) is not int or obstacle(module) or not (activation := _fused_activation(module)):
+    if type(top) is not int or any(x is None for x in tensors):
         return None
-    up, down, *biases = (torch.empty_like(getattr(module, name), device="meta") for name in _names(module))
-    x, weights = up.new_empty(1, up.shape[2]), up.new_empty(1, top)
-    inputs = x, up, down, weights.long(), weights, *biases[::-1]
-    return Operation.of(Settings("moe", activation=activation), inputs).describe(current_options()).problem
+    up, down = operand(up, module.is_transposed), operand(down, module.is_transposed)
+    x, weights = (torch.empty(1, size, dtype=up.dtype, device="meta") for size in (up.shape[-1], top))
+    inputs = x, up, down, weights.long(), weights, *(biases[::-1] or (None, None))
+    if not (activation := _fused_activation(module)):
+        formula = module.has_gate and isinstance(up, Packed) and _gate_formula(module)
+        return quantized_layer.call(inputs, *formula) if formula else None
+    if isinstance(up, Packed):
+        return quantized_layer.call(inputs, activation)
+    return None if obstacle(module) else (Settings("moe", activation=activation), inputs)
 
 
 def recognises(kind: type[nn.Module]) -> bool:

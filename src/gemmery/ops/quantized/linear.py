@@ -15,7 +15,7 @@ from gemmery.ops.quantized.weight import Packed
 from gemmery.runtime.inductor_private import at_trace_time
 
 # Up to here the weights' bytes set the time, and rounding the input would only cost accuracy and a launch.
-_MOST_UNROUNDED_ROWS = 64
+MOST_UNROUNDED_ROWS = 64
 _MULTI, _GROUPED = Settings(MULTI), Settings(GROUPED)
 
 
@@ -33,7 +33,7 @@ def _rounds(x: Any, weight: Packed) -> bool:
     """Whether x goes to 8 bits. Under batch invariance, that must not depend on the number of rows."""
     if not weight.activations or not isinstance(x, Tensor) or x.itemsize > 4:
         return False
-    many = x.numel() > _MOST_UNROUNDED_ROWS * weight.k or _batch_invariant()
+    many = x.numel() > MOST_UNROUNDED_ROWS * weight.k or _batch_invariant()
     return many and (weight.activations == "int8" or not _lacks_float8(x.device))
 
 
@@ -77,12 +77,16 @@ def linear(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None, s
     return run(*call(x, w, settings, bias, residual))[0]
 
 
-def gated_linear(x: Tensor, gate: Any, up: Any, activation: str | None) -> Tensor | None:
+def gated_call(x: Tensor, gate: Any, up: Any, activation: str | None) -> tuple[Settings, Inputs] | None:
     """None if the weights differ too much for one launch."""
     if not _alike(x, (gate, up)):
         return None
     inputs = gate.codes, gate.scales, gate.scales_n, None, None, up.codes, up.scales, up.scales_n
-    return run(Settings(GATED, activation=activation), (_input(x, gate, "gated_linear"), *inputs))[0]
+    return Settings(GATED, activation=activation), (_input(x, gate, "gated_linear"), *inputs)
+
+
+def gated_linear(x: Tensor, gate: Any, up: Any, activation: str | None) -> Tensor | None:
+    return run(*found)[0] if (found := gated_call(x, gate, up, activation)) else None
 
 
 def multi_linear(x: Tensor, weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Tensor, ...] | None:

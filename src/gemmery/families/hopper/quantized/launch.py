@@ -150,6 +150,6 @@ def build(t: Tiling) -> Steps:
         (1 + t.paired, t.splits, 1),
         placement=GraphPlacement(t.gpu, type(args), t.blocks <= t.gpu.clusters[t.splits - 1]),
         streamed=tuple((Address(role), t.problem.size_bytes(role)) for role in _streamed(t)),
-        spare_rows=0 if t.problem.stacked else (t.problem.m - 1) % t.width,  # the last tile must keep a row
+        spare_rows=0 if t.problem.stacked else t.problem.m - 1,
     )
     return [step]

@@ -18,11 +18,11 @@ def store_rounded(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
 
 
 @triton.jit
-def _buckets(experts: tl.tensor, pairs: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+def _buckets(experts: tl.tensor, at: tl.tensor, pairs: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Each pair's expert. Unknown experts share the next number, and absent pairs the one after."""
-    numbers = tl.load(experts + pairs, pairs < sizes[0], 0)
-    known = tl.where((numbers >= 0) & (numbers < sizes[1]), numbers, sizes[1]).to(tl.int32)
-    return tl.where(pairs < sizes[0], known, sizes[1] + 1)
+    numbers = tl.load(experts + at, at < pairs, 0)
+    known = tl.where((numbers >= 0) & (numbers < count), numbers, count).to(tl.int32)
+    return tl.where(at < pairs, known, count + 1)
 
 
 @triton.jit
@@ -33,13 +33,14 @@ def sort(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     """
     experts, ends, order, places = tensors
     bucket, block = tl.program_id(0), tl.arange(0, form.block)
+    pairs = sizes[0] * form.top  # a constant factor lets several be loaded at a time
     wait_for_previous_kernel(form)
     earlier = tl.zeros_like(block)
-    for first in range(0, sizes[0], form.block):
-        earlier += (_buckets(experts, first + block, sizes) < bucket).to(tl.int32)
+    for first in range(0, pairs, form.block):
+        earlier += (_buckets(experts, first + block, pairs, sizes[1]) < bucket).to(tl.int32)
     end = tl.sum(earlier)
-    for first in range(0, sizes[0], form.block):
-        mine = _buckets(experts, first + block, sizes) == bucket
+    for first in range(0, pairs, form.block):
+        mine = _buckets(experts, first + block, pairs, sizes[1]) == bucket
         rows = end + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(order + rows, first + block, mine)
         tl.store(places + first + block, tl.where(bucket < sizes[1], rows, -1 - rows), mine)

@@ -65,8 +65,8 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     assert isinstance(problem, RoutingStep)
     p, block, top, formula = problem, config["block"], 0, None
     sizes: tuple[int, ...]
-    if p.step == "sort":  # knowing what divides the number of pairs lets several be loaded at a time
-        sizes, programs = (p.m * p.top, Varying(p.batch)), p.batch + 1
+    if p.step == "sort":
+        sizes, programs, top = (Rows(p.m), Varying(p.batch)), p.batch + 1, p.top
     elif p.step in ("spread", "collect"):
         sizes, top = (p.n, p.a.row_stride, p.a.col_stride), p.top
         sizes += (Varying(p.batch), Varying(p.m)) if p.experts else ()
@@ -80,4 +80,4 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     tensors = {role: p.operands[role] for role in _TENSORS[p.step] if role in p.operands}
     form, warps = Form(block, overlaps(gpu), top, formula, bool(p.experts)), 4 if block <= _COLUMNS else 16
     call = Call(_MODULE, p.step, tuple(tensors.values()), sizes, form, (programs, 1, 1), warps, 1)
-    return sparing(p.m - 1 if isinstance(programs, Rows) else 0, [call.on(*tensors)])
+    return sparing(0 if p.experts else p.m - 1, [call.on(*tensors)])

@@ -9,7 +9,7 @@ from gemmery.search.bound import Floors, arithmetic_floor
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values.gpu import Gpu
 from gemmery.values.grouped import ExpertLayer, QuantizedExpertLayer
-from gemmery.values.launches import Address, Steps, Workspace, rebound
+from gemmery.values.launches import Address, Steps, Workspace, rebound, sparing
 from gemmery.values.problem import Problem
 from gemmery.values.space import Choices, Config, Space
 
@@ -60,6 +60,8 @@ def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     sort, collect = (rows.launch(x, gpu) for x in p.routing)
     if isinstance(p, QuantizedExpertLayer):  # its GEMM does not gather the tokens
         tokens, spread = Workspace(p.pairs * p.k * p.a.element_bytes), rows.launch(p.spreading, gpu)
+        # With fewer tokens, the rows that the GEMMs have too many belong to no expert.
+        up, down = (sparing(p.m - 1, x) for x in (up, down))
         up = [
             *rebound(spread, {"out": tokens, "places": places}),
             *rebound(up, {"a": tokens, **up_places(p)}),
