@@ -46,10 +46,11 @@ class Tiling:
         self.kernel_width = KERNEL_WIDTHS[KERNEL_WIDTHS.searchsorted(self.width)]
         # See multiply.cuh. The first two change the bits of a result.
         free = not (problem.batch_invariant or self.float8)
-        self.by_warps = free & (self.width <= 4 * problem.bits)
+        self.by_warps = free & (self.width <= (16 if problem.bits == 4 else 32 * (problem.groups == 1)))
         roomy = free & (self.width == 64) & (self.resident == 1) & (problem.bits == 4)
         self.scales_sums = (self.by_warps | roomy) & (problem.group_size == BLOCK)
-        self.strips = 1 + (self.by_warps & (self.width == 16) & (self.slabs * self.lanes % 2 == 0))
+        even = self.slabs * self.lanes % 2 == 0
+        self.strips = 1 + (self.by_warps & (self.width == 16) & even & (problem.bits == 4))
 
         self.rows = 64 * self.slabs - 16 * self._gives_up_a_strip  # of weights, in a tile
         self.warps = self.rows // 16 * self.lanes // self.strips
@@ -70,11 +71,15 @@ class Tiling:
 
     @property
     def _gives_up_a_strip(self) -> Numbers:
-        """Warps need not come in fours, and tiles of 48 rows may put idle SMs to work."""
-        p = self.problem
-        tiles = sum(ceil_div(p.widths[suffix] * p.sides, 48) for suffix in p.results)
-        lone_slab = self.by_warps & (self.slabs * self.strips == 1) & (self.width >= p.m) & (not p.stacked)
-        return lone_slab & (tiles * self.splits <= self.gpu.sms)
+        """Warps need not come in fours, and tiles that are 16 rows shorter may load the SMs more evenly."""
+        p, places = self.problem, np.array(self.gpu.clusters)[self.splits - 1].clip(1)
+
+        def tiles_per_sm(rows: Numbers) -> Numbers:
+            return ceil_div(sum(ceil_div(p.widths[x] * p.sides, rows) for x in p.results), places)
+
+        whole, shorter = tiles_per_sm(64 * self.slabs), tiles_per_sm(64 * self.slabs - 16)
+        may = self.by_warps & (self.strips == 1) & (self.slabs <= 2) & (self.width >= p.m) & (not p.stacked)
+        return may & (shorter == whole) & (shorter <= self.resident)
 
     @property
     def row_tiles(self) -> Numbers:
@@ -100,7 +105,7 @@ class Tiling:
         """Of a consumer: sums, two runs of widened weights, two rows' scales, and the rest."""
         scale_registers = scale_bytes(self.problem) // 2
         if self.float8:
-            return 3 * self.kernel_width // 4 + 8 * steps + 8 * self.problem.groups + 32
+            return 3 * self.kernel_width // 4 + 8 * steps + 8 * self.problem.groups + 22
         if self.problem.scheme == "int8" and self.problem.scales:
             scale_registers = 6 * self.problem.groups + 4
         sums = self.kernel_width // 2 * (1 + (self.scales_sums & (self.width == 64)))

@@ -90,6 +90,10 @@ INLINE void prefetch_weights(const Arguments& args, const auto& tiles, int produ
   const Tile tile = tiles.locate(blockIdx.x);
   const KRange range(args, tile);
   const WeightLoader weights{args, tile};
+  // Every tile needs the same x, so each asks for one block of it.
+  if (!HAS_EXPERTS && producer == 0 && blockIdx.x < range.count)
+    UNROLL for (int i = 0; i < (PAIRED || MANY_WIDTHS ? X_TILES : 1); ++i)
+      tma::prefetch(args.x, int3{0, tile.row, X_TILES * (range.first + (int)blockIdx.x) + i}, l2::policy(false));
   ROLLED for (int i = producer; i < args.prefetch_blocks; i += PRODUCERS) {
     const int block = FOUR_BIT ? i : i + (i & ~3);
     if (block >= range.count || mbarrier::test_wait(previous_kernel_ended(), 0)) break;

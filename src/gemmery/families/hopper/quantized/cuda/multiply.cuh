@@ -56,7 +56,6 @@ INLINE void multiply_by_warpgroups(WeightReader& reader, Cursor<LANES>& cursor, 
 // For narrow tiles, where a wgmma's synchronization takes longer than its arithmetic. Each warp reads x for itself,
 // so with two STRIPS shared memory has half as much to deliver.
 INLINE void multiply_by_warps(auto* readers, Cursor<LANES>& cursor, int stages, float (&acc)[STRIPS][WIDTH / 2]) {
-  const u32 lane = threadIdx.x % 32, x_offset = (lane % 8) * 128 + 16 * ((lane / 8) ^ (lane % 8));
   ROLLED for (int i = 0; i < readers->count; ++i, cursor.advance(stages)) {
     mbarrier::wait(cursor.full, cursor.phase);
     decltype(readers->read(cursor, i)) strips[STRIPS];
@@ -66,8 +65,7 @@ INLINE void multiply_by_warps(auto* readers, Cursor<LANES>& cursor, int stages, 
     const auto multiply_block = [&](auto pair) {
       u32 x[WIDTH / 8][4];  // of two steps
       UNROLL for (int step = 0; step < BLOCK / 16; ++step) {
-        const u32 at = cursor.data + (x_offset ^ (32 * (step % 4))) + (step / 4) * (X_BYTES / 2);
-        UNROLL for (int quad = 0; quad < WIDTH / 8 && step % 2 == 0; ++quad) load_matrices(at + 1024 * quad, x[quad]);
+        UNROLL for (int quad = 0; quad < WIDTH / 8 && step % 2 == 0; ++quad) read_x(cursor.data + 1024 * quad, step, x[quad]);
         UNROLL for (int s = 0; s < STRIPS; ++s) {
           const auto& [first, second] = strips[s];
           const u32 weights[] = {pair(first, 2 * step), pair(second, 2 * step), pair(first, 2 * step + 1), pair(second, 2 * step + 1)};

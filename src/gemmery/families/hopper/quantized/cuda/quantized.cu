@@ -22,6 +22,7 @@ INLINE void consume(const Arguments& args, int warp) {
   const RowPair rows(strip, threadIdx.x % 32), last_rows(strip + STRIPS - 1, threadIdx.x % 32);
   const EvenTiles tiles{args};
   Cursor<LANES> cursor{lane};
+  if constexpr (!HAS_EXPERTS) prefetch_scales(args, tiles.locate(blockIdx.x), rows.first);
   wait_for_previous_kernel();
   if (threadIdx.x == 0) mbarrier::arrive(previous_kernel_ended());  // which the producers cannot poll for
   int index = blockIdx.x;

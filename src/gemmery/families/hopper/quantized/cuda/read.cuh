@@ -8,14 +8,23 @@ struct GroupScales {
   float of[BLOCK / GROUP_SIZE];
 };
 
-// Thread t's share of one row of a plain matrix, which TMA has swizzled.
+// Thread t's share of one row of a plain matrix, which TMA has swizzled. wgmma dictates the order of K, and so takes
+// two codes at a time. mma.sync only needs x to agree, and takes the 32 codes from 32t on in two loads. Half of the
+// threads start with the second, which keeps their loads of x in different banks.
 struct EightBitRow {
-  u32 codes;
+  u32 address;
   GroupScales scales;
+  u32 words[8];
+
+  INLINE EightBitRow(u32 codes, int row, int t, GroupScales scales)
+      : address(codes + 16 * (row % 8) + 2 * t), scales(scales) {
+    UNROLL for (int i = 0; i < 2 && BY_WARPS; ++i) load_words<4>(words + 4 * i, codes + 16 * ((2 * t + t / 2) ^ i ^ (row % 8)));
+  }
 
   INLINE u32 bytes(int i) const {
+    if constexpr (BY_WARPS) return spread(words[i / 2], 2 * (i % 2), 2 * (i % 2) + 1);
     u32 bytes;
-    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"((codes ^ (16 * (i / 2))) + 8 * (i % 2)));
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"((address ^ (16 * (i / 2))) + 8 * (i % 2)));
     return spread(bytes);
   }
 
@@ -34,7 +43,31 @@ INLINE auto read_row(u32 stage, int row, GroupScales scales) {
     if constexpr (FLOAT8_X) return Float8Row(share, scales.of[0]);
     else return share;
   } else {
-    return EightBitRow{stage + X_BYTES + row * CODE_BYTES + 16 * (row % 8) + 2 * t, scales};
+    return EightBitRow(stage + X_BYTES + row * CODE_BYTES, row, t, scales);
+  }
+}
+
+// For mma.sync: eight rows of x in steps `step` and `step + 1`, in the order in which the weights are read.
+INLINE void read_x(u32 rows, int step, u32* pairs) {
+  const u32 lane = threadIdx.x % 32, t = lane % 4;
+  if constexpr (FOUR_BIT) {
+    const u32 own = (lane % 8) * 128 + 16 * ((lane / 8) ^ (lane % 8));
+    load_matrices(rows + (own ^ (32 * (step % 4))) + (step / 4) * (X_BYTES / 2), pairs);
+  } else {
+    const u32 own = (t / 2) * (X_BYTES / 2) + (lane / 4) * 128 + 16 * ((4 * (t % 2) + 2 * (t / 2)) ^ (lane / 4));
+    load_words<4>(pairs, rows + (own ^ (8 * step)));
+  }
+}
+
+// The scales that bypass the pipeline. A kernel would otherwise start or end with a wait for DRAM.
+INLINE void prefetch_scales(const Arguments& args, const Tile& tile, int row) {
+  const int block = min(KRange(args, tile).first + LANES * int(threadIdx.x % 32), args.blocks - 1);
+  UNROLL for (int side = 0; side < SIDES; ++side) {
+    const Weight& weight = args.weights[tile.weight + side];
+    const i64 own = min(tile.col + row, weight.n - 1);
+    if constexpr (HAS_SCALES_N && !FLOAT8_X) l2::prefetch(weight.scales_n + own * weight.scales_n_stride);
+    if constexpr (HAS_BLOCK_SCALES)
+      l2::prefetch(weight.scales + (own / SCALE_ROWS) * weight.scale_row_bytes + block * (BLOCK / GROUP_SIZE) * weight.scale_step_bytes);
   }
 }
 
