@@ -87,6 +87,8 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     sensible = (t.width <= widest) & (t.width >= max(widest // 4, min(widest, 16)))
     sensible &= t.paired <= ((t.width >= 64) & ~t.scales_sums)
     sensible &= (t.lanes <= 2) | (t.by_warps & (t.width <= 16))
+    # These release a stage late, so a lane with only two would wait for each load.
+    sensible &= (t.stages > 2 * t.lanes) | t.by_warps | t.scales_sums | (t.width > 64)
     if t.float8:
         sensible &= (t.width == t.kernel_width) & (t.width >= min(widest, 64))
     return choices.where(t.fits & sensible & ~(t.split_k & problem.batch_invariant))

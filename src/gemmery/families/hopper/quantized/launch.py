@@ -148,7 +148,7 @@ def build(t: Tiling) -> Steps:
         (args.parameter(),),
         int(BARRIER_BYTES + t.stages * t.stage_bytes + t.table_bytes),
         (1 + t.paired, t.splits, 1),
-        placement=GraphPlacement(t.gpu, type(args), t.blocks <= t.gpu.clusters[t.splits - 1]),
+        placement=GraphPlacement(t.gpu, type(args), bool(t.blocks <= t.wave)),
         streamed=tuple((Address(role), t.problem.size_bytes(role)) for role in _streamed(t)),
         spare_rows=0 if t.problem.stacked else t.problem.m - 1,
     )

@@ -41,7 +41,7 @@ def _sm_us(t: Tiling, waves: Numbers) -> Numbers:
 
 def estimate_us(t: Tiling) -> Numbers:
     problem, gpu = t.problem, t.gpu
-    waves = problem.busy_row_tiles(t.width) * t.col_tiles / np.array(gpu.clusters)[t.splits - 1]
+    waves = problem.busy_row_tiles(t.width) * t.col_tiles / t.wave
     # On average the last claimed tile ends half a tile's time after the others.
     waves = np.where(problem.stacked & (waves > t.resident), waves + 0.5, np.ceil(waves))
     # A short pipeline has too little in flight.

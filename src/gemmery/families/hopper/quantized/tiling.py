@@ -42,6 +42,7 @@ class Tiling:
         self.width, self.slabs, self.lanes = choices["width"], choices["slabs"], choices["lanes"]
         self.splits, self.resident, self.paired = choices["splits"], choices["resident"], choices["paired"]
         self.split_k = self.lanes * self.splits > 1
+        self.wave = np.array(gpu.clusters)[self.splits - 1]  # the tiles that give each SM one block
         self.producers = np.where((self.width > 64) | (self.slabs > 2) | problem.stacked, 1, 2)
         self.kernel_width = KERNEL_WIDTHS[KERNEL_WIDTHS.searchsorted(self.width)]
         # See multiply.cuh. The first two change the bits of a result.
@@ -57,7 +58,7 @@ class Tiling:
         self.warpgroups = ceil_div(self.warps, 4)
         self.columns = self.rows // problem.sides  # of each weight, in a tile
         self.tiles_of_results = [ceil_div(problem.widths[x], self.columns) for x in problem.results]
-        self.col_tiles = round_up(sum(self.tiles_of_results), 1 + self.paired)
+        self.col_tiles = round_up(self._padded(sum(self.tiles_of_results)), 1 + self.paired)
 
         self.weight_bytes = self.rows * (BLOCK * problem.bits // 8 + scale_bytes(problem))  # of a stage
         self.stage_bytes = round_up(
@@ -72,14 +73,19 @@ class Tiling:
     @property
     def _gives_up_a_strip(self) -> Numbers:
         """Warps need not come in fours, and tiles that are 16 rows shorter may load the SMs more evenly."""
-        p, places = self.problem, np.array(self.gpu.clusters)[self.splits - 1].clip(1)
+        p = self.problem
 
         def tiles_per_sm(rows: Numbers) -> Numbers:
-            return ceil_div(sum(ceil_div(p.widths[x] * p.sides, rows) for x in p.results), places)
+            return ceil_div(sum(ceil_div(p.widths[x] * p.sides, rows) for x in p.results), self.wave.clip(1))
 
         whole, shorter = tiles_per_sm(64 * self.slabs), tiles_per_sm(64 * self.slabs - 16)
         may = self.by_warps & (self.strips == 1) & (self.slabs <= 2) & (self.width >= p.m) & (not p.stacked)
         return may & (shorter == whole) & (shorter <= self.resident)
+
+    def _padded(self, tiles: Numbers) -> Numbers:
+        """Tiles without weights fill idle SMs, on which two of the next kernel's blocks might else land."""
+        overlaps = (self.resident == 2) & (self.width >= self.problem.m) & (not self.problem.stacked)
+        return np.where(overlaps & (2 * tiles > self.wave), np.maximum(tiles, self.wave), tiles)[()]
 
     @property
     def row_tiles(self) -> Numbers:
@@ -109,7 +115,8 @@ class Tiling:
         if self.problem.scheme == "int8" and self.problem.scales:
             scale_registers = 6 * self.problem.groups + 4
         sums = self.kernel_width // 2 * (1 + (self.scales_sums & (self.width == 64)))
-        return sums * self.strips**2 + 8 * steps + scale_registers * self.strips + 38
+        codes = (self.by_warps & (self.problem.bits == 8)) * (3 * self.width // 4)
+        return sums * self.strips**2 + 8 * steps + scale_registers * self.strips + codes + 38
 
     @cached_property
     def _even_registers(self) -> Numbers:

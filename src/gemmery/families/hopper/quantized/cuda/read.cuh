@@ -16,11 +16,6 @@ struct EightBitRow {
   GroupScales scales;
   u32 words[8];
 
-  INLINE EightBitRow(u32 codes, int row, int t, GroupScales scales)
-      : address(codes + 16 * (row % 8) + 2 * t), scales(scales) {
-    UNROLL for (int i = 0; i < 2 && BY_WARPS; ++i) load_words<4>(words + 4 * i, codes + 16 * ((2 * t + t / 2) ^ i ^ (row % 8)));
-  }
-
   INLINE u32 bytes(int i) const {
     if constexpr (BY_WARPS) return spread(words[i / 2], 2 * (i % 2), 2 * (i % 2) + 1);
     u32 bytes;
@@ -43,7 +38,10 @@ INLINE auto read_row(u32 stage, int row, GroupScales scales) {
     if constexpr (FLOAT8_X) return Float8Row(share, scales.of[0]);
     else return share;
   } else {
-    return EightBitRow(stage + X_BYTES + row * CODE_BYTES, row, t, scales);
+    const u32 codes = stage + X_BYTES + row * CODE_BYTES;
+    EightBitRow share{codes + 16 * (row % 8) + 2 * t, scales};
+    UNROLL for (int i = 0; i < 2 && BY_WARPS; ++i) load_words<4>(share.words + 4 * i, codes + 16 * ((2 * t + t / 2) ^ i ^ (row % 8)));
+    return share;
   }
 }
 
