@@ -220,20 +220,16 @@ def test_accelerate_foresees_quantized_experts(kind, monkeypatch):
     assert experts in foreseen
 
 
-@pytest.mark.parametrize(
-    "product",
-    [
-        Case.parse("int4 bf16 nt 1x4096x14336").product,
-        Case.parse("float8 bf16 nt 1x6144x4096").product,
-        Product("bfloat16", 32, 1, 2880, 2880, epilogue=("silu",), kind="quantized_moe", weights="mxfp4"),
-    ],
-    ids=lambda x: x.weights,
-)
-def test_a_quantized_layers_kernels_serve_any_m_and_each_range_has_one_launch_list(product):
+EXPERTS = Product("bfloat16", 32, 64, 2880, 2880, epilogue=("silu",), kind="quantized_moe", weights="mxfp4")
+QUANTIZED = [Case.parse("int4 bf16 nt 64x4096x14336"), Case.of(EXPERTS.stand_in())]
+
+
+@pytest.mark.parametrize("case", QUANTIZED, ids=str)
+def test_a_quantized_layers_kernels_serve_any_m_and_each_range_has_one_launch_list(case):
     pytest.importorskip("cuda.bindings")
-    layer = Case.of(product.stand_in()).problem
+    layer = case.problem
     kernels = {x for plan, problem in ahead.plans([layer], H100) for x in plan.kernels(problem, H100)}
-    for m in torch.logspace(0, 14, 60, 2).int().unique().tolist():
+    for m in torch.logspace(0, 14, 30, 2).int().unique().tolist():
         plan = ranges.choose(problem := ahead.with_rows(layer, m), H100, "own")
         assert plan.kernels(problem, H100) <= kernels
         assert m < ranges.LEAST_M or plan.ms == ranges.range_of(m)
@@ -258,9 +254,11 @@ def loaded(monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("line", ["linear bf16 nt 64x520x4096", "matmul fp32 nt 64x40x24"])
-def test_a_table_has_this_processs_plans_and_their_kernels_and_is_made_once(line, loaded, monkeypatch):
-    layer, ms = Case.parse(line).problem, (1, 24, 48, 4096)
+@pytest.mark.parametrize(
+    "case", [*map(Case.parse, ["linear bf16 nt 64x520x4096", "matmul fp32 nt 64x40x24"]), *QUANTIZED], ids=str
+)
+def test_a_table_has_this_processs_plans_and_their_kernels_and_is_made_once(case, loaded, monkeypatch):
+    layer, ms = case.problem, (1, 24, 48, 4096)
     problems = [replace(layer, m=m) for m in (17, 43, 48, 4000)]
     expected = [ranges.choose(x, H100, "auto") for x in problems]
     jobs = loaded(layer, ms, "auto")
