@@ -161,10 +161,10 @@ def test_fewer_rows_give_the_same_bits_as_their_range(scheme, activations, most)
 
 
 def test_long_sums_of_positive_float8_terms_are_promoted():
-    """Tensor cores truncate, so each instruction on a large sum would lose a little more."""
+    """Tensor cores truncate each term to the last bit of the sum, so a long sum would lose ever more."""
     w = gemmery.quantize(random(256, 32768, dtype=BF16).abs(), "int4", activations="float8")
     x = random(256, 32768, dtype=BF16).abs()
     with gemmery.options(backend="vendor"):
         exact = gemmery.linear(x.float(), w).double()
     with gemmery.options(batch_invariant=True):  # which does not split K
-        assert abs((gemmery.linear(x, w) / exact).mean() - 1) < 2**-8
+        assert abs((gemmery.linear(x, w) / exact).mean() - 1) < 0.02

@@ -58,7 +58,7 @@ class Tiling:
         self.warpgroups = ceil_div(self.warps, 4)
         self.columns = self.rows // problem.sides  # of each weight, in a tile
         self.tiles_of_results = [ceil_div(problem.widths[x], self.columns) for x in problem.results]
-        self.col_tiles = round_up(self._padded(sum(self.tiles_of_results)), 1 + self.paired)
+        self.col_tiles = round_up(sum(self.tiles_of_results), 1 + self.paired)
 
         self.weight_bytes = self.rows * (BLOCK * problem.bits // 8 + scale_bytes(problem))  # of a stage
         self.stage_bytes = round_up(
@@ -81,11 +81,6 @@ class Tiling:
         whole, shorter = tiles_per_sm(64 * self.slabs), tiles_per_sm(64 * self.slabs - 16)
         may = self.by_warps & (self.strips == 1) & (self.slabs <= 2) & (self.width >= p.m) & (not p.stacked)
         return may & (shorter == whole) & (shorter <= self.resident)
-
-    def _padded(self, tiles: Numbers) -> Numbers:
-        """Tiles without weights fill idle SMs, on which two of the next kernel's blocks might else land."""
-        overlaps = (self.resident == 2) & (self.width >= self.problem.m) & (not self.problem.stacked)
-        return np.where(overlaps & (2 * tiles > self.wave), np.maximum(tiles, self.wave), tiles)[()]
 
     @property
     def row_tiles(self) -> Numbers:
