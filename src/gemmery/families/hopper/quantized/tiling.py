@@ -110,7 +110,7 @@ class Tiling:
         if self.problem.scheme == "int8" and self.problem.scales:
             scale_registers = 6 * self.problem.groups + 4
         sums = self.kernel_width // 2 * (1 + (self.scales_sums & (self.width == 64)))
-        codes = (self.by_warps & (self.problem.bits == 8)) * (3 * self.width // 4)
+        codes = (self.by_warps & (self.problem.bits == 8)) * (3 * self.width // 4) * self.problem.sides
         return sums * self.strips**2 + 8 * steps + scale_registers * self.strips + codes + 38
 
     @cached_property
