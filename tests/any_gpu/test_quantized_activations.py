@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, assert_near, assert_rounded_once, exact_product, random, random_packed
 
 import gemmery
-from gemmery.families.portable.quantized import activations as family
+from gemmery.families.portable import float8 as family
 from gemmery.ops.block_scaled import quantize_rows
 from gemmery.ops.quantized.linear import _lacks_float8
 
@@ -69,8 +69,8 @@ def test_each_token_is_scaled_by_itself(kind, backend):
 
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
-def test_an_epilogue_follows_the_scales_of_rows_longer_than_a_chunk(kind, monkeypatch):
-    monkeypatch.setattr(family, "_WIDEST_CHUNK", 128)
+def test_an_epilogue_follows_the_scales_of_rows_longer_than_a_strip(kind, monkeypatch):
+    monkeypatch.setattr(family, "_WIDEST_ROW", 128)
     w, x = layer(*kind, 24, 300), random(2, 35, 300, dtype=BF16)
     bias, residual = random(24, dtype=BF16), random(2, 35, 24, dtype=BF16)
     with gemmery.options(backend="own"):

@@ -72,6 +72,16 @@ def test_layers_give_the_rows_of_their_ranges_longest_call(top):
             torch.testing.assert_close(found, wholes[name][:m], atol=slack, rtol=slack, msg=f"{name} {m}")
 
 
+@pytest.mark.parametrize("top", [80, 304, 2176])
+@pytest.mark.parametrize(("scheme", "activations"), [("float8",) * 2, ("int4", "float8"), ("int8",) * 2])
+def test_layers_with_8_bit_activations_do_too(top, scheme, activations):
+    x = random(top, 1024, dtype=torch.bfloat16)
+    weight = gemmery.quantize(random(2048, 1024, dtype=torch.bfloat16) / 32, scheme, activations=activations)
+    whole = gemmery.linear(x, weight)
+    for m in some(ranges.range_of(top)):
+        torch.testing.assert_close(gemmery.linear(before_nans(x, m), weight), whole[:m], atol=0.04, rtol=0.04)
+
+
 def test_the_last_slab_takes_the_missing_rows():
     a, b = random(32768, 3072), random(3072, 768, transposed=True)
     whole = gemmery.matmul(a, b)

@@ -6,10 +6,14 @@ that is not finite, which makes NaN of every result that it reaches.
 
 from dataclasses import dataclass
 from enum import IntFlag
+from functools import cached_property
+from typing import NamedTuple
 
 from gemmery.values.expression import Expr
 from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
+from gemmery.values.problem import GatedGemm
+from gemmery.values.quantized import BLOCK, LEAST_SCALE
 from gemmery.values.space import round_up
 
 PADDING = 128  # zeros fill K to a multiple of this, so that each row of codes starts on a line of L2
@@ -37,6 +41,16 @@ def results(m: int, n: int, wanted: int) -> dict[str, tuple[tuple[int, int], str
     return {name: (shape, dtype) for flag, name, shape, dtype in every if wanted & flag}
 
 
+class Rounding(NamedTuple):
+    """Of activations in inference, as `QuantizedGemm` defines it. A scale need not be a power of two."""
+
+    scheme: str
+    largest_code: float
+    by_blocks: bool  # each 128 elements have a scale, and those of one block of K lie side by side, padded
+    in_nibble_order: bool
+    least_scale: float = LEAST_SCALE
+
+
 @dataclass(frozen=True)
 class Cast:
     """Of each output of a formula, whose m x n operands are `x0`, `x1` and so on.
@@ -50,3 +64,27 @@ class Cast:
     wanted: tuple[int, ...]
     formula: Formula = IDENTITY
     keeps_zeros: bool = True  # zeros in all operands give zeros, so that padding needs no care
+    rounding: Rounding | None = None  # in place of the above, where only rows are wanted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8Gate(GatedGemm):
+    """Of block-scaled operands. `out` is in e4m3, and `scale_out` gets a scale for each 128 of a row."""
+
+    op = "float8_gate"
+    BENCHMARKED_AS = None  # type: ignore[assignment]
+    TRANSPOSABLE = RIVALLED = False
+    HAND_WRITTEN_EPILOGUE, TILE_COLUMNS = "float8", 2 * BLOCK
+
+    scale_b2: Operand
+    scale_out: Operand
+
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        assert self.a.scales and self.b.scales
+        matrices = {"a": self.a, "b": self.b, "out": self.out, "b2": self.b2}
+        scales = {"scale_a": self.a.scales.values, "scale_b": self.b.scales.values, "scale_b2": self.scale_b2}
+        return matrices | scales | {"scale_out": self.scale_out}
+
+    def shape(self, role: str) -> tuple[int, int, int]:
+        return (1, self.m, self.n // BLOCK) if role == "scale_out" else super().shape(role.removesuffix("2"))

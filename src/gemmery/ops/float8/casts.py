@@ -1,6 +1,8 @@
 """Casts matrices to float8, or the outputs of a formula of them, which are then never written in 16 bits."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,8 @@ from gemmery.runtime import triton_kernel
 from gemmery.runtime.replay import Program
 from gemmery.values.float8 import IDENTITY, PADDING, Cast, Wanted, results
 from gemmery.values.formula import Formula
+from gemmery.values.gpu import Gpu
+from gemmery.values.space import round_up
 
 
 class Codes(NamedTuple):
@@ -58,11 +62,18 @@ def in_pytorch(
     return found
 
 
-def _layouts(like: Tensor, wanted: Sequence[int]) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+def _layouts(m: int, n: int, wanted: Sequence[int]) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
     """Each result's shape and dtype, by role."""
-    m, n = like.shape
     each = ((i, item) for i, flags in enumerate(wanted) for item in results(m, n, flags).items())
     return {f"{name}{i}": (shape, getattr(torch, dtype)) for i, (name, (shape, dtype)) in each}
+
+
+@functools.lru_cache(1024)
+def _program(cast: Cast, given: bool, gpu: Gpu, device: torch.device) -> Program:
+    formula, roles = cast.formula, [f"x{i}" for i in range(len(cast.operands))] + ["column_scales0"] * given
+    keeps_zeros = not any(evaluate(formula, dict.fromkeys(formula.inputs, torch.zeros((), device="cpu"))))
+    steps = kernels.steps(replace(cast, keeps_zeros=keeps_zeros), gpu)
+    return Program(steps, list(_layouts(cast.m, cast.n, cast.wanted)), roles, gpu, device)
 
 
 class _Offer(NamedTuple):
@@ -77,13 +88,10 @@ class _Offer(NamedTuple):
         usable = triton_kernel.installed() and dispatch.may_run_own(device, options)
         if not (usable and (gpu := dispatch.gpu_for(device, options.backend))):
             return dispatch.declined
-        formula = Formula.parse(self.text)
-        keeps_zeros = not any(evaluate(formula, dict.fromkeys(formula.inputs, torch.zeros((), device="cpu"))))
-        cast = Cast(m, n, tuple(map(matrix_of, operands)), self.wanted, formula, keeps_zeros)
-        layouts, roles = _layouts(operands[0], self.wanted), [f"x{i}" for i in range(len(operands))]
-        roles += ["column_scales0"] * (inputs[-1] is not None)
-        program = Program(kernels.steps(cast, gpu), list(layouts), roles, gpu, device)
-        return program.call([devices.allocator(*x, device) for x in layouts.values()], several=True)
+        top = round_up(m, PADDING)  # lengths with the same padding share a program
+        cast = Cast(top, n, tuple(map(matrix_of, operands)), self.wanted, Formula.parse(self.text))
+        allocators = [devices.allocator(*x, device) for x in _layouts(m, n, self.wanted).values()]
+        return _program(cast, inputs[-1] is not None, gpu, device).call(allocators, True, top - m)
 
 
 def _compute(operands: Sequence[Tensor], given: Tensor | None, text: str, wanted: Sequence[int]) -> Any:
@@ -93,9 +101,8 @@ def _compute(operands: Sequence[Tensor], given: Tensor | None, text: str, wanted
 
 
 def _describe(operands: Sequence[Tensor], given: Tensor | None, text: str, wanted: Sequence[int]) -> Any:
-    return [
-        operands[0].new_empty(shape, dtype=dtype) for shape, dtype in _layouts(operands[0], wanted).values()
-    ]
+    m, n = operands[0].shape
+    return [operands[0].new_empty(shape, dtype=dtype) for shape, dtype in _layouts(m, n, wanted).values()]
 
 
 _SCHEMA = "(Tensor[] operands, Tensor? column_scales, str formula, int[] wanted) -> Tensor[]"

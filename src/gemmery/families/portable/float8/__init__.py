@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from gemmery.families.portable import printing
 from gemmery.runtime.triton_kernel import Call, Varying, overlaps
-from gemmery.values.float8 import PADDING, Cast, Wanted
+from gemmery.values.float8 import PADDING, Cast, Rounding, Wanted
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Steps, TritonStep, Workspace
+from gemmery.values.launches import Rows, TritonStep, Workspace
 from gemmery.values.operand import Operand
 from gemmery.values.space import ceil_div, next_power_of_two, round_up
 
@@ -53,17 +53,22 @@ class Form:
     keeps_zeros: bool = True
     outputs: tuple[Places, ...] = ()
     fold: int = 4
+    operands: int = 1
+    rounding: Rounding | None = None
+    joined_strips: int = 1  # that have one scale for each row, and whose programs each read them all
+    groups: int = 0  # in a block of an int4 weight, for the kernel that finds its scales beside `scan`
 
 
-def _holds_whole_rows(cast: Cast) -> bool:
-    by_rows = all(x.col_stride == 1 for x in cast.operands)
-    return by_rows and len(cast.wanted) == 1 and bool(cast.wanted[0] & Wanted.ROWS) and cast.n <= _WIDEST_ROW
+def _scan_writes_rows(cast: Cast) -> bool:
+    narrow = all(x.col_stride == 1 for x in cast.operands) and cast.n <= _WIDEST_ROW
+    return len(cast.wanted) == 1 and bool(cast.wanted[0] & Wanted.ROWS and (narrow or cast.rounding))
 
 
-def _scan_tile(cast: Cast, gpu: Gpu) -> Tile:
+def scan_tile(cast: Cast, gpu: Gpu) -> Tile:
     """These sizes, and those of `write`, were the fastest on an H100 and an H200."""
-    if _holds_whole_rows(cast):
-        cols = max(PADDING, next_power_of_two(cast.n))
+    if _scan_writes_rows(cast):
+        by_blocks = cast.rounding and cast.rounding.by_blocks
+        cols = PADDING if by_blocks else min(max(PADDING, next_power_of_two(cast.n)), _WIDEST_ROW)
         warps = max(4, cols // 1024)
         if not cast.wanted[0] & Wanted.COLUMN_SCALES:  # nothing is carried from row to row
             return Tile(max(1, 4096 // cols), cols, warps, 1, 1024 // warps)
@@ -90,23 +95,27 @@ def _pass(
         tensors += [_FLOATS if key.endswith("scales") else _BYTES for key in output]
         places += output.values()
     strides = (stride for x in cast.operands for stride in x.strides[1:])
-    sizes = Varying(cast.m), cast.n, round_up(cast.m, PADDING), round_up(cast.n, PADDING), *strides
-    converts = gpu.generation >= 89
+    sizes = Rows(cast.m), cast.n, round_up(cast.m, PADDING), round_up(cast.n, PADDING), *strides
+    joined = ceil_div(cast.n, tile.cols) if cast.rounding and not cast.rounding.by_blocks else 1
     form = Form(
-        *tile[:2], overlaps(gpu), tile.stages, converts, formula, cast.keeps_zeros, tuple(indices), tile.fold
+        *(tile.rows, tile.cols, overlaps(gpu), tile.stages, gpu.generation >= 89, formula, cast.keeps_zeros),
+        *(tuple(indices), tile.fold, len(cast.operands), cast.rounding, joined),
     )
     return Call(_MODULE, name, tuple(tensors), sizes, form, (programs, 1, 1), tile.warps, 1).on(*places)
 
 
 def _merge(gpu: Gpu, exponents: Workspace, parts: int, length: int, scales: str) -> TritonStep:
-    form, sizes = Form(256, 16, overlaps(gpu)), (Varying(parts), Varying(length), round_up(length, PADDING))
+    form, sizes = Form(256, 16, overlaps(gpu)), (Varying(parts), length, round_up(length, PADDING))
     call = Call(_MODULE, "merge", (_BYTES, _FLOATS), sizes, form, (ceil_div(length, form.cols), 1, 1), 4, 1)
     return call.on(exponents, scales)
 
 
-def steps(cast: Cast, gpu: Gpu) -> Steps:
-    """Column scales that are given have the role that they would have as a result."""
-    tile, whole_rows = _scan_tile(cast, gpu), _holds_whole_rows(cast)
+def steps(cast: Cast, gpu: Gpu) -> list[TritonStep]:
+    """Column scales that are given have the role that they would have as a result.
+
+    They serve fewer rows too, as long as the codes by columns keep their padded length.
+    """
+    tile, whole_rows = scan_tile(cast, gpu), _scan_writes_rows(cast)
     m, n = round_up(cast.m, PADDING), round_up(cast.n, PADDING)
     strips = ceil_div(n, tile.cols)
     bands = min(ceil_div(cast.m, tile.rows), max(1, gpu.sms * tile.programs_per_sm // strips))
@@ -118,10 +127,10 @@ def steps(cast: Cast, gpu: Gpu) -> Steps:
             (scan if whole_rows else write).update(row_codes=f"row_codes{i}", row_scales=f"row_scales{i}")
         if wanted & Wanted.ROWS and not whole_rows:
             scan["row_exponents"] = Workspace(strips * m)
-            merges.append(_merge(gpu, scan["row_exponents"], strips, cast.m, f"row_scales{i}"))
+            merges.append(_merge(gpu, scan["row_exponents"], strips, Rows(cast.m), f"row_scales{i}"))
         if wanted & Wanted.COLUMN_SCALES:
             scan["column_exponents"] = Workspace(bands * n)
-            merges.append(_merge(gpu, scan["column_exponents"], bands, cast.n, f"column_scales{i}"))
+            merges.append(_merge(gpu, scan["column_exponents"], bands, Varying(cast.n), f"column_scales{i}"))
         if wanted & Wanted.COLUMN_CODES:
             write.update(column_codes=f"column_codes{i}", column_scales=f"column_scales{i}")
     found = [_pass("scan", cast, gpu, tile, bands * strips, scanned), *merges] if any(scanned) else []

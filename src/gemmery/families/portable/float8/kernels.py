@@ -18,7 +18,7 @@ def _values(
     """A tile of each output, with zeros beyond the edges."""
     inside = (rows < sizes[0])[:, None] & (cols < sizes[1])[None, :]
     blocks: tl.tuple = ()
-    for i in tl.static_range((len(sizes) - 4) // 2):
+    for i in tl.static_range(tl.constexpr(form.operands)):
         offsets = (
             rows.to(tl.int64)[:, None] * sizes[4 + 2 * i] + cols.to(tl.int64)[None, :] * sizes[5 + 2 * i]
         )
@@ -28,6 +28,12 @@ def _values(
     for i in tl.static_range(len(outputs)):
         values += (outputs[i] if form.keeps_zeros else tl.where(inside, outputs[i], 0.0),)
     return values
+
+
+@triton.jit
+def _magnitudes(x: tl.tensor) -> tl.tensor:
+    """As integers, which keep their order. NaN is the largest."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
@@ -48,6 +54,30 @@ def _reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_nibble_order(x: tl.tensor) -> tl.tensor:
+    """Column 32j + 8i + 2t + h moves to 32j + 16h + 4t + i, where a tensor core's thread t has its code."""
+    return x.reshape(x.shape[0], x.shape[1] // 32, 4, 4, 2).permute(0, 1, 4, 3, 2).reshape(x.shape)
+
+
+@triton.jit
+def _rounded_rows(x: tl.tensor, largest: tl.tensor, form: tl.constexpr) -> tl.tuple:
+    """Their codes and scales."""
+    if form.rounding is None:
+        scales = _scale(_exponent(largest))
+        bits = e4m3_bits(x * _reciprocal(scales)[:, None], form.converts)
+    else:
+        scales = largest.to(tl.float32, bitcast=True) * (1 / form.rounding.largest_code)
+        scales = tl.where(scales < form.rounding.least_scale, form.rounding.least_scale, scales)
+        x *= tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)[:, None]
+        if form.rounding.scheme == "int8":  # the last bits of a sum whose last place is 1
+            bits = (x + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.uint8)
+        else:
+            bits = e4m3_bits(x, form.converts)
+        bits = to_nibble_order(bits) if form.rounding.in_nibble_order else bits
+    return bits, scales
+
+
+@triton.jit
 def _store_codes(
     codes: tl.tensor, lines: tl.tensor, ks: tl.tensor, count: tl.tensor, pitch: tl.tensor, bits: tl.tensor
 ) -> None:
@@ -62,7 +92,6 @@ def scan(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
     strips = tl.cdiv(sizes[3], form.cols)
     strip, band, bands = tl.program_id(0) % strips, tl.program_id(0) // strips, tl.num_programs(0) // strips
     cols = strip * form.cols + tl.arange(0, form.cols)
-    # As integers, magnitudes keep their order, and NaN is the largest.
     maxima: tl.tuple = ()
     for _ in tl.static_range(len(form.outputs)):
         maxima += (tl.zeros_like(cols),)
@@ -72,15 +101,20 @@ def scan(tensors: tl.tuple, scalars: tl.tuple, sizes: tl.tuple, form: tl.constex
         values = _values(tensors, sizes, rows, cols, form)
         larger: tl.tuple = ()
         for i in tl.static_range(len(values)):
-            magnitudes = values[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF
+            magnitudes = _magnitudes(values[i])
             larger += (tl.maximum(maxima[i], tl.max(magnitudes, 0)),)
-            exponents = _exponent(tl.max(magnitudes, 1))
+            largest = tl.max(magnitudes, 1)
             if form.outputs[i].row_exponents:
                 own = tensors[form.outputs[i].row_exponents] + strip.to(tl.int64) * sizes[2]
-                tl.store(own + rows, exponents, rows < sizes[0])
+                tl.store(own + rows, _exponent(largest), rows < sizes[0])
             if form.outputs[i].row_codes:
-                tl.store(tensors[form.outputs[i].row_scales] + rows, _scale(exponents), rows < sizes[0])
-                bits = e4m3_bits(values[i] * _reciprocal(_scale(exponents))[:, None], form.converts)
+                for other in tl.static_range(1, tl.constexpr(form.joined_strips)):  # mostly from L2
+                    others = ((strip + other) % strips) * form.cols + tl.arange(0, form.cols)
+                    beside = _values(tensors, sizes, rows, others, form)[i]
+                    largest = tl.maximum(largest, tl.max(_magnitudes(beside), 1))
+                bits, scales = _rounded_rows(values[i], largest, form)
+                own = tensors[form.outputs[i].row_scales] + (strip // form.joined_strips) * sizes[2]
+                tl.store(own + rows, scales, rows < sizes[0])
                 _store_codes(tensors[form.outputs[i].row_codes], rows, cols, sizes[0], sizes[3], bits)
         maxima = larger
     for i in tl.static_range(len(form.outputs)):

@@ -6,44 +6,30 @@ An int4 weight is rounded to float8 in that GEMM's registers, or else by another
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gemmery.families.portable import float8
 from gemmery.families.portable import missing as missing
 from gemmery.families.portable.quantized.calls import Places, readable, result_operands
-from gemmery.runtime.triton_kernel import Call, Varying, overlaps
+from gemmery.runtime.triton_kernel import Call, overlaps
 from gemmery.search.cost import SERIAL, Work
 from gemmery.values import dtypes
+from gemmery.values.float8 import PADDING, Cast, Rounding, Wanted
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Place, Rows, Step, Steps, Workspace, rebound, sparing
+from gemmery.values.launches import Place, Step, Steps, TritonStep, Workspace, rebound, sparing
 from gemmery.values.operand import Operand, Scales
 from gemmery.values.problem import Gemm, Problem
-from gemmery.values.quantized import BLOCK, LARGEST_CODES, LEAST_SCALE, SCHEMES, QuantizedGemm
-from gemmery.values.space import Choices, Config, Space, ceil_div, next_power_of_two, round_up
+from gemmery.values.quantized import BLOCK, LARGEST_CODES, SCHEMES, QuantizedGemm
+from gemmery.values.space import Choices, Config, Space, ceil_div, round_up
 
 NAME = "float8-activations"  # as stored plans have it, though it serves int8 too
 MODULE = "gemmery.families.portable.quantized.activation_kernels"
 WEIGHT_ROWS = 64  # of int4, whose scales one program finds
-_LEAST_TILE, _WIDEST_CHUNK = 4096, 16384  # in elements
 _MOST_FUSED_ROWS = 768  # more repay writing an int4 weight in float8 once, since a dense GEMM is faster
 _ROW_SCALES = Operand("float32", 0, 0, 1)
 
 
 @dataclass(frozen=True)
-class Form:
-    """What is constant in a compiled `quantize_input`."""
-
-    rows: int
-    cols: int
-    chunks: int
-    scheme: str
-    largest_code: float
-    groups: int  # in a block of an int4 weight, or else 0
-    converts: bool  # the GPU has an instruction that rounds to e4m3
-    overlaps: bool
-    least_scale: float = LEAST_SCALE
-
-
-@dataclass(frozen=True)
 class WideningForm:
-    """The same for `widen_to_float8`."""
+    """What is constant in a compiled `widen_to_float8`."""
 
     groups: int
     weight: Places
@@ -67,7 +53,7 @@ def unrivalled(problem: Problem) -> bool:
 
 def _quantized_input(problem: QuantizedGemm) -> Operand:
     if problem.rounds_blocks:  # the scales of one block of K lie side by side
-        scales = Scales(Operand("float32", 0, 1, round_up(problem.m, 4)), 1, BLOCK)
+        scales = Scales(Operand("float32", 0, 1, round_up(problem.m, PADDING)), 1, BLOCK)
     else:
         scales = Scales(Operand("float32", 0, 1, 0))
     return Operand(SCHEMES[problem.activations].codes, 0, BLOCK * problem.blocks, 1, scales=scales)
@@ -101,14 +87,14 @@ def children(problem: Problem, gpu: Gpu) -> Sequence[Problem]:
     return [Gemm(*sizes, *operands, epilogue=problem.epilogue, batch_invariant=problem.batch_invariant)]
 
 
-def _chunk(problem: Problem) -> int:
-    assert isinstance(problem, QuantizedGemm)
-    whole_row = BLOCK * next_power_of_two(problem.blocks)
-    return BLOCK if problem.rounds_blocks else min(whole_row, _WIDEST_CHUNK)
+def _cast(p: QuantizedGemm) -> Cast:
+    rounding = Rounding(p.activations, LARGEST_CODES[p.activations], p.rounds_blocks, p.bits == 4)
+    return Cast(p.m, p.k, (p.a,), (Wanted.ROWS,), rounding=rounding)
 
 
 def space(problem: Problem, gpu: Gpu) -> Space:
-    return Space.of(("rows",), [(ceil_div(_LEAST_TILE, _chunk(problem)),)])
+    assert isinstance(problem, QuantizedGemm)
+    return Space.of(("rows",), [(float8.scan_tile(_cast(problem), gpu).rows,)])
 
 
 def work(problem: Problem, gpu: Gpu, choices: Choices) -> Work:
@@ -129,32 +115,34 @@ def _widen(p: QuantizedGemm, gpu: Gpu, codes: Place, row_scales: Place) -> Step:
     return call.on(codes, "b", codes, "scales", row_scales)
 
 
+def _beside_int4(p: QuantizedGemm, scan: TritonStep, row_scales: Place) -> TritonStep:
+    """The same step, which also finds the scales of the weight's rows."""
+    call, scales = scan.call, Operand("int32", 0, 0, 1)
+    call = replace(
+        call,
+        module=MODULE,
+        name="scan_beside_int4",
+        tensors=(*call.tensors, scales, _ROW_SCALES),
+        sizes=(*call.sizes, p.n, p.operands["scales"].batch_stride),
+        form=replace(call.form, groups=p.groups),
+        grid=(max(call.grid[0], ceil_div(p.n, WEIGHT_ROWS)), 2, 1),
+    )
+    return call.on(*scan.addresses, "scales", row_scales)
+
+
 def build(problem: Problem, gpu: Gpu, config: Config, *inner: Steps) -> Steps:
     assert isinstance(problem, QuantizedGemm)
-    p, a, rows, cols = problem, _quantized_input(problem), config["rows"], _chunk(problem)
-    assert a.scales
-    spans, chunks = (p.blocks, 1) if p.rounds_blocks else (1, ceil_div(p.k, cols))
-    codes, scales = Workspace(p.m * a.row_stride), Workspace(4 * spans * round_up(p.m, 4))
-    tensors: dict[Place, Operand] = {"a": p.a, codes: Operand("uint8", *a.strides), scales: a.scales.values}
-    places: dict[str, Place] = {
-        "a": codes,
-        "scale_a": scales,
-        "scale_b": "scales" if p.scales else "scales_n",
-    }
-    n, groups = (p.n, p.groups) if p.bits == 4 else (0, 0)
-    if groups:
-        places["scales_n"] = Workspace(4 * n)
-        tensors["scales"] = Operand("int32", 0, p.operands["scales"].batch_stride, 1)
-        tensors[places["scales_n"]] = _ROW_SCALES
-    strides = [stride for x in tensors.values() for stride in x.strides]
-    strides[8] = Varying(strides[8])  # from one block's scales to the next
-    scheme = p.activations, LARGEST_CODES[p.activations], groups
-    form = Form(rows, cols, chunks, *scheme, gpu.generation >= 89, overlaps(gpu))
-    sizes = Rows(p.m), n, p.k, a.row_stride, *strides
-    grid = ceil_div(n, WEIGHT_ROWS) + ceil_div(p.m, rows) * spans, 1, 1
-    call = Call(MODULE, "quantize_input", (*tensors.values(),), sizes, form, grid, rows * cols // 1024, 1)
-    steps: list[Step] = [call.on(*tensors)]
+    p, pitch = problem, _quantized_input(problem).row_stride
+    scales = Workspace(4 * (p.blocks if p.rounds_blocks else 1) * round_up(p.m, PADDING))
+    places: dict[str, Place] = {"a": Workspace(p.m * pitch), "scale_a": scales}
+    places["scale_b"] = "scales" if p.scales else "scales_n"
+    (scan,) = float8.steps(_cast(p), gpu)
+    steps: list[Step] = [scan]
+    if p.bits == 4:
+        places["scales_n"] = Workspace(4 * p.n)
+        steps = [_beside_int4(p, scan, places["scales_n"])]
     if _widens(p, gpu):
-        places |= {"b": Workspace(p.n * a.row_stride), "scale_b": places["scales_n"]}
+        places |= {"b": Workspace(p.n * pitch), "scale_b": places["scales_n"]}
         steps.append(_widen(_in_float8(p), gpu, places["b"], places["scales_n"]))
+    steps = rebound(steps, {"x0": "a", "row_codes0": places["a"], "row_scales0": scales})
     return [*sparing(p.m - 1, steps), *rebound(inner[0], places)]
