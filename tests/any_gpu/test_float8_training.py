@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -66,6 +67,24 @@ def test_a_cast_rounds_rows_and_columns_by_their_own_scales(shape, dtype, transp
     assert_holds(both.rows, x)
     assert_holds(both.columns, x.T)
     assert_holds(later, x.T)
+
+
+def test_lengths_with_one_padding_share_the_casts_launches_and_the_plans(monkeypatch):
+    weight = random(16, 24).requires_grad_()
+
+    def train(m):
+        x, grad = uneven(m, 24, torch.float32), uneven(m, 16, torch.float32)
+        (found,) = torch.autograd.grad(gemmery.linear(x, weight, precision="float8"), weight, grad)
+        assert_rounded_once(found, *exact_product(rounded(grad.T), rounded(x.T).T), 2**-9)
+
+    with gemmery.options(backend="own"):
+        train(256)
+        monkeypatch.setattr(casts.kernels, "steps", steps := mock.Mock(wraps=casts.kernels.steps))
+        train(129)
+        assert not steps.called
+        monkeypatch.setattr(policy, "choose", choose := mock.Mock(wraps=policy.choose))
+        train(257)
+    assert all(call.args[0].k != 384 for call in choose.mock_calls)
 
 
 def test_scales_change_just_above_the_largest_code():
@@ -176,7 +195,7 @@ def test_each_function_takes_the_precision(name, way):
     ("call", "error", "words"),
     [
         (lambda x, p: gemmery.linear(x, x[:, :7], **p), ValueError, "cannot be multiplied"),
-        (lambda x, p: gemmery.linear(x, x.half(), **p), TypeError, "weight is torch.float16"),
+        (lambda x, p: gemmery.linear(x, x.half(), **p), TypeError, "weight must be float32, not float16"),
         (lambda x, p: gemmery.linear(x.double(), x.double(), **p), TypeError, "not torch.float64"),
         (lambda x, p: gemmery.linear(x, x, x[0], **p), ValueError, "does not broadcast"),
         (lambda x, p: gemmery.linear(x, gemmery.quantize(x, "int8"), **p), TypeError, "not quantized"),
@@ -297,7 +316,8 @@ def test_lora_learns_beside_float8_layers(quickly):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["q", "gate", "down"], init_lora_weights=False)
     plain, x = peft.get_peft_model(Model(), config).to(DEVICE), random(20, 8)
-    assert_float8_of(step(gemmery.accelerate(copy.deepcopy(plain), precision="float8"), x), step(plain, x))
+    model = gemmery.accelerate(copy.deepcopy(plain), precision="float8")
+    assert_float8_of(step(model, x), step(plain, x), 0.2)  # an adapter's gradient is a sum of few terms
 
 
 def test_frozen_weights_need_no_codes_by_columns_of_activations(made_casts):

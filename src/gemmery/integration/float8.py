@@ -15,7 +15,7 @@ from gemmery.integration.reporting import Reporter
 from gemmery.ops import dispatch, operator, options
 from gemmery.ops.float8 import layers
 from gemmery.ops.float8.casts import Float8
-from gemmery.ops.float8.functions import FLOAT8, fault, result_dtype
+from gemmery.ops.float8.functions import DTYPES, FLOAT8, autocasts, result_dtype
 from gemmery.planner import policy
 from gemmery.runtime import inductor_private, torch_private
 from gemmery.runtime.device import capturing
@@ -51,9 +51,10 @@ def _gains(weight: Tensor, x: Tensor) -> bool:
 def _taken_weight(layer: Any, x: Any) -> Tensor | None:
     """Its weight, if the layer is to run in float8. Operands that do not fit get PyTorch's own error."""
     weight = _weight(layer) if classes.has(layer, Float8Layer) and ordinary(x) else None
-    if weight is None or fault(x, weight, layer.bias) is not None or not layers.applies(x, weight):
+    if weight is None or x.shape[-1:] != weight.shape[1:] or x.device != weight.device:
         return None
-    return weight if _gains(weight, x) else None
+    fits = x.dtype in DTYPES and weight.dtype in (DTYPES if autocasts(x) else (x.dtype,))
+    return weight if fits and layers.applies(x, weight) and _gains(weight, x) else None
 
 
 class _LastInput(threading.local):

@@ -7,6 +7,7 @@ its codes would outlive the shard that FSDP frees. An MLP's activation and its d
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,13 +19,18 @@ from gemmery.ops.float8.casts import Codes, Float8
 from gemmery.ops.operation import Settings
 from gemmery.ops.options import Using, current_options
 from gemmery.ops.pointwise import evaluate
+from gemmery.planner import Plan, ranges, stored
 from gemmery.runtime import inductor_private, torch_private
 from gemmery.values.activations import activated
 from gemmery.values.expression import Expr
 from gemmery.values.float8 import Wanted
 from gemmery.values.formula import Formula, gradients
+from gemmery.values.gpu import Gpu
+from gemmery.values.problem import Problem
+from gemmery.values.space import next_power_of_two
 
 Gradients = list[Tensor | None]
+_MOST_PLANNED_TOKENS = 2048
 
 
 def _wanted(rows: bool, columns: bool) -> int:
@@ -44,9 +50,23 @@ def _forward(
     return _multiply(x, cast.rows, dtype, bias=bias), cast.columns.scales
 
 
+def _plan_for_any_tokens(problem: Problem, gpu: Gpu | None) -> Plan:
+    """A weight's gradient has its tokens along K. They hardly change the best tile, so plans are shared."""
+    if not (gpu and stored.has(problem, gpu)):
+        k = min(next_power_of_two(problem.k + 1) // 2, _MOST_PLANNED_TOKENS)
+        problem = replace(
+            problem, k=k, a=problem.a._replace(row_stride=k), b=problem.b._replace(col_stride=k)
+        )
+    plan = ranges.choose(problem, gpu, current_options().backend, rival=False)
+    return replace(plan, ms=range(0), steps=None)
+
+
 def _weight_gradient(grad: Codes, x: Codes, weight: Tensor) -> Tensor:
     """Laid out as the weight is, which spares autograd a transposing copy."""
-    return _multiply(grad, x, weight.dtype) if weight.stride(1) == 1 else _multiply(x, grad, weight.dtype).T
+    with Using(current_options()._replace(planner=_plan_for_any_tokens)):
+        return (
+            _multiply(grad, x, weight.dtype) if weight.stride(1) == 1 else _multiply(x, grad, weight.dtype).T
+        )
 
 
 def _backward(
