@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_near, no_vendor_product, python, random
+from helpers import DEVICE, assert_near, no_vendor_product, python, random, relative_error
 from torch import nn
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -18,6 +18,7 @@ from gemmery import planner
 from gemmery.integration.inductor import rewriting
 from gemmery.ops import dispatch
 from gemmery.ops.options import overridden
+from gemmery.planner import policy
 
 WIDTH = 256 if DEVICE == "cuda" else 16
 
@@ -265,3 +266,30 @@ def test_modes_with_graphs(mode):
     with torch.no_grad():
         for _ in range(4):
             assert_near(compiled(x := random(2, 5, WIDTH, dtype=torch.float16)), plain(x), 1e-2)
+
+
+class NormedMlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.RMSNorm(128), gemmery.nn.GatedMLP(128, 256)
+
+    def forward(self, x):
+        x = x + self.mlp(self.norm(x))
+        return x + self.norm(x)
+
+
+@pytest.mark.parametrize(("dynamic", "group_size"), [(False, None), (True, None), (True, -1)])
+def test_float8_activations_are_rounded_once_by_what_writes_them(dynamic, group_size, monkeypatch):
+    monkeypatch.setattr(policy, "rounds_in_gate", lambda *_: True)  # PyTorch runs it where no kernel does
+    model, x = NormedMlp().to(DEVICE, torch.bfloat16), random(2, 33, 128, dtype=torch.bfloat16) / 64
+    gemmery.accelerate(model, weights="float8", group_size=group_size, activations="float8")
+    with torch.no_grad(), gemmery.options(backend="own"):
+        (ours, codes), eager = (
+            run_and_get_code(torch.compile(model, fullgraph=True, dynamic=dynamic), x),
+            model(x),
+        )
+    assert relative_error(ours, eager) <= 0.05
+    assert_near(ours, eager, 0.4)  # some values round to another float8, which is a large step
+    by_rows = [("gemm", None, 4)] * 3
+    by_blocks = [("float8_gate", "silu", 6), ("block_scaled_gemm", None, 4)]
+    assert calls(codes) == (by_rows if group_size else by_blocks, 0)

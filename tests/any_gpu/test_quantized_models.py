@@ -4,18 +4,16 @@ import contextlib
 import copy
 import functools
 import json
-from unittest import mock
 
 import pytest
 import torch
 from helpers import DEVICE, assert_near, random, relative_error
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._inductor import config
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmery
-from gemmery.integration.inductor import float8, rewriting
+from gemmery.integration.inductor import rewriting
 from gemmery.integration.quantized_state import weights_of
 from gemmery.ops.quantized import layout, writing
 
@@ -685,17 +683,3 @@ def test_the_compilers_pass_merges_layers_with_one_input():
         y = torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=rewritten))(x)
         assert_near(y, block(x), 0.05)
     assert calls == ["quantized_multi_linear", "quantized_gated_linear", "quantized_linear"]
-
-
-@pytest.mark.parametrize(("dynamic", "group_size"), [(False, None), (True, None), (True, -1)])
-def test_compiled_float8_layers_with_one_input_round_it_once(dynamic, group_size, monkeypatch):
-    mlp = nn.Sequential(nn.RMSNorm(128), gemmery.nn.GatedMLP(128, 256)).to(DEVICE, BF16)
-    gemmery.accelerate(mlp, weights="float8", group_size=group_size, activations="float8")
-    x = random(2, 33, 128, dtype=BF16)
-    monkeypatch.setattr(float8, "_rounded", spy := mock.Mock(wraps=float8._rounded))
-    torch.compiler.reset()
-    with torch.no_grad(), gemmery.options(backend="own"), config.patch(fx_graph_cache=False):
-        ours, eager = torch.compile(mlp, fullgraph=True, dynamic=dynamic)(x), mlp(x)
-    assert relative_error(ours, eager) <= 0.04
-    assert_near(ours, eager, 0.4)  # some values round to another float8, which is a large step
-    assert [call.args[2] for call in spy.mock_calls] == [128, 256]

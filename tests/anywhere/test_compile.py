@@ -128,6 +128,12 @@ def test_the_widest_tile_with_block_scales():
     assert_compiles_cleanly(next(x for x in kernels if "mainloops/halves" in x.config))
 
 
+def test_a_gate_that_writes_float8():
+    product = Product("float8_e4m3fn", 1, 4096, 4096, 1024, "nt", ("block_scales", "silu"))
+    problem = OPERATIONS["float8_gate"].example(product).describe(Options("own")).problem
+    assert_compiles_cleanly(kernel_of(problem, H100, planner.own_plan(problem, H100).config))
+
+
 def test_a_gates_gradient():
     kernel = formula_kernel(activation_gradient("silu", gated=True), 0)
     assert "staged_operands" in kernel.config

@@ -239,6 +239,11 @@ def multiplies_float8(gpu: Gpu, backend: str) -> bool:
     return gpu.arch == "interpreter" or (gpu.generation >= 89 and measured)
 
 
+def rounds_in_gate(elements: float, gpu: Gpu | None) -> bool:
+    """Whether a block-scaled gate is to write float8. Its kernel has one tile, of 128 x 128 elements."""
+    return bool(gpu and gpu.arch == "sm_90" and elements >= t.LEAST_FLOAT8_GATE_WAVES * gpu.sms * 128 * 128)
+
+
 def float8_break_even_rows(n: int, k: int, backend: str) -> float:
     """From how many rows on a layer's GEMMs gain more from float8 than their casts take."""
     if min(n, k) < t.LEAST_FLOAT8_WIDTH:

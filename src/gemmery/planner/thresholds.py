@@ -20,6 +20,7 @@ LEAST_DEQUANTIZED_ROWS, MOST_DEQUANTIZED_ELEMENTS = 17, 2**28
 # Layers in float8. Each element that is cast must be in this many terms of a GEMM. Narrower ones are padded.
 LEAST_FLOAT8_REUSE, LEAST_FLOAT8_WIDTH = 640, 128
 GPU_BOUND_FLOAT8_FLOPS = 2**36
+LEAST_FLOAT8_GATE_WAVES = 8  # with fewer, the last one's padding costs more than the cast's pass
 
 # Epilogues on Hopper, for which the tensor cores wait. A separate pass moves a 16-bit element in the time of
 # this many instructions, and an epilogue takes about half as long to read one.

@@ -45,6 +45,7 @@ def as_constant(number: float) -> float:
 
 
 compile_context = torch._guards.CompileContext.try_get
+detect_fake_mode: Any = torch._guards.detect_fake_mode
 
 
 def _compilation() -> Any:

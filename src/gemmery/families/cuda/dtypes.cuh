@@ -4,6 +4,7 @@
 
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
+struct float8_e4m3fn { unsigned char bits; };
 using float32 = float;
 using float64 = double;
 using int32 = int;
@@ -27,7 +28,7 @@ template <> INLINE float2 widen_pair<bfloat16>(u32 word) {
   return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
 }
 
-// Two values rounded to nearest and packed into a word, `x` in its low half.
+// Two values rounded to nearest and packed into a word, `x` in its lowest bits.
 template <class T> __device__ u32 round_pair(float x, float y);
 
 template <> INLINE u32 round_pair<float16>(float x, float y) {
@@ -40,6 +41,12 @@ template <> INLINE u32 round_pair<bfloat16>(float x, float y) {
   u32 word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(y), "f"(x));
   return word;
+}
+
+template <> INLINE u32 round_pair<float8_e4m3fn>(float x, float y) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(y), "f"(x));
+  return pair;
 }
 
 template <class T> INLINE void store_one(T* to, float value) {

@@ -120,7 +120,7 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
         stages = int(min(stages, (t.free_bytes - t.partial_bytes) // t.stage_bytes))
     if t.splits == 1 and mostly_formula(problem):  # a second staging buffer is then worth more than a stage
         stages = int(min(stages, max(2, (t.free_bytes - 2 * t.tail_bytes) // t.stage_bytes)))
-    stages_whole_tile = t.scale_bytes > 0 and problem.m >= _LEAST_WHOLE_TILE_ROWS
+    stages_whole_tile = t.scale_bytes > 0 and problem.m >= _LEAST_WHOLE_TILE_ROWS and problem.b_tiles == 1
     if stages_whole_tile:
         stages = min(stages, 3)
     pipeline_bytes = stages * int(t.stage_bytes + t.scale_bytes)

@@ -18,6 +18,7 @@ from gemmery.families.hopper.variants import VARIANTS
 from gemmery.values import dtypes
 from gemmery.values.formula import Formula
 from gemmery.values.problem import Problem
+from gemmery.values.quantized import E4M3_MAX, LEAST_SCALE
 from gemmery.values.space import ceil_div
 
 ARCH = "sm_90a"
@@ -153,6 +154,8 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         scales = problem.b.scales if problem.block_scaled else None
         config += constants(SCALE_BLOCK_N=scales.block_mn if scales else 0)
     config += planes_config(problem) + epilogue.config(problem, parts.formula or problem.formula, preloaded)
+    if kind.finish == "float8":
+        config += constants(E4M3_MAX=E4M3_MAX, LEAST_SCALE=LEAST_SCALE)
     if kind.finish == "residues":
         moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
         config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"

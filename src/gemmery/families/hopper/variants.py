@@ -11,6 +11,7 @@ from gemmery.families.hopper.tiling import ROW_BYTES
 from gemmery.values import dtypes
 from gemmery.values.children import EmbeddedGemm, ResidueGemm
 from gemmery.values.concat import ConcatGemm
+from gemmery.values.float8 import Float8Gate
 from gemmery.values.fused import FusedDualGemm, FusedGemm
 from gemmery.values.gram import Gram
 from gemmery.values.loss import DeviceKGemm, DeviceMGemm, ExponentialGemm
@@ -50,6 +51,7 @@ VARIANTS: dict[type[Problem], Variant] = {
     Gemm: Variant(schedulers.DENSE),
     GatedGemm: Variant(schedulers.DENSE),
     SwappedGate: Variant(schedulers.DENSE),
+    Float8Gate: Variant(schedulers.DENSE, _unpacked),
     FusedGemm: Variant(schedulers.DENSE, _has_epilogue),
     FusedDualGemm: Variant(schedulers.DENSE, _has_epilogue),
     # B's 2x2 blocks are formed as B is split into planes.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gemmery.ops import compiled
+from gemmery.ops.float8 import gate  # noqa: F401  (cached code may call it)
 from gemmery.ops.operation import Run
 from gemmery.ops.options import current_options, overridden
 from gemmery.planner import VENDOR, stored

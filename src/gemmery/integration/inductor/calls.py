@@ -26,13 +26,18 @@ def _addends(y: Expr, operands: dict[str, Node]) -> list[tuple[Expr, Node | None
     return [*splits, (y, None)]
 
 
+def gate_activation(formula: Formula) -> str | None:
+    """Its name, if the formula is activation(acc) * acc2."""
+    y = formula.outputs[0]
+    gate = y.args[y.args[0] is ACC2] if y.op == "mul" and ACC2 in y.args else None
+    return identities.activation_of(gate, ACC) if gate else None
+
+
 def _named(products: list[Product], formula: Formula, operands: dict[str, Node]) -> Iterator[Product]:
     """As the API's bias, activation, gate and residual, for which searches may have found plans."""
     (first, *others), y = products, formula.outputs[0]
     if others:
-        gate = y.args[y.args[0] is ACC2] if y.op == "mul" and ACC2 in y.args else None
-        activation = gate and identities.activation_of(gate, ACC)
-        if activation and not any("bias" in x.inputs for x in products):
+        if (activation := gate_activation(formula)) and not any("bias" in x.inputs for x in products):
             both = first.beside(*others, gated=True)
             yield replace(both, settings=both.settings._replace(activation=activation))
         return

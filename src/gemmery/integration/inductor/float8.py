@@ -1,9 +1,11 @@
-"""float8 activations are rounded in the graph, where Inductor can fuse that.
+"""float8 activations are rounded in the graph, by whatever writes them.
 
-Layers with one input then round it once, and a gate's result is never written in 16 bits.
+Layers with one input then round it once. Inductor fuses that into a norm, and a gate has it in its epilogue.
 """
 
-import functools
+import itertools
+import math
+import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -11,32 +13,23 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from gemmery.integration.inductor import graphs
-from gemmery.integration.inductor.graphs import aten, prims, value
+from gemmery.integration.inductor import calls, graphs
+from gemmery.integration.inductor.graphs import aten, value
+from gemmery.integration.inductor.products import product_at
+from gemmery.integration.inductor.regions import region_after
 from gemmery.ops import block_scaled, compiled, dispatch
-from gemmery.ops.block_scaled import BlockScaledOperation
-from gemmery.ops.operation import Settings, unpack
+from gemmery.ops.operation import BY_FUNCTION, Settings, unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.operation import ROUNDING, QuantizedOperation
 from gemmery.planner import policy
+from gemmery.runtime.inductor_private import size_hint
+from gemmery.values.activations import activated
+from gemmery.values.float8 import Float8Gate
+from gemmery.values.formula import ACC
 from gemmery.values.quantized import BLOCK, E4M3_MAX, LEAST_SCALE
 
 _OPERATORS = torch.ops.gemmery
-
-
-def _add(like: Node, target: Any, *args: Any) -> Node:
-    with value(like.all_input_nodes[0]).fake_mode:
-        return graphs.add_call(like, target, args, target(*torch.fx.map_arg(args, value)))
-
-
-def _rounded(call: Node, x: Node, k: int, span: int) -> tuple[Node, Node]:
-    """Codes, and a scale for each `span` of them, as `ops.quantized.activations` makes them."""
-    add, convert = functools.partial(_add, call), prims.convert_element_type.default
-    x = add(convert, add(aten.reshape.default, x, [-1, k // span, span]), torch.float32)
-    largest = add(aten.amax.default, add(aten.abs.default, x), [2], True)
-    scales = add(aten.clamp_min.default, add(aten.mul.Tensor, largest, 1 / E4M3_MAX), LEAST_SCALE)
-    codes = add(convert, add(aten.mul.Tensor, x, add(aten.reciprocal.default, scales)), torch.float8_e4m3fn)
-    return add(aten.reshape.default, codes, [-1, k]), add(aten.reshape.default, scales, [-1, k // span])
+_SIDE_ROLES = {"a", "b", "scale_a", "scale_b"}
 
 
 def _span(call: Node) -> int:
@@ -54,49 +47,104 @@ def _span(call: Node) -> int:
     return BLOCK if "scales" in named else k
 
 
-def _multiply(call: Node, codes: Node, scales: Node) -> None:
-    settings, inputs, *_ = unpack(call.args)
-    named: dict = QuantizedOperation.by_role(inputs)
-    (result,), add = call.users, functools.partial(_add, call)
-    if "scales" in named:
-        function, scale_b = block_scaled.FUNCTION, add(aten.permute.default, named["scales"], [1, 0])
-    else:
-        function, scale_b = "gemm", add(aten.expand.default, named["scales_n"], [1, value(result).shape[-1]])
-    b = add(aten.permute.default, named["b"], [1, 0])
-    operands: dict = {"a": codes, "b": b, "scale_a": scales, "scale_b": scale_b, "bias": named.get("bias")}
-    settings = Settings(function, value(result).dtype, activation=settings.activation)
-    compiled.lower_directly(BlockScaledOperation.OPERATOR)
-    y = add(_OPERATORS.run.default, *BlockScaledOperation.in_order(operands), 1.0, 1.0, *settings)
-
-    def size(node: Node, dim: int) -> Node | int:
-        return x if isinstance(x := value(node).shape[dim], int) else add(aten.sym_size.int, node, dim)
-
-    rows = (size(named["a"], dim) for dim in range(value(result).ndim - 1))
-    result.replace_all_uses_with(add(aten.reshape.default, y, [*rows, size(y, 1)]))
-    call.graph.erase_node(result)
+def _gate_pays(x: Node) -> bool:
+    options = current_options()
+    always = options.backend == "own" or options.batch_invariant
+    elements = math.inf if always else size_hint(value(x).numel()) or 0
+    return policy.rounds_in_gate(elements, dispatch.gpu_for(value(x).device, options.backend))
 
 
-def _share_casts(graph: Graph, mutations: dict[Node, int]) -> None:
-    """Of layers with `precision="float8"`. The compiler merges equal calls only in graphs with gradients."""
-    first: dict[Hashable, Node] = {}
-    for call in graph.find_nodes(op="call_function", target=_OPERATORS.float8_cast.default):
-        key = *map(graphs.origin, call.all_input_nodes), str(call.args[2:]), mutations[call]
-        if (earlier := first.setdefault(key, call)) is not call:
-            call.replace_all_uses_with(earlier)
-            graph.erase_node(call)
+class _Rewriter:
+    _place: Node  # before which new nodes go
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._mutations = graph, graphs.mutation_counts(graph)
+
+    def _add(self, target: Any, *args: Any) -> Node:
+        node = graphs.add_before(self._place, target, *args)
+        self._mutations[node] = self._mutations[self._place]
+        return node
+
+    def _call(self, settings: Settings, inputs: dict[str, Any]) -> Node:
+        kind = BY_FUNCTION[settings.function]
+        compiled.lower_directly(kind.OPERATOR)
+        target = getattr(_OPERATORS, kind.OPERATOR).default
+        return self._add(target, *kind.in_order(inputs), 1.0, 1.0, *settings)
+
+    def _rounded(self, x: Node, k: int, span: int) -> list[Node]:
+        """Codes, and a scale for each `span` of them, as `ops.quantized.activations` makes them."""
+        add = self._add
+        x = add(graphs.CONVERT, add(aten.reshape.default, x, [-1, k // span, span]), torch.float32)
+        largest = add(aten.amax.default, add(aten.abs.default, x), [2], True)
+        scales = add(aten.clamp_min.default, add(aten.mul.Tensor, largest, 1 / E4M3_MAX), LEAST_SCALE)
+        codes = add(
+            graphs.CONVERT, add(aten.mul.Tensor, x, add(aten.reciprocal.default, scales)), torch.float8_e4m3fn
+        )
+        return [add(aten.reshape.default, codes, [-1, k]), add(aten.reshape.default, scales, [-1, k // span])]
+
+    def _gate(self, x: Node) -> tuple[list[Node], set[Node]] | None:
+        """The same from the epilogue of the gate that gives `x`, and the nodes that it stands for."""
+        found = [product_at(source) for source in graphs.pointwise_sources(x)]
+        sides = [y for y in found if y and y.settings.function == block_scaled.FUNCTION]
+        if not (len(found) == len(sides) == 2 and all(y.inputs.keys() == _SIDE_ROLES for y in sides)):
+            return None
+        if len(x.users) > 1 or any(self._mutations[y.result] != self._mutations[self._place] for y in sides):
+            return None
+        for gate, up in itertools.permutations(sides):
+            alike = gate.inputs["a"] is up.inputs["a"] and graphs.alike(gate.result, up.result)
+            region = alike and not up.settings.activation and region_after([gate, up], self._mutations)
+            if not region or len(region.results) > 1 or graphs.past_reshapes(*region.results)[-1] is not x:
+                continue
+            formula = region.formula.replaced({ACC: activated(gate.settings.activation, ACC)})
+            if activation := calls.gate_activation(formula):
+                inputs = gate.inputs | {"b2": up.inputs["b"], "scale_b2": up.inputs["scale_b"]}
+                both = self._call(Settings(Float8Gate.op, activation=activation), inputs)
+                return [self._add(operator.getitem, both, i) for i in range(2)], region.nodes
+        return None
+
+    def _multiply(self, call: Node, codes: Node, scales: Node) -> Node:
+        """Returns what has taken the place of the call's result."""
+        settings, inputs, *_ = unpack(call.args)
+        named: dict = QuantizedOperation.by_role(inputs)
+        self._place, (result,), add = call, call.users, self._add
+        n = int(value(result).shape[-1])
+        if "scales" in named:
+            function, scale_b = block_scaled.FUNCTION, add(aten.permute.default, named["scales"], [1, 0])
+        else:
+            function, scale_b = "gemm", add(aten.expand.default, named["scales_n"], [1, n])
+        operands = {"a": codes, "b": add(aten.permute.default, named["b"], [1, 0]), "bias": named.get("bias")}
+        operands |= {"scale_a": scales, "scale_b": scale_b}
+        y = self._call(Settings(function, value(result).dtype, activation=settings.activation), operands)
+        if value(result).ndim != 2:
+            y = add(aten.reshape.default, y, [*graphs.sizes(named["a"], call)[:-1], n])
+        result.replace_all_uses_with(y)
+        graphs.erase([call, result])
+        return y
+
+    def share_casts(self) -> None:
+        """Those of `precision="float8"`. The compiler merges equal calls only in graphs with gradients."""
+        first: dict[Hashable, Node] = {}
+        for call in self._graph.find_nodes(op="call_function", target=_OPERATORS.float8_cast.default):
+            key = *map(graphs.origin, call.all_input_nodes), str(call.args[2:]), self._mutations[call]
+            if (earlier := first.setdefault(key, call)) is not call:
+                call.replace_all_uses_with(earlier)
+                self._graph.erase_node(call)
+
+    def round_activations(self) -> None:
+        siblings = defaultdict[Hashable, list[Node]](list)
+        for call in self._graph.find_nodes(op="call_function", target=_OPERATORS.quantized.default):
+            if span := _span(call):
+                siblings[graphs.origin(call.all_input_nodes[0]), self._mutations[call], span].append(call)
+        for readers in siblings.values():
+            self._place, (x, weight, *_), span = readers[0], readers[0].all_input_nodes, _span(readers[0])
+            gate = span == BLOCK and _gate_pays(x) and self._gate(x)
+            rounded, replaced = gate or (self._rounded(x, value(weight).shape[1], span), ())
+            for call in readers:
+                self._multiply(call, *rounded)
+            graphs.erase(replaced)
 
 
 def rewrite(graph: Graph) -> None:
-    mutations, siblings = graphs.mutation_counts(graph), defaultdict[Hashable, list[Node]](list)
-    _share_casts(graph, mutations)
-    for call in graph.find_nodes(op="call_function", target=_OPERATORS.quantized.default):
-        if span := _span(call):
-            siblings[graphs.origin(call.all_input_nodes[0]), mutations[call], span].append(call)
-    for calls in siblings.values():
-        x, weight, *_ = calls[0].all_input_nodes
-        with graph.inserting_before(calls[0]):
-            codes, scales = _rounded(calls[0], x, value(weight).shape[1], _span(calls[0]))
-        for call in calls:
-            with graph.inserting_before(call):
-                _multiply(call, codes, scales)
-            graph.erase_node(call)
+    rewriter = _Rewriter(graph)
+    rewriter.share_casts()
+    rewriter.round_activations()

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gemmery.runtime.inductor_private import detect_fake_mode
+
 aten, prims = torch.ops.aten, torch.ops.prims
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CONVERT = prims.convert_element_type.default
 CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place of the number
 _LAYOUTS = (*RESHAPES, aten.permute.default, aten.t.default, aten.slice.Tensor, CONVERT)
 _REARRANGEMENTS = (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
-DISPOSABLE = (
+_DISPOSABLE = (
     *_LAYOUTS,
     *_REARRANGEMENTS,
     aten.constant_pad_nd.default,
@@ -24,6 +26,7 @@ DISPOSABLE = (
     aten.addmm.default,
     *CONSTANTS,
 )
+_OF_VALUE = ("tensor_meta", "eager_input_vals", "unbacked_bindings")  # among the keys of `meta`
 _MOST_SEARCHED = 64  # nodes around a GEMM
 
 
@@ -35,9 +38,33 @@ def value(node: Node) -> Any:
 def add_call(like: Node, target: Any, args: tuple[Any, ...], fake: Any) -> Node:
     """A new node with this fake value, and with the provenance of `like`."""
     node = like.graph.call_function(target, args)
-    node.meta = {key: x for key, x in like.meta.items() if key not in ("tensor_meta", "eager_input_vals")}
+    node.meta = {key: x for key, x in like.meta.items() if key not in _OF_VALUE}
     node.meta["val"] = fake
     return node
+
+
+def add_before(place: Node, target: Any, *args: Any) -> Node:
+    """A new node, whose fake value comes from running the call."""
+    values = torch.fx.map_arg(args, value)
+    with place.graph.inserting_before(place), detect_fake_mode(values):
+        return add_call(place, target, args, target(*values))
+
+
+def sizes(node: Node, place: Node) -> list[Any]:
+    """Its shape, as the argument of a reshape at that place."""
+    shape = [x if isinstance(x, int) else -1 for x in value(node).shape]
+    if shape.count(-1) <= 1:
+        return shape
+    return [x if x >= 0 else add_before(place, aten.sym_size.int, node, i) for i, x in enumerate(shape)]
+
+
+def erase(nodes: Iterable[Node]) -> None:
+    """Those that are no longer used, and what only they used, such as views, casts and padding."""
+    for node in sorted(nodes, reverse=True):
+        if not (node.users or node._erased):
+            sources = node.all_input_nodes
+            node.graph.erase_node(node)
+            erase(x for x in sources if x.target in _DISPOSABLE)
 
 
 def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:

@@ -100,14 +100,6 @@ class _Rewriter:
             fake = value(node).reshape(torch.fx.map_arg(sizes, value))
         return self._add(aten.reshape.default, (node, sizes), fake, like)
 
-    def _erase(self, nodes: Iterable[Node]) -> None:
-        """Those that are no longer used, and what only they used, such as views, casts and padding."""
-        for node in sorted(nodes, reverse=True):
-            if not (node.users or node._erased):
-                sources = node.all_input_nodes
-                self.graph.erase_node(node)
-                self._erase(x for x in sources if x.target in graphs.DISPOSABLE)
-
     def _movable(self, nodes: Iterable[Node]) -> bool:
         """Whether nothing writes to memory between them."""
         return len({self._mutations[x] for x in nodes}) == 1
@@ -130,7 +122,7 @@ class _Rewriter:
             if views := [x for x in call.nodes if x.target in graphs.RESHAPES]:
                 node = self._reshaped(node, views[-1].args[1], result)
         result.replace_all_uses_with(node)
-        self._erase(call.nodes)
+        graphs.erase(call.nodes)
 
     def _narrow_copy(self, found: graphs.Widened) -> Node:
         node = found.source
@@ -229,9 +221,9 @@ class _Rewriter:
                     old.replace_all_uses_with(new)
                 for view in sorted(x for x in views if x < place):  # those of results now follow the call
                     place.prepend(view)
-        self._erase(x for x in (first.inputs["a"], *operands.values()) if x.target in graphs.RESHAPES)
+        graphs.erase(x for x in (first.inputs["a"], *operands.values()) if x.target in graphs.RESHAPES)
         if call is not None:
-            self._erase({*region.nodes, *(x for product in products for x in product.nodes)})
+            graphs.erase({*region.nodes, *(x for product in products for x in product.nodes)})
         return call is not None
 
     def fuse(self, product: Product) -> bool:
@@ -256,7 +248,7 @@ class _Rewriter:
                 results = self._call(call, olds[0], [value(x).shape for x in olds], value(olds[0]).dtype)
             for old, new in zip(olds, results, strict=True):
                 old.replace_all_uses_with(new)
-            self._erase(x for layer in layers for x in layer.nodes)
+            graphs.erase(x for layer in layers for x in layer.nodes)
 
     def _products(self, nodes: Iterable[Node]) -> Iterator[Product]:
         """Each as it is when its turn comes."""

@@ -29,7 +29,7 @@ constexpr int CONSUMERS = 128 * WARPGROUPS;
 // transposes the output, each has a wgmma of its own.
 constexpr int PRODUCTS = GATED ? 2 : 1, A_TILES = CAN_TRANSPOSE ? PRODUCTS : 1, B_TILES = PRODUCTS / A_TILES;
 constexpr int ACCUMULATORS = A_TILES * MAX_WIDTH / 2;  // of each thread
-constexpr int A = 0, B = 1, OUT = 2, B2 = 3, A_SCALES = 3, B_SCALES = 4;  // indices in `Arguments::data`
+constexpr int A = 0, B = 1, OUT = 2, B2 = 3, A_SCALES = 3 + GATED, B_SCALES = 4 + GATED;  // indices in `Arguments::data`
 
 struct PipelineParams {
   int a_bytes, b_bytes, stage_bytes;  // one plane of each operand, and a whole stage

@@ -34,6 +34,8 @@ template <> struct Producer<B, ScaledLoader<B>> {
 
   INLINE void copy_scales(const TileOrder::Params& order) const {
     const int lane = threadIdx.x % 32, place = 64 * (lane / 16) + 8 * (lane % 8) + 4 * ((lane / 8) % 2);
+    // Lanes 0 and 1 copy those of B's two blocks, which in a gate are of two weights.
+    const int b_tensor = B_SCALES + GATED * (lane % 2), b_col = GATED ? 0 : 128 * lane;
     wait_for_barriers();
     wait_for_previous_kernel();
     Scheduler scheduler(args, order);
@@ -41,7 +43,7 @@ template <> struct Producer<B, ScaledLoader<B>> {
     ROLLED for (Tile tile; scheduler.next_tile(tile);) {
       // Beyond an edge they repeat the last scale, which nothing uses.
       const float* a = args.address<float>(A_SCALES, 0, 0, 0);
-      const float* b = args.address<float>(B_SCALES, 0, 0, min(tile.col + 128 * lane, args.n - 1) / 128);
+      const float* b = args.address<float>(b_tensor, 0, 0, min(tile.col + b_col, args.n - 1) / 128);
       ROLLED for (int i = 0; i < tile.k_blocks; ++i, pipeline.advance()) {
         const u32 to = scales_address(pipeline);
         pipeline.wait_until_empty();
@@ -49,7 +51,7 @@ template <> struct Producer<B, ScaledLoader<B>> {
           copy_word_async(to + 4 * row + place, a + min(tile.row + row + lane, args.m - 1) * args.strides[A_SCALES].row);
         if (lane < 2) copy_word_async(to + B_SCALES_AT + 4 * lane, b);
         mbarrier::arrive_after_copies(pipeline.full);
-        a += args.strides[A_SCALES].col, b += args.strides[B_SCALES].row;
+        a += args.strides[A_SCALES].col, b += args.strides[b_tensor].row;
       }
     }
     wait_for_copies();
