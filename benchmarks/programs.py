@@ -113,7 +113,6 @@ def train(model: Any, length: Length, checkpointing: bool = False) -> float:
         trainer.remove_callback(hf.ProgressCallback)
         trainer.remove_callback(hf.PrinterCallback)
         trainer.train()
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     return (clock.times_s[1] - clock.times_s[0]) / TRAINED_STEPS
 
 
