@@ -38,6 +38,17 @@ def test_every_m_of_a_range_in_the_portable_kernel(splits):
         assert int((~memory.isnan()).sum()) == m * N
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_weight_gradient_runs_on_the_plan_of_a_round_k(dtype):
+    shapes = [(N, K), (10, 512), (768, 1024)] if DEVICE == "cuda" else [(N, K)]
+    for m, n in shapes:
+        for k in (257, 383, 1531, 6143) if DEVICE == "cuda" else (257,):
+            grad, x = random(k, m, dtype=dtype), random(k, n, dtype=dtype)
+            assert_product(gemmery.matmul(grad.T, x), grad.T, x)
+            at_round_k = gemmery.explain(grad[: ranges.planned_k(k)].T, x[: ranges.planned_k(k)])
+            assert gemmery.explain(grad.T, x).plan.choice == at_round_k.plan.choice
+
+
 def test_a_result_does_not_depend_on_the_lengths_before_it():
     x, weight, bias, residual = random(70, K), random(N, K), random(N), random(70, N)
     lengths = [17, 24, 70, 20, 65, N if N < 70 else 33, 3]

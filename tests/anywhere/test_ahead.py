@@ -170,9 +170,23 @@ def test_a_second_m_starts_a_layer_and_nothing_else_does(submitted, monkeypatch)
     assert not submitted
     notice("nt 1x64x128")
     assert submitted == {(64, 128)}
+    notice("tn 8x64x40")  # a weight's gradient has its rows along K
+    assert submitted == {(64, 128), (64, 2)}
     monkeypatch.setenv("GEMMERY_COMPILE_AHEAD", "0")
     notice("nt 1x72x128")
-    assert submitted == {(64, 128)}
+    assert len(submitted) == 2
+
+
+@pytest.mark.parametrize("line", ["bf16 tn 2048x8192x2", "fp32 tn 768x3072x2", "fp32 tn 10x512x2"])
+def test_a_weight_gradients_table_has_its_kernels_for_any_k(line):
+    pytest.importorskip("cuda.bindings")
+    layer = Case.parse(f"matmul {line}").problem
+
+    def kernels(ks):
+        problems = [ranges.with_rows(layer, k) for k in ks]
+        return {step.kernel for x in problems for step in ranges.choose(x, H100, "own").launches(x, H100)}
+
+    assert kernels(range(257, 20000, 431)) <= kernels(*tables.parts(layer))
 
 
 def foreseen_and_called(monkeypatch, model, *inputs, **settings):

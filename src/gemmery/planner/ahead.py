@@ -1,4 +1,4 @@
-"""Compiles a layer's kernels before its calls need them. A layer is a problem whose M may be anything."""
+"""Compiles a layer's kernels before its calls need them. A layer is a problem with any number of rows."""
 
 import functools
 import itertools
@@ -6,9 +6,11 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from gemmery.planner import VENDOR, Plan, Ranking, ranges, stored, tables
-from gemmery.planner.ranges import with_rows
+from gemmery.planner.plans import binaries
+from gemmery.planner.ranges import rows_of, with_rows
 from gemmery.runtime import background, encoding, interpreter
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import Steps
 from gemmery.values.problem import Problem
 
 # Where plans are sampled, the commonest first: powers of two, and sizes just past a tile's edge.
@@ -19,6 +21,7 @@ _MS += (16384, 65536)
 _MOST_BEHIND = 1.15
 _MOST_LAYERS = 256  # that a process compiles ahead for
 _MOST_GAP = 8
+GROWTH = 8  # a later batch may have this many times the rows of the first, or that many times fewer
 
 _first_ms: dict[tuple[Problem, Gpu], int] = {}  # by layer
 _expected: dict[tuple[Problem, Gpu, str, bool], None] = {}  # with their backends and rivals, in order
@@ -27,9 +30,10 @@ _expects_every_layer = False
 
 
 def is_layer(problem: Problem) -> bool:
-    """Not a weight's gradient, whose K varies, nor attention's batches, whose N and K do."""
+    """Not attention's batches, whose N and K vary."""
     batched = problem.a.batch_stride > 0
-    return not (batched or problem.SYMMETRIC or problem.empty or problem.k <= 1) and problem.a.col_stride == 1
+    has_rows = problem.a.col_stride == 1 or ranges.is_weight_gradient(problem)
+    return has_rows and not (batched or problem.SYMMETRIC or problem.empty or problem.k <= 1)
 
 
 def layers_of(problems: Iterable[Problem]) -> list[Problem]:
@@ -41,6 +45,8 @@ def _candidates(layers: Sequence[Problem], gpu: Gpu) -> Iterator[tuple[int, Plan
     """With each layer's index: first what is picked at the sampled M, then what comes close."""
     rankings = []
     for m, (index, layer) in itertools.product(_MS, enumerate(layers)):
+        if ranges.is_weight_gradient(layer):
+            m = max(2, ranges.planned_k(m))
         rankings.append((index, ranking := Ranking(with_rows(layer, m), gpu)))
         searched = stored.searched(ranking)
         yield from (
@@ -86,9 +92,19 @@ def compiles_in_background(gpu: Gpu) -> bool:
     return gpu.arch.startswith("sm_") and not interpreter.active()
 
 
-def _speculates(gpu: Gpu, backend: str) -> bool:
+def speculates(gpu: Gpu, backend: str) -> bool:
+    """Whether to compile kernels that may never be needed."""
     wanted = os.environ.get("GEMMERY_COMPILE_AHEAD", "").strip() != "0"
     return wanted and backend != VENDOR and compiles_in_background(gpu)
+
+
+def compile_now(steps: Steps, gpu: Gpu) -> None:
+    """Compiles their kernels side by side, and waits for all."""
+    if compiles_in_background(gpu):
+        distinct = {step.kernel: step for step in steps}.values()
+        background.submit(jobs := [functools.partial(binaries, step, gpu) for step in distinct], urgent=True)
+        for job in jobs:
+            job()
 
 
 def compile_soon(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
@@ -97,21 +113,26 @@ def compile_soon(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
         _submit(_own(list(problems), gpu, backend), gpu, urgent=True)
 
 
-def compile_later(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
-    """The same for problems that may never come."""
-    if _speculates(gpu, backend):
-        _submit(_own(list(problems), gpu, backend), gpu)
+def compile_for_more_rows(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
+    """Waits for the plans and kernels of these problems' layers, for as many rows as they have and more."""
+    if speculates(gpu, backend):
+        more = {with_rows(x, 2): range(ranges.planned_k(rows_of(x)), ranges.MOST_M) for x in problems}
+        parts = [(layer, ms) for layer, rows in more.items() for ms in tables.parts(layer, rows)]
+        background.submit(functools.partial(tables.load, *part, gpu, backend, True) for part in parts)
+        background.wait()
 
 
-def expect(problems: Iterable[Problem], gpu: Gpu, backend: str, rival: bool = True) -> None:
-    """Starts on the plans and kernels of these problems' layers, for every M."""
-    if not _speculates(gpu, backend):
+def expect(
+    problems: Iterable[Problem], gpu: Gpu, backend: str, rival: bool = True, rows: range = tables.ANY_ROWS
+) -> None:
+    """Starts on the plans and kernels of these problems' layers, for all such numbers of rows."""
+    if not speculates(gpu, backend):
         return
     room = _MOST_LAYERS - len(_expected)
     new = [x for x in layers_of(problems) if (x, gpu, backend, rival) not in _expected][:room]
     _expected.update(dict.fromkeys((layer, gpu, backend, rival) for layer in new))
     if new:
-        parts = itertools.product(tables.PARTS, new)
+        parts = sorted(((ms, x) for x in new for ms in tables.parts(x, rows)), key=lambda part: part[0][0])
         background.submit(functools.partial(tables.load, x, ms, gpu, backend, rival) for ms, x in parts)
     if new and stored.knows(gpu):  # no table has what a search has found
         _submit(_own((with_rows(x, m) for m in _MS for x in new), gpu, backend), gpu)
@@ -129,18 +150,17 @@ def notice(problem: Problem, gpu: Gpu, backend: str, rival: bool = True) -> bool
     Returns whether the layer has nothing more to start, unless kernels are being compiled.
     """
     # Where A's rows lie far apart, that stride is likely to change with M, and make each call another layer.
-    if not (
-        is_layer(problem) and problem.a.row_stride <= _MOST_GAP * problem.k and _speculates(gpu, backend)
-    ):
+    if not (is_layer(problem) and problem.a.row_stride <= _MOST_GAP * problem.k and speculates(gpu, backend)):
         return True
-    if background.is_compiling() and problem.m not in _hurried_ms:
+    m = rows_of(problem)
+    if background.is_compiling() and m not in _hurried_ms:
         # A model's other layers are about to see this M, and their kernels may be far down the queue.
-        _hurried_ms.add(problem.m)
+        _hurried_ms.add(m)
         others = [layer for layer, *where, _ in list(_expected) if where == [gpu, backend]]
-        _submit(_own((with_rows(x, problem.m) for x in others), gpu, backend), gpu, urgent=True)
+        _submit(_own((with_rows(x, m) for x in others), gpu, backend), gpu, urgent=True)
     layer = with_rows(problem, 2)
     if len(_first_ms) >= _MOST_LAYERS:
         _first_ms.clear()
-    if varies := _first_ms.setdefault((layer, gpu), problem.m) != problem.m or _expects_every_layer:
+    if varies := _first_ms.setdefault((layer, gpu), m) != m or _expects_every_layer:
         expect([layer], gpu, backend, rival)
     return varies

@@ -9,7 +9,7 @@ from gemmery.runtime import triton_compiler
 from gemmery.search.family import Composite
 from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Steps, TritonStep
+from gemmery.values.launches import Step, Steps, TritonStep
 from gemmery.values.problem import Problem
 from gemmery.values.space import Config
 
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from gemmery.runtime.replay import Launch
 
 VENDOR = "vendor"
+
+
+def binaries(step: Step, gpu: Gpu) -> list[Binary]:
+    """Its kernel, and any that a graph may add for it."""
+    if isinstance(step, TritonStep):
+        return [triton_compiler.binary(step.call, gpu)]
+    own = (step, step.placement.prefetcher) if step.placement and step.streamed else (step,)
+    return [Binary(x.name, x.source.cubin(), x.threads, x.shared_bytes) for x in own]
 
 
 @dataclass(frozen=True)
@@ -71,13 +79,7 @@ class Plan:
 
     def compile(self, problem: Problem, gpu: Gpu) -> list[Binary]:
         """Every kernel that it may run, the GEMM first. This needs no GPU."""
-        found = []
-        for step in self.launches(problem, gpu):
-            if isinstance(step, TritonStep):
-                found.append(triton_compiler.binary(step.call, gpu))
-                continue
-            own = (step, step.placement.prefetcher) if step.placement and step.streamed else (step,)
-            found += [Binary(x.name, x.source.cubin(), x.threads, x.shared_bytes) for x in own]
+        found = [binary for step in self.launches(problem, gpu) for binary in binaries(step, gpu)]
         return list(dict.fromkeys([max(found, key=lambda x: x.shared_bytes), *found]))
 
     def build(self, problem: Problem, gpu: Gpu) -> "Launch":

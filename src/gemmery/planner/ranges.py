@@ -1,21 +1,25 @@
 """Ranges of M, each of which has one plan and one launch list: those of its largest M.
 
 Real batches seldom repeat a length, and planning takes milliseconds. A range depends on nothing but M, so no
-result depends on which calls came before.
+result depends on which calls came before. A weight's gradient has its tokens along K, and ranges of that.
 """
 
+import bisect
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+from gemmery.families import FAMILIES
 from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
-from gemmery.values.problem import Problem
+from gemmery.values.problem import Gemm, Problem
 from gemmery.values.space import next_power_of_two, round_up
 
 LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
 _PER_ROW = ("a", "c", "residual", "experts", "scale")  # beside the outputs, these have a row for each of M
+# A weight's gradient has the plan for the largest of these that its K reaches. Tiles hardly depend on K.
+PLANNED_KS = tuple(factor << power for power in range(7, 23) for factor in (2, 3))
 
 # From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
 # Each gives None where a search may have found something better.
@@ -40,8 +44,26 @@ def applies(problem: Problem) -> bool:
     return along_rows and unbatched and LEAST_M <= problem.m <= MOST_M and not problem.block_scaled
 
 
+def is_weight_gradient(problem: Problem) -> bool:
+    """Whether it could be one: both operands have a row for each of K."""
+    a, b = problem.a, problem.b
+    along_k = a.row_stride == b.col_stride == 1 and min(a.col_stride, b.row_stride) > 1
+    return along_k and problem.batch == 1 and type(problem) is Gemm and not problem.block_scaled
+
+
+def planned_k(k: int) -> int:
+    return PLANNED_KS[bisect.bisect(PLANNED_KS, k) - 1] if k > PLANNED_KS[0] else k
+
+
+def rows_of(problem: Problem) -> int:
+    """How many rows its layer's input has."""
+    return problem.k if is_weight_gradient(problem) else problem.m
+
+
 def with_rows(problem: Problem, m: int) -> Problem:
     """The same layer's problem for `m` rows."""
+    if is_weight_gradient(problem):
+        return replace(problem, k=m)
     sized = replace(problem, m=m)
 
     def resized(role: str, x: Operand) -> Operand:
@@ -67,6 +89,17 @@ def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) 
         plan = _for_range(replace(problem, m=range_of(problem.m)[-1]), gpu, backend, rival, state())
         if problem.m in plan.ms:
             return plan
+    if (
+        gpu
+        and is_weight_gradient(problem)
+        and (k := planned_k(problem.k)) < problem.k
+        and not stored.has(problem, gpu)
+    ):
+        plan = _exactly(replace(problem, k=k), gpu, backend, rival, state())
+        if (own := plan.if_eager or plan).family == VENDOR:
+            return plan
+        if not own.children and FAMILIES[own.family].accepts(own.applied_to(problem), gpu):
+            return replace(plan, estimate_us=plan.estimate_us and plan.estimate_us * problem.k / k)
     return _exactly(problem, gpu, backend, rival, state())
 
 

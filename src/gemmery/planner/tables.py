@@ -28,6 +28,14 @@ _MS = sorted(
 )
 # Each is an entry of its own, so that several workers share a layer.
 PARTS = [tuple(_MS[first : first + 32]) for first in range(0, len(_MS), 32)]
+ANY_ROWS = range(ranges.MOST_M)
+_KS = (*range(16, ranges.PLANNED_KS[0], 16), *(k for k in ranges.PLANNED_KS if k <= 2**17))
+
+
+def parts(layer: Problem, rows: range = ANY_ROWS) -> list[tuple[int, ...]]:
+    """A weight's gradient has a new launch list for each K, so its table names only its kernels."""
+    whole = [_KS] if ranges.is_weight_gradient(layer) else PARTS
+    return [part for ms in whole if (part := tuple(m for m in ms if m in rows))]
 
 
 @functools.cache
@@ -72,6 +80,8 @@ def _plans(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Iterator[tu
     """Its range's plan, and that of the range's first M if the two differ."""
     plan = policy.untuned(problem, gpu, backend, rival=rival)
     yield (plan := ranges.spanning(plan, problem, gpu) if ranges.applies(problem) else plan), problem
+    if ranges.is_weight_gradient(problem):
+        return
     if problem.m >= ranges.LEAST_M and (m := ranges.range_of(problem.m)[0]) not in plan.ms:
         first = ranges.with_rows(problem, m)
         yield policy.untuned(first, gpu, backend, rival=rival), first
@@ -87,7 +97,7 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
         own = plan.if_eager or plan
         for step in own.launches(problem, gpu) if own.family != VENDOR else ():
             if not isinstance(step, CudaStep):
-                triton_ms.setdefault(step.kernel, problem.m)
+                triton_ms.setdefault(step.kernel, ranges.rows_of(problem))
                 continue
             sources[step.source] = None
             if step.placement and step.streamed:
@@ -98,7 +108,7 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
 
 
 def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool) -> None:
-    """A background job, which hands one of the `PARTS` to `ranges` and starts on its kernels."""
+    """A background job, which hands one of a layer's `parts` to `ranges` and starts on its kernels."""
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
     entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
     header, *lines = zlib.decompress(entry).splitlines()

@@ -43,6 +43,8 @@ def _sizes(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
     sizes = [Rows(problem.m), problem.n, problem.k, tiling.split_k]
     if problem.m > 1 and problem.a.row_stride == 1:  # wide loads along M need to know what divides it
         sizes[0] = problem.m
+        if problem.n > 1 and problem.b.col_stride == 1:  # a weight's gradient, whose K counts tokens
+            sizes[2] = Varying(problem.k)
     for role, operand in problem.operands.items():
         batch_stride, row_stride, col_stride = operand.strides
         if problem.m == 1 and role in ("a", "out", "c", "residual"):
