@@ -7,7 +7,7 @@ from helpers import DEVICE, assert_near, needs_cuda, random, relative_error
 
 import gemmery
 from gemmery.ops import dispatch
-from gemmery.ops.loss import Call, fused_softmax, passes
+from gemmery.ops.loss import Call, fused_softmax
 
 T, V, K = (1300, 9001, 72) if DEVICE == "cuda" else (7, 4101, 8)
 ROUNDING = 2**-8 / 3**0.5  # the most that one to bfloat16 costs, in norm
@@ -19,7 +19,6 @@ def gemms(monkeypatch):
     seen, gemm = [], fused_softmax.gemm
     dispatch.calls.clear()
     monkeypatch.setattr(fused_softmax, "ROUND_TOKENS", 1)  # as in compiled code, which meets every length
-    monkeypatch.setattr(passes, "_expect_other_lengths", lambda *_: None)
     if not (on_hopper := fused_softmax.takes(*[torch.ones(1, device=DEVICE)] * 2)):
         monkeypatch.setattr(fused_softmax, "takes", lambda *_: True)
 

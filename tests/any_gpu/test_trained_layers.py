@@ -12,9 +12,10 @@ from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
+from gemmery.integration import modules
 from gemmery.integration.inductor import rewriting
 from gemmery.ops import dispatch
-from gemmery.planner import stored
+from gemmery.planner import ahead, policy, stored
 from gemmery.values.expression import Expr
 from gemmery.values.formula import ACC, Formula
 
@@ -99,6 +100,26 @@ def fused(calls):
 def test_both_passes_are_fused(make, forward, wrap, calls):
     check(make(), wrap)
     assert fused(calls) == [forward, "backward"]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (Gated, DTYPE),
+        (lambda: mlp(nn.GELU()), DTYPE),
+        (lambda: mlp(nn.GELU()), torch.float32),
+        (lambda: nn.Sequential(nn.Linear(WIDTH, 11), nn.Linear(11, WIDTH)), DTYPE),
+    ],
+)
+def test_a_short_batch_foresees_the_gemms_of_a_long_one(make, dtype, calls, monkeypatch):
+    foreseen, called = [], []
+    monkeypatch.setattr(modules, "_foreseen", set())
+    monkeypatch.setattr(policy, "least_trained_rows", lambda *_: 2 * ROWS + 1)
+    monkeypatch.setattr(ahead, "compile_for_more_rows", lambda problems, *_: foreseen.extend(problems))
+    monkeypatch.setattr(dispatch, "choose", lambda x, f=dispatch.choose: called.append(f(x)) or called[-1])
+    model = gemmery.accelerate(make().to(DEVICE, dtype))
+    step(model, [*model.parameters()], random(2, ROWS, WIDTH, dtype=dtype))
+    assert {*ahead.layers_of(foreseen)} == {*ahead.layers_of(x.description.problem for x in called)}
 
 
 class Projections(nn.Module):

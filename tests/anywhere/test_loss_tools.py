@@ -2,17 +2,19 @@
 
 import pytest
 import torch
-from helpers import H100, python
+from helpers import H100
 
 import gemmery
 from gemmery.bench.cases import Case, as_one
 from gemmery.bench.inspection import parse_target
 from gemmery.integration.ledger import Ledger
-from gemmery.ops import dispatch
-from gemmery.ops.loss import call, fused_softmax
-from gemmery.planner import VENDOR, Plan
+from gemmery.ops import dispatch, lora
+from gemmery.ops.loss import call, fused_softmax, passes
+from gemmery.planner import VENDOR, Plan, ahead, plans
 from gemmery.runtime import replay
+from gemmery.tuning import precompile
 from gemmery.tuning.harness import Harness
+from gemmery.values.binary import Binary
 
 GEMMS = ["loss_numerators", "loss_input_gradient", "loss_head_gradient"]
 
@@ -24,9 +26,7 @@ def h100(monkeypatch):
             found = tuple(allocate() for allocate in results)
             for x in (*inputs, *found):
                 if x is not None:
-                    x.detach().fill_(
-                        x.is_floating_point()
-                    )  # some are indices, and a factor of zero is an error
+                    x.data.fill_(x.is_floating_point())  # some are indices, and a factor of zero is an error
             return found[0] if found and not several else found
 
         return replay
@@ -94,19 +94,87 @@ def test_a_search_can_check_each_gemm(tokens):
         harness.check(lambda *x, h=harness: h.out.copy_(as_one(h.call(Plan(VENDOR, ""))(*x))))
 
 
-PRECOMPILE = """
-import sys
-from gemmery.planner import ahead
-from gemmery.tuning import precompile
-
-ahead.layers_of = lambda _: []  # the kernels for other M take a minute
-done = precompile.precompile(*sys.argv[1:])
-print(done.plans, done.kernels, done.left_out)
-"""
-
-
-def test_precompile_compiles_each_gemm_and_the_kernels_between(tmp_path):
+@pytest.mark.parametrize("learns", [True, False])
+def test_the_first_step_compiles_the_kernels_of_every_length(monkeypatch, learns):
     pytest.importorskip("cuda.bindings")
-    recorded(*operands(256)).save(tmp_path / "workload.json")
-    done = python("-c", PRECOMPILE, tmp_path / "workload.json", H100.name)
-    assert done.stdout.split() == ["3", "10", "[]"], done.stderr
+    compiled, head = [], torch.empty(16384, 512, dtype=torch.bfloat16, requires_grad=learns)
+    monkeypatch.setattr(call, "CHUNK_TOKENS", 4096)
+    monkeypatch.setattr(ahead, "speculates", lambda *_: True)
+    monkeypatch.setattr(ahead, "compile_now", lambda steps, _: compiled.append({x.kernel for x in steps}))
+    monkeypatch.setattr(passes, "_compile_for_every_length", passes._compile_for_every_length.__wrapped__)
+    for tokens in (1024, 128, 3072, 7168, 23552):
+        inputs = head.new_empty(tokens, 512), head, torch.empty(tokens, dtype=torch.int64)
+        passes._WholeForward(tokens, (True, learns, False))(inputs, None)
+        monkeypatch.setattr(ahead, "speculates", lambda *_: False)
+    assert len(compiled) == 6 and all(later < compiled[0] for later in compiled[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_first_step_of_a_separate_softmax_expects_the_gemms_of_every_length(monkeypatch, dtype):
+    expected, called = [], []
+    monkeypatch.setattr(passes, "CHUNK_TOKENS", 256)
+    monkeypatch.setattr(passes, "_compile_separate_gemms", passes._compile_separate_gemms.__wrapped__)
+    monkeypatch.setattr(ahead, "speculates", lambda *_: not expected)
+    monkeypatch.setattr(ahead, "expect", lambda problems, *_: expected.extend(problems))
+    monkeypatch.setattr(dispatch, "choose", lambda x, f=dispatch.choose: called.append(f(x)) or called[-1])
+    for tokens in (100, 250, 700):
+        gemmery.linear_cross_entropy(*operands(tokens, dtype)).backward()
+    assert {*ahead.layers_of(x.description.problem for x in called)} == {*ahead.layers_of(expected)}
+
+
+def adapted_step(tokens):
+    x, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, 64))
+    down, up = torch.zeros(8, 64, requires_grad=True), torch.zeros(64, 8, requires_grad=True)
+    lora.adapted(x, down, up, x > 0, x @ weight, 2.0).sum().backward()
+
+
+def gated_step(tokens):
+    model = gemmery.nn.GatedMLP(64, 128, dtype=torch.bfloat16)
+    with gemmery.options(backend="own"):
+        y = model(torch.zeros(tokens, 64, dtype=torch.bfloat16, requires_grad=True))
+        y.backward(torch.zeros_like(y))
+
+
+def quantized_step(tokens):
+    model = gemmery.accelerate(torch.nn.Sequential(torch.nn.Linear(128, 128).bfloat16()), weights="int4")
+    y = model(torch.zeros(tokens, 128, dtype=torch.bfloat16, requires_grad=True))
+    y.backward(torch.zeros_like(y))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda tokens: gemmery.linear_cross_entropy(*operands(tokens)).backward(),
+        adapted_step,
+        gated_step,
+        quantized_step,
+    ],
+    ids=["loss", "adapter", "gate", "quantized"],
+)
+def test_precompile_leaves_a_recorded_training_step_nothing_to_compile(step, tmp_path, monkeypatch):
+    def noting(step, gpu):
+        compiled.add(step.kernel)
+        return [Binary("", b"", 0, 0)]
+
+    pytest.importorskip("cuda.bindings")
+    compiled, needed = set(), set()
+    monkeypatch.setattr(call, "CHUNK_TOKENS", 4096)
+    with gemmery.record() as workload:
+        step(256)
+    workload.save(tmp_path / "workload.json")
+    for module in (plans, precompile):
+        monkeypatch.setattr(module, "binaries", noting)
+    monkeypatch.setattr(precompile, "_check_cache", lambda: None)
+    monkeypatch.setattr(ahead, "compiles_in_background", lambda _: False)
+    monkeypatch.setattr(ahead, "_MS", (2, 128, 256, 769, 4096))  # all would take seconds
+    precompile.precompile(tmp_path / "workload.json", H100.name)
+
+    dispatch.calls.clear()
+    lora._program.cache_clear()
+    monkeypatch.setattr(
+        replay.Program, "__init__", lambda _, steps, *__: needed.update(x.kernel for x in steps)
+    )
+    for tokens in (256, 769):
+        step(tokens)
+    lora._program.cache_clear()
+    assert needed and needed <= compiled

@@ -141,5 +141,5 @@ def accelerate(
     if graphs:
         generation.install(model, reporter, report)
     reporter.finish()
-    ahead.compile_for(model)
+    ahead.compile_for(model, trains=loss)
     return model

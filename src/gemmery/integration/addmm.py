@@ -18,7 +18,7 @@ _MATMUL, _GEMM = Settings("matmul"), Settings("gemm")
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if operator.is_tracing() and not operator.only_recording() else operator.run(_MATMUL, (a, b))
+    return a @ b if operator.is_tracing_apart() else operator.run(_MATMUL, (a, b))
 
 
 class _Addmm(torch.autograd.Function):

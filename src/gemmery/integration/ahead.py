@@ -83,8 +83,11 @@ def _problem(settings: Settings, facts: tuple[Any, ...]) -> Problem:
     return replace(problem, precision="tf32") if tf32 else problem
 
 
-def compile_for(model: nn.Module) -> None:
+def compile_for(model: nn.Module, trains: bool) -> None:
+    """A model that `trains` needs other kernels first, and gets these from its first evaluation on."""
     ahead.expect_every_layer()
+    if trains:
+        return
     distinct, options = dict[tuple[Any, ...], None](), current_options()
     for settings, inputs in _calls(model):
         if (device := inputs[1].device).type in _DEVICE_TYPES:

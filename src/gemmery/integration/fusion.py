@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from gemmery.integration import classes
 from gemmery.integration.modules import (
     Projection,
     fused,
+    has_hooks,
     is_direct,
     is_left_in_training,
     observed,
     ordinary,
-    plainly,
     sees_plain_layers,
+    small,
     trained,
 )
+from gemmery.ops import checkpoints
 from gemmery.ops.pointwise import ACTIVATE
-from gemmery.runtime import torch_private
 
 _FUNCTIONS: dict[Any, str] = {
     F.relu: "relu",
@@ -168,52 +169,63 @@ def _children(module: nn.Module) -> list[tuple[str, str]]:
     return [(name, type(child).__name__) for name, child in module._modules.items()]
 
 
-def _unfused(x: Any, layer: Any, activator: Any, up: Any, down: Any) -> Any:
-    """A step that is left to PyTorch, and any layer after it that is no larger, and so is left too.
+def _runs_plainly(x: Any, layer: Any, activator: Any, up: Any, down: Any) -> bool:
+    """Whether the calls of a step that is left can be skipped, and any layer after it is left too."""
+    if not (
+        ordinary(x)
+        and x.ndim > 1
+        and x.is_contiguous()
+        and is_direct(layer)
+        and (up is None or is_direct(up))
+    ):
+        return False
+    if isinstance(activator, nn.Module) and (has_hooks(activator) or not identify(activator)):
+        return False
+    return down is None or (
+        is_direct(down) and down._parameters["weight"].numel() <= layer._parameters["weight"].numel()
+    )
 
-    Skipping their calls, and making x a matrix once for all, gives back the host time that asking took.
-    """
-    if not (ordinary(x) and is_direct(layer) and (up is None or is_direct(up))):
-        return None
-    if down is not None and not (is_direct(down) and down.out_features <= layer.in_features):
-        return None
-    folds = x.ndim > 2 and x.is_contiguous()
-    rows = x.flatten(0, -2) if folds else x
-    y = activator(plainly(layer, rows))
-    y = y if up is None else y * plainly(up, rows)
-    y = y if down is None else plainly(down, y)
-    return y.view(*x.shape[:-1], y.shape[1]) if folds else y
+
+def _plainly(x: Tensor, layer: Any, activator: Any, up: Any, down: Any) -> Any:
+    """Skipping their calls, and making x a matrix once for all, gives back the host time that asking took."""
+    rows = x.flatten(0, -2)
+    y: Any = getattr(activator, "forward", activator)(small(layer, rows))
+    y = y if up is None else y * small(up, rows)
+    y = y if down is None else small(down, y)
+    return y if rows is x else y.view(*x.shape[:-1], y.shape[1])
 
 
 class Chain(classes.Shortcut):
     def shortcut(self, x: Any) -> Any:
         """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
-        if sees_plain_layers():
-            return None
-        steps, found = self.__dict__.get(_CHAIN, ((), None))
-        if found != _children(self):  # one has been added, removed or replaced
+        if sees_plain_layers() or not (waiting := list(current_steps(self))):
             return None
         children: dict[Any, Any] = self._modules
-        waiting = list(steps)
-        # Under hooks, a checkpoint's first pass may have decided.
-        may_be_left = torch.is_grad_enabled() and not torch_private.saved_tensors_are_hooked()
         while waiting:
             step = waiting.pop(0)
-            child, up, y = children[step.child], children[step.up] if step.up else None, None
+            child = children[step.child]
+            if not step.activation:
+                x = child(x)
+                continue
             activator: Any = children[step.activator] if step.activator else ACTIVATE[step.activation]
-            activation = step.activation
-            left = activation and may_be_left and is_left_in_training(child, x)
-            if step.activator:
+            up, y = children[step.up] if step.up else None, None
+            down = children[waiting[0].child] if waiting and not waiting[0].activation else None
+            left = plain = False
+            if torch.is_grad_enabled():
+                left = is_left_in_training(child, x, step.activation, up, down)
+                plain = left and _runs_plainly(x, child, activator, up, down)
+                left, plain = checkpoints.as_at_first((id(self), step), (left, plain))
+            activation = None if left else step.activation
+            if activation and step.activator:
                 activation = None if observed(activator) else identify(activator)
-            if activation:
-                down = children[waiting[0].child] if waiting and not waiting[0].activation else None
-                if left:
-                    if (y := _unfused(x, child, activator, up, down)) is not None and down is not None:
-                        del waiting[0]
-                elif (y := trained(child, x, activation, up, down)) is None:
-                    y = fused(child, x, activation, up)
-                elif down is not None:
-                    del waiting[0]
+            if plain:
+                y = _plainly(x, child, activator, up, down)
+            elif activation:
+                y = trained(child, x, activation, up, down)
+            if y is not None and down is not None:
+                del waiting[0]
+            if y is None and activation:
+                y = fused(child, x, activation, up)
             if y is None:
                 y = activator(child(x)) if up is None else activator(child(x)) * up(x)
             x = y

@@ -1,20 +1,22 @@
 """Layers that call gemmery. They run as the plain layers while traced, and where gemmery would not win."""
 
+import contextlib
 import functools
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gemmery.integration import classes, inductor
+from gemmery.integration import classes, foresight, inductor
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
-from gemmery.ops import checkpoints, dispatch, operator, options, training
+from gemmery.ops import checkpoints, dispatch, linear_node, operator, options, training
 from gemmery.ops.dispatch import PLAIN_TYPES, may_run_own
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import check_choice, current_options
 from gemmery.ops.pointwise import ACTIVATE
-from gemmery.planner import policy
+from gemmery.planner import ahead, policy, stored
 from gemmery.runtime import torch_private
 from gemmery.runtime.device import capturing
 from gemmery.runtime.torch_private import autocasting, jit_tracing, tf32_allowed
@@ -22,9 +24,12 @@ from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 
 _DTYPES = frozenset(getattr(torch, name) for name in dtypes.FLOATS)
+_PLAIN_OR_NONE = (*PLAIN_TYPES, type(None))
 _MOVED = object()  # in place of a parameter that is no longer one
 _LINEAR = {name: Settings("linear", activation=name) for name in (None, *ACTIVATIONS)}
 _GATED = {name: Settings("gated_linear", activation=name) for name in (None, *ACTIVATIONS)}
+
+_foreseen: set[tuple[Any, ...]] = set()
 
 
 def ordinary(x: Any) -> bool:
@@ -32,9 +37,14 @@ def ordinary(x: Any) -> bool:
     return type(x) in PLAIN_TYPES and x.dtype in _DTYPES and x.layout == torch.strided and not x.is_nested
 
 
-def observed(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
-    found = torch_private.hooked(module) or "forward" in module.__dict__
+    return torch_private.hooked(module) or "forward" in module.__dict__
+
+
+def observed(module: nn.Module) -> bool:
+    """The same, but in a checkpoint's second pass as in its first."""
+    found = has_hooks(module)
     return found if torch.compiler.is_dynamo_compiling() else checkpoints.as_at_first(id(module), found)
 
 
@@ -42,7 +52,7 @@ def tracing_model() -> bool:
     """Whether a compiler, tracer or mode is to see the plain layers. Dynamo's graph is rewritten later."""
     if torch.compiler.is_dynamo_compiling():
         return inductor.take_this_graph(options.open_blocks)
-    return operator.is_tracing() and not operator.only_recording()
+    return operator.is_tracing_apart()
 
 
 def sees_plain_layers() -> bool:
@@ -52,29 +62,63 @@ def sees_plain_layers() -> bool:
 
 
 def _minds_host() -> bool:
-    return current_options().by_default and not capturing()  # a graph pays for the host only once
+    """A graph pays for the host only once, and a lockfile's plans always run."""
+    return current_options().by_default and not (capturing() or stored.locked())
 
 
-def _on_tensor_cores(x: Tensor) -> bool:
-    return x.dtype != torch.float32 or autocasting() or tf32_allowed()
+def _least_rows(x: Tensor, weight: Tensor, alone: bool) -> float:
+    on_tensor_cores = x.dtype != torch.float32 or autocasting() or tf32_allowed()
+    return policy.least_trained_rows(weight.shape, on_tensor_cores, alone)
 
 
 def is_left(x: Any, weight: Any, alone: bool = False) -> bool:
     """Whether a layer stays on PyTorch if it trains. Most do, by their size, so this comes first."""
     if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested or jit_tracing():
         return True
-    flops = 2 * x.shape[:-1].numel() * weight.numel()
-    return not policy.trains_eagerly(flops, weight.shape, _on_tensor_cores(x), alone) and _minds_host()
+    return x.shape[:-1].numel() < _least_rows(x, weight, alone) and _minds_host()
 
 
-def is_left_in_training(layer: Any, x: Any, alone: bool = False) -> bool:
+def is_left_in_training(layer: Any, x: Any, activation: Any = None, up: Any = None, down: Any = None) -> bool:
     """A frozen layer in training mode counts too: its lengths change as the others' do."""
     weight = layer._parameters.get("weight")
-    return (
-        type(weight) in PLAIN_TYPES
-        and (layer.training or _need_grad([x, weight]))
-        and is_left(x, weight, alone)
-    )
+    if type(weight) not in PLAIN_TYPES or not (layer.training or _need_grad([x, weight])):
+        return False
+    if type(x) not in PLAIN_TYPES or x.is_nested or jit_tracing():
+        return True
+    least_rows = _least_rows(x, weight, not activation)
+    rows = x.shape[:-1].numel()
+    if (
+        rows * ahead.GROWTH >= least_rows
+        and (key := (weight.shape, x.dtype, x.device, activation)) not in _foreseen
+    ):
+        _foreseen.add(key)
+        _foresee(layer, x, math.ceil(least_rows), activation, up, down)
+    return rows < least_rows and _minds_host()
+
+
+def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | None:
+    if not classes.has(layer, Projection) or not ordinary(weight := layer._parameters.get("weight")):
+        return None
+    b = torch.empty(weight.shape, dtype=dtype, device="meta")
+    b = b if is_by_columns(layer) else b.t()
+    bias = None if layer._parameters.get("bias") is None else b.new_empty(b.shape[1])
+    return foresight.Layer(b.new_empty(rows, len(b)), b, bias, weight.requires_grad)
+
+
+def _foresee(layer: Any, x: Tensor, rows: int, activation: str | None, up: Any, down: Any) -> None:
+    """Compiles the kernels for batches on either side of the threshold, which is at these rows."""
+    dtype = _autocast_dtype(x) or x.dtype
+    # The layer's own call will say what is wrong with it.
+    with torch_private.untraced(), contextlib.suppress(TypeError, ValueError):
+        first, second = (_on_meta(each, rows, dtype) for each in (layer, down))
+        if first and activation and training.fuses(activation, dtype, up is not None):
+            foresight.compile_for([*foresight.fused(activation, first, up is not None, second)], x.device)
+        elif first and _least_rows(x, first.b, alone=True) <= rows:
+            calls = [call for each in (first, second) if each for call in foresight.alone(each)]
+            foresight.compile_for(calls, x.device)
+    for each in (layer, down) if activation and _minds_host() else ():
+        if each is not None and each.training and is_direct(each):
+            takes_node(x, each.weight, not is_by_columns(each), each.bias)
 
 
 def repeats_with_gradients(layer: Any) -> bool:
@@ -223,13 +267,16 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
             return F.linear(x, weight, bias)
         if y is not NotImplemented:
             return y
-    paired = learning and torch_private.saved_tensors_are_hooked() and ordinary(x) and not saves_as_pytorch(x)
-    if (
-        (learning or repeats_with_gradients(layer))
-        and not paired
-        and is_left_in_training(layer, x, not activation)
-    ):
-        return None
+    hooked = learning and torch_private.saved_tensors_are_hooked()
+    paired = hooked and ordinary(x) and not saves_as_pytorch(x)
+    left = (
+        not paired
+        and (learning or repeats_with_gradients(layer))
+        and is_left_in_training(layer, x, activation, up)
+    )
+    y = small(layer, x, left) if (left or hooked) and not activation else None
+    if left or y is not None:
+        return y
     if (tensors := _tensors(layer, x, up)) is None:
         return None
     call = tensors, activation, up is not None, not isinstance(layer, nn.Linear)
@@ -316,13 +363,46 @@ def fused(layer: Any, x: Any, activation: str, up: Any = None) -> Tensor | None:
 
 
 def is_direct(layer: Any) -> bool:
-    """Whether a call of it is just `plainly`, if it is left."""
-    plain = type(layer) is nn.Linear and layer._parameters.keys() >= {"weight", "bias"}
-    return plain and classes.kind_of(layer) is Projection and not observed(layer)
+    """Whether a call of it is just `small`, if it is left."""
+    plain = (type(layer) is nn.Linear or is_conv1d(type(layer))) and all(
+        type(layer._parameters.get(name, _MOVED)) in _PLAIN_OR_NONE for name in ("weight", "bias")
+    )
+    return plain and classes.kind_of(layer) is Projection and not has_hooks(layer)
 
 
-def plainly(layer: Any, x: Tensor) -> Tensor:
-    return F.linear(x, layer._parameters["weight"], layer._parameters["bias"])
+def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
+    """Whether a layer that `is_left` in training runs as `linear_node.linear`."""
+    dtype = x.dtype
+    if autocasting() and x.is_cuda and dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+    bias_dtype = None if bias is None else bias.dtype if bias.dtype == torch.float32 else dtype
+    rows = x.shape[:-1].numel()
+    return linear_node.takes(
+        rows, weight.shape, dtype, x.device, transposed, bias_dtype, weight.requires_grad
+    )
+
+
+def small(layer: Any, x: Any, left: bool = True) -> Tensor | None:
+    """A layer that `is_left_in_training`, or that was in a checkpoint's first pass.
+
+    Its own `forward` would take longer to find the parameters than asking has taken.
+    """
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
+    if type(x) not in PLAIN_TYPES or x.is_nested or type(bias) not in _PLAIN_OR_NONE:
+        return None
+    transposed = isinstance(layer, nn.Linear)
+    dense = left and layer.training and x.layout == torch.strided and x.is_contiguous()
+    if checkpoints.as_at_first(id(weight), dense and takes_node(x, weight, transposed, bias)):
+        if dtype := _autocast_dtype(x):
+            x = _narrowed(x, dtype) if _narrows(x, dtype) else x
+            weight = _narrowed(weight, dtype) if _narrows(weight, dtype) else weight
+            # The epilogue adds a float32 bias as it is, which saves a launch.
+            bias = bias.to(dtype) if _narrows(bias, dtype) and bias.dtype != torch.float32 else bias
+        if dtype or bias is None or bias.dtype == x.dtype:
+            return linear_node.linear(x, weight, bias, transposed)
+    if left and transposed:
+        return F.linear(x, weight, bias)
+    return torch.addmm(bias, x, weight) if left and x.ndim == 2 else None
 
 
 class Linear(Projection, nn.Linear):

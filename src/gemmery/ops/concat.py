@@ -15,15 +15,15 @@ from gemmery.values import dtypes
 from gemmery.values.concat import ConcatGemm
 from gemmery.values.problem import Problem
 
-_CONCAT = Settings(ConcatGemm.op)
+CONCAT = Settings(ConcatGemm.op)
 
 
 def sum_of_products(pairs: Sequence[tuple[Tensor, Tensor]], precision: str | None = None) -> Tensor:
     """One call if a kernel of gemmery's takes that. Otherwise each GEMM adds to the one before."""
     inputs = [x for pair in pairs for x in pair]
-    plain = len(pairs) > 1 and not (precision or torch.is_grad_enabled() or operator.is_tracing())
-    if plain and dispatch.runs_own(_CONCAT, inputs):
-        return operator.run(_CONCAT, inputs)
+    plain = len(pairs) > 1 and not (precision or torch.is_grad_enabled() or operator.is_tracing_apart())
+    if plain and dispatch.runs_own(CONCAT, inputs):
+        return operator.run(CONCAT, inputs)
     total = operator.run(Settings("matmul", precision=precision), pairs[0])
     for pair in pairs[1:]:
         total = operator.run(Settings("gemm", precision=precision), (*pair, None, None, None, total))
@@ -75,7 +75,7 @@ class ConcatOperation(Operation):
     @classmethod
     def example(cls, product: Product) -> Self:
         halves = (product._replace(k=k, strides=None) for k in (product.k // 2, product.k - product.k // 2))
-        return cls(_CONCAT, cls.by_role([x for half in halves for x in half.blank_operands()]))
+        return cls(CONCAT, cls.by_role([x for half in halves for x in half.blank_operands()]))
 
     @classmethod
     def products(cls, problem: Problem) -> list[Product]:

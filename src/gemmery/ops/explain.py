@@ -21,9 +21,11 @@ from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import Using, current_options
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized.tensor import OTHER, Quantized, operand
-from gemmery.planner import policy
+from gemmery.planner import policy, stored
 from gemmery.search.bound import Bound, lower_bound
+from gemmery.values import dtypes
 from gemmery.values.fused import FusedGemm
+from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 
 
@@ -62,15 +64,15 @@ class Explanation:
         return "\n\n".join((text, *map(repr, self.others)))
 
 
-def _provisos(problem: Problem) -> tuple[str, ...]:
-    options, found = current_options(), []
+def _provisos(problem: Problem, gpu: Gpu) -> tuple[str, ...]:
+    options, found, weight, rows = current_options(), [], (problem.n, problem.k), problem.m * problem.batch
     on_tensor_cores = problem.precisions == (problem.precision,)
-    if options.by_default and not policy.is_gpu_bound(problem.flops, on_tensor_cores):
-        found.append("in an accelerated layer that trains, outside a graph: it is too short")
-    elif options.by_default and not policy.trains_eagerly(
-        problem.flops, (problem.n, problem.k), on_tensor_cores, True
-    ):
-        found.append("in an accelerated layer that trains eagerly, unless its activation is fused")
+    as_node = problem.a.dtype in dtypes.HALVES and rows in policy.rows_as_one_node(weight, gpu)
+    if options.by_default and not (as_node or stored.locked()):
+        if rows < policy.least_trained_rows(weight, on_tensor_cores, False):
+            found.append("in an accelerated layer that trains, outside a graph: it is too short")
+        elif rows < policy.least_trained_rows(weight, on_tensor_cores, True):
+            found.append("in an accelerated layer that trains eagerly, unless its activation is fused")
     if policy.may_retreat(options.backend, options.batch_invariant):
         found.append("if it needs a workspace that does not fit in memory")
     return tuple(found)
@@ -82,7 +84,7 @@ def _explained(operation: Operation) -> Explanation:
     own = plan.family != planner.VENDOR
     solved = [plan.applied_to(problem)] if own else planner.variants(problem)
     bound = min(lower_bound(variant, gpu) for variant in solved) if gpu and gpu.known else None
-    provisos = _provisos(problem) if own else ()
+    provisos = _provisos(problem, gpu) if own and gpu else ()
     return Explanation(problem, gpu.name if gpu else str(operation.device), plan, bound, provisos)
 
 

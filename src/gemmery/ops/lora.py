@@ -15,8 +15,9 @@ from torch import Tensor
 from gemmery.families import lora
 from gemmery.ops import dispatch, operator
 from gemmery.ops.operation import Inputs, dtype_name
-from gemmery.ops.quantized.dequantizing import dequantize
+from gemmery.ops.quantized import training as frozen
 from gemmery.ops.quantized.weight import Packed
+from gemmery.planner import ahead
 from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
 from gemmery.runtime.replay import Program
@@ -34,9 +35,17 @@ def _operand(*tensors: Tensor | None) -> Operand:
     return Operand(dtype, 0, 0, 1, math.gcd(16, *[x.data_ptr() for x in given]))
 
 
+def facts_of(x: Tensor, down: Tensor, up: Tensor, mask: Tensor | None, *activations: Tensor | None) -> Any:
+    """The fields of an `Adapter`, after its GPU."""
+    operands = _operand(x, *activations), _operand(down, up), None if mask is None else _operand(mask)
+    return down.shape[1], up.shape[0], down.shape[0], *operands
+
+
 @functools.lru_cache(1024)
 def _program(device: torch.device, results: tuple[str, ...], adds: bool, *facts: Any) -> Program:
     adapter = lora.Adapter(dispatch.gpu_for(device, "own"), *facts)  # type: ignore[arg-type]
+    if ahead.speculates(adapter.gpu, "own"):
+        ahead.compile_now(adapter.every_step(), adapter.gpu)
     if "out" in results:
         return Program(adapter.forward(), results, _FORWARD, adapter.gpu, device)
     return Program(adapter.backward("x_grad" in results, adds), results, _BACKWARD, adapter.gpu, device)
@@ -44,12 +53,10 @@ def _program(device: torch.device, results: tuple[str, ...], adds: bool, *facts:
 
 def _prepared(inputs: Inputs, results: dict[str, Layout], summed_width: int) -> dispatch.Call:
     """It returns these results, and then its scratch memory."""
-    x, down, up, mask, *activations = inputs
-    (rank, width), device = down.shape, x.device
+    x, (rank, width), device = inputs[0], inputs[1].shape, inputs[0].device
     tokens = x.numel() // width
     results["partials"] = (tokens, lora.parts(summed_width), lora.padded_rank(rank)), torch.float32
-    operands = _operand(x, *activations), _operand(down, up), None if mask is None else _operand(mask)
-    program = _program(device, tuple(results), inputs[-1] is not None, width, up.shape[0], rank, *operands)
+    program = _program(device, tuple(results), inputs[-1] is not None, *facts_of(*inputs))
     allocators = [devices.allocator(*layout, device) for layout in results.values()]
     return program.call(allocators, True, lora.MOST_TOKENS - tokens)
 
@@ -140,7 +147,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
 
 
 _ADAPTER = "Tensor x, Tensor down, Tensor up, Tensor? mask"
-_OPERATOR = operator.define(
+OPERATOR = operator.define(
     "lora",
     f"({_ADAPTER}, Tensor y, float scaling) -> (Tensor, Tensor)",
     torch.no_grad()(_forward),
@@ -152,32 +159,32 @@ _GRADIENTS = operator.define(
     torch.no_grad()(_gradients),
     lambda *args: [x.new_empty(x.shape) for x in args[not args[-1] : 3]],
 )
-_eager = operator.differentiable(_OPERATOR, _forward, _remember, _backward)
+_eager = operator.differentiable(OPERATOR, _forward, _remember, _backward)
 
 
 class AdaptedLinear(torch.autograd.Function):
     """`adapted` with its frozen layer, in eager training. One node takes less host time than five.
 
-    It takes x, down, up, the mask, the scaling, the layer's weight and its bias.
+    It takes x, down, up, the mask, the scaling, the layer's weight and bias, and whether the layer's GEMMs
+    are `linear_node`'s.
     """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, down, up, mask, ctx.scaling, weight, bias = args
+        x, down, up, mask, ctx.scaling, weight, bias, ctx.own = args
         ctx.packed = weight if isinstance(weight, Packed) else None
-        with torch_private.no_autocast():
-            y = F.linear(x, dequantize(weight, x.dtype) if ctx.packed else weight, bias)
-        out, hidden = _forward(x, down, up, mask, y, ctx.scaling)
+        out, hidden = _forward(x, down, up, mask, frozen.product(x, weight, bias, ctx.own), ctx.scaling)
         ctx.save_for_backward(x, down, up, mask, hidden, weight.codes if ctx.packed else weight)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*saved, hidden, weight), base_grad = ctx.saved_tensors, None
-        if wants_x := ctx.needs_input_grad[0]:
-            with torch_private.no_autocast():
-                base_grad = grad @ (dequantize(ctx.packed, grad.dtype) if ctx.packed else weight)
-        return *_three_gradients((*saved, grad, hidden, base_grad), grad, ctx.scaling, wants_x), *[None] * 4
+        (*saved, hidden, weight), wants_x = ctx.saved_tensors, ctx.needs_input_grad[0]
+        base_grad = frozen.input_gradient(grad, ctx.packed or weight, ctx.own) if wants_x else None
+        return *_three_gradients((*saved, grad, hidden, base_grad), grad, ctx.scaling, wants_x), *[None] * 5
+
+
+adapted_linear = torch_private.untransformed_apply(AdaptedLinear)
 
 
 def takes(x: Tensor, down: Tensor, up: Tensor) -> bool:
@@ -190,5 +197,5 @@ def takes(x: Tensor, down: Tensor, up: Tensor) -> bool:
 def adapted(x: Tensor, down: Tensor, up: Tensor, mask: Tensor | None, y: Tensor, scaling: float) -> Tensor:
     """For tensors that it `takes`, where gemmery's kernels run. `y` has x's dtype and rows."""
     if operator.is_tracing():
-        return _OPERATOR(x, down, up, mask, y, scaling)[0]
+        return OPERATOR(x, down, up, mask, y, scaling)[0]
     return (_eager if torch.is_grad_enabled() else _forward)(x, down, up, mask, y, scaling)[0]

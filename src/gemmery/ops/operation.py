@@ -15,11 +15,9 @@ from torch import Tensor
 
 from gemmery.ops.options import Options, check_choice
 from gemmery.ops.product import OPERATIONS, Product
-from gemmery.runtime import triton_kernel
 from gemmery.runtime.torch_private import tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
-from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
 from gemmery.values.problem import SWAPPED_ROLES, Problem
 
@@ -304,11 +302,6 @@ class Operation(ABC):
     def products(cls, problem: Problem) -> list[Product] | None:
         """The reverse of `example`, unless that is `Product.of`."""
         return None
-
-    @classmethod
-    def companions(cls, problem: Problem, gpu: Gpu) -> list[triton_kernel.Call]:
-        """The kernels without a plan that run before and after this problem's, for `precompile`."""
-        return []
 
     @classmethod
     def multiplies(cls, role: str) -> bool:

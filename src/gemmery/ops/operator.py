@@ -44,6 +44,11 @@ def only_recording() -> bool:
     return bool(modes) and all(hasattr(mode, "workload") for mode in modes)
 
 
+def is_tracing_apart() -> bool:
+    """Whether a tracer is to see separate GEMMs and activations. `gemmery.record` sees what would run."""
+    return _is_compiling() or (is_traced() and not only_recording())
+
+
 def run(
     settings: Settings,
     inputs: Inputs,

@@ -55,7 +55,7 @@ def _set(options: Options | None) -> None:
 
 
 def current_options() -> Options:
-    return _get() or _DEFAULTS
+    return (entered and _get()) or _DEFAULTS
 
 
 def default_options() -> Options:

@@ -4,8 +4,9 @@ In order: the backend, a search's result from the lockfile or the store, a famil
 data. The last functions are for callers that weigh the host's time too.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -199,11 +200,24 @@ def is_gpu_bound(flops: int, on_tensor_cores: bool) -> bool:
     return flops >= (t.GPU_BOUND_FLOPS if on_tensor_cores else t.GPU_BOUND_FLOAT32_FLOPS) or stored.locked()
 
 
-def trains_eagerly(flops: int, sizes: Iterable[int], on_tensor_cores: bool, alone: bool) -> bool:
-    """Whether `auto` takes a layer in eager training. An aligned one gains too little `alone`."""
-    if alone and on_tensor_cores and math.gcd(8, *sizes) == 8:
-        return stored.locked()
-    return is_gpu_bound(flops, on_tensor_cores)
+@functools.cache
+def least_trained_rows(weight: tuple[int, ...], on_tensor_cores: bool, alone: bool) -> float:
+    """From which on `auto` takes a layer in eager training. An aligned one gains too little `alone`."""
+    if alone and on_tensor_cores and math.gcd(8, *weight) == 8:
+        return math.inf
+    return (t.GPU_BOUND_FLOPS if on_tensor_cores else t.GPU_BOUND_FLOAT32_FLOPS) / (
+        2 * math.prod(weight) or 1
+    )
+
+
+def rows_as_one_node(weight: tuple[int, ...], gpu: Gpu) -> range:
+    """At which `auto` runs all three GEMMs of a 16-bit layer that trains eagerly, to save the host's time.
+
+    On such shapes Hopper's kernels tie with PyTorch's or better, on average.
+    """
+    if not (gpu.arch == "sm_90" and speedups.shipped_for(gpu) and math.gcd(8, *weight) == 8 and min(weight)):
+        return range(0)
+    return range(t.LEAST_NODE_ROWS, math.ceil(least_trained_rows(weight, True, False)))
 
 
 def shares_planes(plan: Plan) -> bool:
@@ -211,11 +225,10 @@ def shares_planes(plan: Plan) -> bool:
     return plan.precision is not None and (plan.estimate_us or math.inf) >= t.LEAST_SHARING_US
 
 
-def trains_dequantized(rows: int, elements: int) -> bool:
+def trains_dequantized(rows: int, elements: int, adapted: bool) -> bool:
     """Whether `auto` has PyTorch multiply the values of such a quantized weight in eager training."""
-    return (
-        rows >= t.LEAST_DEQUANTIZED_ROWS and elements <= t.MOST_DEQUANTIZED_ELEMENTS and not stored.locked()
-    )
+    trains = adapted or rows >= t.LEAST_DEQUANTIZED_ROWS
+    return trains and elements <= t.MOST_DEQUANTIZED_ELEMENTS and not stored.locked()
 
 
 def for_model_experts(plan: Plan, rival: bool, by_default: bool) -> Plan:

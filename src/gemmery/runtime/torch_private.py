@@ -166,6 +166,11 @@ increment_versions = torch._C._increment_version
 _fp32_precision = torch._C._get_fp32_precision_getter
 
 
+def untransformed_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, for callers that have ruled out `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
 def tf32_allowed() -> bool:
     """Either of PyTorch's two switches allows it, and NVIDIA's variable overrules both, as in cuBLAS."""
     return _fp32_precision("cuda", "matmul") == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

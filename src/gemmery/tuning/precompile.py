@@ -1,6 +1,7 @@
 """Fills the kernel cache for a lockfile, a model or a workload, for every M. This needs no GPU."""
 
 import functools
+import itertools
 import tempfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,16 +9,18 @@ from typing import Any, NamedTuple
 from gemmery.bench.cases import Case
 from gemmery.bench.inspection import parse_target
 from gemmery.families import FAMILIES
+from gemmery.families.lora import Adapter
+from gemmery.ops.loss.passes import steps_of_every_length
 from gemmery.ops.options import current_options
-from gemmery.ops.product import OPERATIONS
 from gemmery.planner import Plan, Ranking, ahead, lockfile
 from gemmery.planner.lockfile import Entry
-from gemmery.runtime import background, cache, interpreter, triton_compiler
+from gemmery.planner.plans import binaries
+from gemmery.runtime import background, cache, interpreter
 from gemmery.runtime import device as devices
 from gemmery.runtime.files import File
-from gemmery.runtime.triton_kernel import Call
-from gemmery.values.binary import Binary
 from gemmery.values.gpu import Gpu, known_gpus
+from gemmery.values.launches import Step
+from gemmery.values.loss import ExponentialGemm
 from gemmery.values.problem import Problem
 from gemmery.workloads import reading
 
@@ -72,19 +75,24 @@ def _of_lockfile(path: File, gpu: str | None) -> list[_Wanted | str]:
     return [*unreadable, *map(_locked, entries)]
 
 
-def _of_model(model: File, target: str | None, dtype: str | None) -> list[_Wanted | str]:
+def _of_model(
+    model: File, target: str | None, dtype: str | None
+) -> tuple[list[_Wanted | str], list[tuple[Step, Gpu]]]:
     try:
         workload = reading.read(model, dtype=dtype, default_tokens=_TOKENS)
     except ValueError as error:
         raise ValueError(f"found no lockfile or model configuration: {error}") from None
     gpu, found = parse_target(target, "--gpu"), list[_Wanted | str](workload.omissions)
-    for product in (row.product for row in workload.rows):
-        ranking = Ranking(Case.of(product).problem, gpu) if product.stand_in() == product else None
-        if ranking and ranking.best:
-            found.append(_Wanted(gpu, ranking.problem, ranking.best))
+    problems = {
+        x.product: Case.of(x.product).problem if x.product.stand_in() == x.product else None
+        for x in workload.rows
+    }
+    for name, problem in (*problems.items(), *workload.problems.items()):
+        if problem and (plan := Ranking(problem, gpu).best):
+            found.append(_Wanted(gpu, problem, plan))
         else:
-            found.append(f"No kernel for {gpu.name} takes {product}.")
-    return found
+            found.append(f"No kernel for {gpu.name} takes {name}.")
+    return found, [(step, gpu) for each in workload.adapters for step in Adapter(gpu, *each).every_step()]
 
 
 def _check_cache() -> None:
@@ -99,20 +107,18 @@ def _check_cache() -> None:
         ) from None
 
 
-def _companion(call: Call, gpu: Gpu) -> list[Binary]:
-    return [triton_compiler.binary(call, gpu)]
-
-
-def _compile(wanted: Sequence[_Wanted]) -> int:
+def _compile(wanted: Sequence[_Wanted], steps: list[tuple[Step, Gpu]]) -> int:
     """Returns the number of kernels."""
     jobs = [functools.partial(x.plan.compile, x.problem, x.gpu) for x in wanted]
     for gpu in dict.fromkeys(x.gpu for x in wanted):
         layers = ahead.layers_of(x.problem for x in wanted if x.gpu == gpu)
         ahead.expect(layers, gpu, current_options().backend)  # their tables
         jobs += [functools.partial(plan.compile, problem, gpu) for plan, problem in ahead.plans(layers, gpu)]
-    for x in wanted:
-        calls = OPERATIONS[x.problem.op].companions(x.problem, x.gpu)
-        jobs += [functools.partial(_companion, call, x.gpu) for call in calls]
+    losses = {(x.gpu, x.problem.n, x.problem.k) for x in wanted if isinstance(x.problem, ExponentialGemm)}
+    for (gpu, *head), learns in itertools.product(losses, (False, True)):
+        steps += ((step, gpu) for step in steps_of_every_length(gpu, head, (True, learns, False)))
+    distinct = {(step.kernel, gpu): (step, gpu) for step, gpu in steps}
+    jobs += [functools.partial(binaries, *each) for each in distinct.values()]
     if all(ahead.compiles_in_background(x.gpu) for x in wanted):
         background.submit(jobs, urgent=True)
         background.wait()
@@ -122,12 +128,12 @@ def _compile(wanted: Sequence[_Wanted]) -> int:
 def precompile(source: File, gpu: str | None = None, dtype: str | None = None) -> Precompiled:
     """A lockfile may have plans for several GPUs. A GPU that has a record need not be here."""
     if not lockfile.is_one(source):
-        found = _of_model(source, gpu, dtype)
+        found, steps = _of_model(source, gpu, dtype)
     elif dtype is None:
-        found = _of_lockfile(source, gpu)
+        found, steps = _of_lockfile(source, gpu), []
     else:
         raise ValueError("--dtype is for a model's configuration, not a lockfile")
     if wanted := [x for x in found if isinstance(x, _Wanted)]:
         _check_cache()
     left_out, older = [x for x in found if isinstance(x, str)], sum(x.older for x in wanted)
-    return Precompiled(len(wanted), _compile(wanted), older, left_out, str(cache.folder()))
+    return Precompiled(len(wanted), _compile(wanted, steps), older, left_out, str(cache.folder()))

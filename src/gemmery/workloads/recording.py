@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmery.ops import lora
 from gemmery.ops.loss import operators as loss
 from gemmery.ops.loss.call import Call
 from gemmery.ops.loss.passes import dry_run
@@ -15,7 +16,11 @@ from gemmery.ops.operation import Operation
 from gemmery.ops.operator import unpack
 from gemmery.ops.options import current_options
 from gemmery.ops.product import OPERATIONS, Product, Skip
+from gemmery.planner.ranges import with_rows
 from gemmery.runtime.torch_private import FakeTensor, TorchDispatchMode, run_composite, tf32_allowed
+from gemmery.values.concat import ConcatGemm
+from gemmery.values.fused import FusedDualGemm, FusedGemm
+from gemmery.values.quantized import Dequantization
 from gemmery.workloads import aten
 from gemmery.workloads.workload import Workload
 
@@ -26,6 +31,12 @@ _COMPOSITES = (
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
     *("scaled_dot_product_attention", "conv1d", "conv2d", "conv3d", "bilinear"),
 )
+_WITHOUT_ROWS = (
+    FusedGemm,
+    FusedDualGemm,
+    ConcatGemm,
+    Dequantization,
+)  # a row describes less than their kernels do
 
 
 def _of_pytorch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Product]:
@@ -33,14 +44,20 @@ def _of_pytorch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return [x._replace(precision=precision) for x in aten.products_of_call(func, args, kwargs)]
 
 
-def _of_gemmery(func: Any, args: tuple[Any, ...]) -> list[Product]:
+def _of_gemmery(func: Any, args: tuple[Any, ...], workload: Workload) -> list[Product]:
     if func is loss.OPERATOR:
         gemms = dry_run(Call(*args))
         return [x for call in gemms for x in call.describe(current_options()).products()]
+    if func is lora.OPERATOR:
+        workload.adapters[lora.facts_of(*args[:5])] = None
+        raise Skip("LoRA's adapters have kernels of their own, with nothing to tune")
     call = Operation.of(*unpack(args)[:2])
+    description = call.describe(current_options())
+    if isinstance(description.problem, _WITHOUT_ROWS):
+        workload.problems.setdefault(with_rows(description.problem, 2), description.problem)
     if not call.IS_PRODUCT:
         raise Skip(f"{call.settings.function} is not a matrix product")
-    return call.describe(current_options()).products()
+    return description.products()
 
 
 class _Recorder(TorchDispatchMode):
@@ -54,7 +71,7 @@ class _Recorder(TorchDispatchMode):
         namespace, name = func.namespace, func.overloadpacket.__name__
         is_product = namespace == "aten" and name in aten.PRODUCTS
         ours = namespace == "gemmery" and any(name == kind.OPERATOR for kind in OPERATIONS.values())
-        ours |= func is loss.OPERATOR
+        ours |= func in (loss.OPERATOR, lora.OPERATOR)
         hides = not (ours or is_product) and aten.hides_products(f"{namespace}::{name}")
         if not (is_product or hides or ours or (namespace == "aten" and name in _COMPOSITES)):
             return func(*args, **kwargs)
@@ -68,7 +85,9 @@ class _Recorder(TorchDispatchMode):
             try:
                 if hides:
                     raise aten.hidden_in(f"{namespace}::{name}")
-                for product in _of_pytorch(func, args, kwargs) if is_product else _of_gemmery(func, args):
+                for product in (
+                    _of_pytorch(func, args, kwargs) if is_product else _of_gemmery(func, args, self.workload)
+                ):
                     self.workload.add(product)
             except Skip as reason:
                 self.workload.skip(reason)

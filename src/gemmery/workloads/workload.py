@@ -7,12 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmery.families.lora import MOST_RANK
 from gemmery.ops.product import Product, Skip, is_whole
 from gemmery.planner import stored
 from gemmery.runtime import files
 from gemmery.runtime.files import File
 from gemmery.runtime.messages import file_name, printable
+from gemmery.values import dtypes
 from gemmery.values.grouped import GroupedGemm
+from gemmery.values.operand import Operand
+from gemmery.values.problem import Problem
 
 FORMAT, VERSION = "gemmery workload", 1
 MOST_PRODUCTS = 250_000
@@ -60,6 +64,20 @@ def timing_note(product: Product, timed: Product) -> str | None:
     return "GEMMs with such block scales are timed with row scales in their place."
 
 
+def _adapter(
+    inputs: Any, outputs: Any, rank: Any, activations: Any, weights: Any, mask: Any
+) -> tuple[Any, ...]:
+    sized = all(is_whole(x, 1) for x in (inputs, outputs, rank)) and rank <= MOST_RANK
+    if not (
+        sized
+        and activations in dtypes.HALVES
+        and weights in (*dtypes.HALVES, "float32")
+        and mask in (None, "uint8")
+    ):
+        raise TypeError
+    return inputs, outputs, rank, *(x and Operand(x, 0, 0, 1) for x in (activations, weights, mask))
+
+
 class TimeShare(NamedTuple):
     """Of a trace's time."""
 
@@ -90,6 +108,10 @@ class Workload:
         self.guess = False  # whether the rows rest on an assumption about a model's layers
         self.notes: list[str] = []
         self.skipped: Counter[str] = Counter()  # by reason
+        # For `precompile`, a recording has what else needs a kernel: problems that no row can express, and
+        # the fields of each LoRA `Adapter`.
+        self.problems: dict[Problem, Problem] = {}  # one for each layer
+        self.adapters: dict[tuple[Any, ...], None] = {}
         self._first_lines: dict[str, int | None] = {}
         self._time_shares: dict[str, TimeShare] = {}
         self._calls: Counter[Product] = Counter()
@@ -196,6 +218,8 @@ class Workload:
                 | dict(zip(("time_share", "clock"), self._time_shares.get(reason, (None, None)), strict=True))
                 for reason, count in self.skipped.most_common()
             ],
+            "problems": [problem.as_json() for problem in self.problems.values()],
+            "adapters": [[*each[:3], *(x and x.dtype for x in each[3:])] for each in self.adapters],
             "rows": [row.as_json() | {"share": row.flops / (flops or 1)} for row in self.rows],
         }
 
@@ -240,3 +264,8 @@ class Workload:
                 self.skip(entry["reason"], count=int(entry["count"]), time=time)
         except (AttributeError, KeyError, TypeError, OverflowError):
             raise ValueError("each entry of 'skipped' needs a reason and a count") from None
+        try:
+            self.problems |= {x: x for x in map(Problem.from_json, document.get("problems") or ())}
+            self.adapters |= dict.fromkeys(_adapter(*each) for each in document.get("adapters") or ())
+        except TypeError:
+            raise ValueError("its 'problems' and 'adapters' are not as a recording lists them") from None

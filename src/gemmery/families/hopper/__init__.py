@@ -82,6 +82,13 @@ def build(problem: Problem, gpu: Gpu, config: Config) -> Steps:
     return rebound(steps, _roles(config))
 
 
+def build_for_any_k(problem: Problem, gpu: Gpu, config: Config) -> Steps:
+    """For a weight's gradient that needs no packing. Its `Rows` and `spare_rows` count along K."""
+    from gemmery.families.hopper import launch
+
+    return rebound(launch.with_fewer_terms(*as_launched(problem, gpu, config), gpu), _roles(config))
+
+
 def planes(problem: Problem, gpu: Gpu, config: Config) -> dict[str, tuple[Hashable, int]]:
     """wgmma reads a plane either way, so an operand's transpose has the same ones."""
     problem, roles = problem.transposed() if config["swapped"] else problem, _roles(config)

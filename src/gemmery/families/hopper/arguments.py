@@ -51,6 +51,10 @@ def shared_bytes(args: Struct) -> int:
     return args.pipeline.barriers_at + BARRIER_BYTES
 
 
+def least_claiming_stages(args: Struct) -> int:
+    return args.load.lead_stages + 2 * args.pipeline.stages
+
+
 def claims_tiles(problem: Problem, args: Struct, t: Tiling) -> bool:
     """Whether clusters should claim their tiles from a counter.
 
@@ -58,7 +62,7 @@ def claims_tiles(problem: Problem, args: Struct, t: Tiling) -> bool:
     """
     if 0 < problem.LEAST_DEVICE_K * element_bytes(problem) <= args.pipeline.stages * ROW_BYTES:
         return False
-    return t.tiles > _clusters(t) and args.k_blocks >= args.load.lead_stages + 2 * args.pipeline.stages
+    return t.tiles > _clusters(t) and args.k_blocks >= least_claiming_stages(args)
 
 
 def _lead_stages(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> int:

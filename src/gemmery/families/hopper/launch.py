@@ -2,6 +2,7 @@
 
 If a list must also serve fewer rows, `axis` is the kernel's name for the caller's M: "m" or "n".
 Otherwise it is empty. Fewer rows keep the grid, tiles and copies. Only the extents and the edge boxes shrink.
+A weight's gradient has its rows along "k", and takes fewer stages for fewer.
 """
 
 import functools
@@ -12,7 +13,13 @@ from typing import Any
 
 from gemmery.families.cuda.structs import Fields, Struct
 from gemmery.families.hopper import counters, packing, source
-from gemmery.families.hopper.arguments import arguments, claims_tiles, grid, shared_bytes
+from gemmery.families.hopper.arguments import (
+    arguments,
+    claims_tiles,
+    grid,
+    least_claiming_stages,
+    shared_bytes,
+)
 from gemmery.families.hopper.graphs import GraphPlacement
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import dense_bytes, streamed
@@ -33,7 +40,7 @@ _REDUCE_THREADS = 128
 
 def _roles_along(problem: Problem, axis: str) -> list[str]:
     """The roles of the operands whose lines run along `axis`."""
-    return [x.role for x in tma_operands(problem) if axis == ("m" if x.is_a else "n")]
+    return [x.role for x in tma_operands(problem) if axis in ("k", "m" if x.is_a else "n")]
 
 
 def _may_shrink(problem: Problem, axis: str) -> bool:
@@ -84,7 +91,7 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str)
         _operand_maps(problem, t, x, copies.get(x.role, x.role), trims[not x.is_a], x.role in tokens)
         for x in operands
     ]
-    if axis:
+    if axis in ("m", "n"):
         top, side = getattr(problem, axis), "mn".index(axis)
         args.fill(**{axis: Rows(top)})
         if problem.mma.planes == 1 and not trims[side]:  # with fewer rows it has an edge
@@ -105,6 +112,9 @@ def _arguments(problem: Problem, t: Tiling, gpu: Gpu, copies: Copies, axis: str)
             pack_blocks=[packing.blocks_per_batch(problem, x) for x in operands[:2]],
         ),
     )
+    if axis == "k":
+        depth = ROW_BYTES // element_bytes(problem)
+        args.fill(k=Rows(problem.k), k_blocks=Rows(problem.k, lambda k: ceil_div(k, depth)))
     return args
 
 
@@ -136,6 +146,14 @@ def multiply(
     adders = blocks[0] * blocks[1], ceil_div(threads, _REDUCE_THREADS), 1
     split = Parameter(struct.pack("3i", *t.cluster)), Parameter.of("i", t.slices)
     return [gemm, CudaStep(code, "reduce_partials", adders, _REDUCE_THREADS, (*parameters, *split))]
+
+
+def with_fewer_terms(problem: Problem, t: Tiling, gpu: Gpu) -> Steps:
+    """Each block needs a stage, and one that claims tiles needs them to outlast its pipeline."""
+    args = arguments(problem, gpu, t)
+    least_blocks = least_claiming_stages(args) if claims_tiles(problem, args, t) else int(t.splits)
+    least_k = (least_blocks - 1) * ROW_BYTES // element_bytes(problem) + 1
+    return launches.sparing(problem.k - least_k, multiply(problem, t, gpu, {}, "k"))
 
 
 def slab_by_slab(problem: Problem, tiling: Tiling, gpu: Gpu, axis: str) -> Steps:

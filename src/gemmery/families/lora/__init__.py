@@ -95,6 +95,13 @@ class Adapter(NamedTuple):
             call.on("x", mask_role, "hidden_grad", "down_grad", "grad", "hidden", "up_grad"),
         )
 
+    def every_step(self) -> Steps:
+        """Of both passes, whichever gradients they have, and without dropout too, as in evaluation."""
+        backward = (
+            step for flags in ((False, False), (True, False), (True, True)) for step in self.backward(*flags)
+        )
+        return [*self.forward(), *backward, *self._replace(mask=None).forward()]
+
     def _form(self, rows: int, cols: int, most_stages: int, drops: bool, adds: bool = False) -> Form:
         """With as many stages as leave shared memory for a second block."""
         rank = padded_rank(self.rank)

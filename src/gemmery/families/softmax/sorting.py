@@ -111,15 +111,3 @@ def sum_losses(gpu: Gpu, classes: int, weighted: bool) -> Call:
 def unsort_rows(gpu: Gpu, all_tokens: int, k: int) -> Call:
     tensors = _FLOAT._replace(alignment_bytes=16), _INT, _FLOAT, _HALF
     return _by_token("unsort_rows", tensors, (k,), Form(overlaps(gpu)), all_tokens, scalars=1)
-
-
-def every_kernel(gpu: Gpu, classes: int, pitch: int, k: int) -> list[Call]:
-    """A call of each that a summed loss without class weights can need. No kernel depends on the tokens."""
-    heads = (False, False), (True, False), (True, True)  # frozen, learning in chunks, and with kept logits
-    return [
-        sort_tokens(gpu, 1, 1, classes),
-        gather_rows(gpu, 1, 0, classes, k),
-        *(normalize_rows(gpu, 1, classes, pitch, k, False, False, *flags) for flags in heads),
-        sum_losses(gpu, classes, False),
-        unsort_rows(gpu, 1, k),
-    ]

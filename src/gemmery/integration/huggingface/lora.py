@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, is_left, ordinary, tracing_model
+from gemmery.integration.modules import Projection, is_left, ordinary, takes_node, tracing_model
 from gemmery.integration.quantized_linear import QuantizedProjection, packed_weight
 from gemmery.ops import checkpoints, lora, operator, options
 from gemmery.ops.dispatch import may_run_own
@@ -37,7 +37,7 @@ def _joins(base: Any, x: Tensor, dtype: torch.dtype, outputs: int) -> bool:
     weight: Any = base._parameters.get("weight")
     kind, bias = classes.kind_of(base), base.bias
     if kind is QuantizedProjection:
-        left = (packed := packed_weight(base)) is not None and training.takes(x, packed)
+        left = (packed := packed_weight(base)) is not None and training.takes(x, packed, adapted=True)
     else:
         left = kind is Projection and _is_frozen(weight, dtype) and is_left(x, weight, alone=True)
     fits = left and weight.shape == (outputs, x.shape[-1]) and (bias is None or _is_frozen(bias, dtype))
@@ -90,12 +90,12 @@ class Lora(classes.Shortcut):
             return None
         if not lora.takes(x, down, up) or (dtype := _gemm_dtype(x, down)) is None:
             return None
-        base, joined = children["base_layer"], False
+        base, joined, own = children["base_layer"], False, False
         runs = _unobserved(*modules) and _runs_kernels(x.device, options.open_blocks)
         if not compiling:  # a checkpoint's two passes take the same path, though hooks or options may change
-            runs, joined = checkpoints.as_at_first(
-                id(self), (runs, runs and _joins(base, x, dtype, up.shape[0]))
-            )
+            joined = runs and _joins(base, x, dtype, up.shape[0])
+            own = joined and takes_node(x, base._parameters["weight"], True, base._parameters["bias"])
+            runs, joined, own = checkpoints.as_at_first(id(self), (runs, joined, own))
         if not runs:
             return None
 
@@ -103,7 +103,9 @@ class Lora(classes.Shortcut):
         mask, narrow = _mask(x, rate, down.dtype) if rate else None, x if x.dtype == dtype else x.to(dtype)
         if y is None:
             weight = packed_weight(base) or base._parameters["weight"]
-            return lora.AdaptedLinear.apply(narrow, down, up, mask, scaling, weight, base.bias)
+            return lora.adapted_linear(
+                narrow.contiguous(), down, up, mask, scaling, weight, base._parameters["bias"], own
+            )
         if ordinary(y) and (y.dtype, y.device, y.shape) == (dtype, x.device, (*x.shape[:-1], up.shape[0])):
             return lora.adapted(narrow, down, up, mask, y, scaling)
         return (y + F.linear(F.linear(lora.dropped(x.to(down.dtype), mask), down), up) * scaling).to(y.dtype)

@@ -7,16 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmery.families.softmax import sorting
 from gemmery.ops.gemm import matmul
 from gemmery.ops.loss.call import logits_pitch
 from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Settings, Shape, operand_of
 from gemmery.ops.operator import register
 from gemmery.ops.options import Options, Using
 from gemmery.ops.product import Product
-from gemmery.runtime import triton_kernel
 from gemmery.values import loss
-from gemmery.values.gpu import Gpu
 from gemmery.values.problem import Problem
 from gemmery.values.space import ceil_div
 
@@ -107,10 +104,6 @@ class LossGemm(Operation):
 @register
 class Numerators(LossGemm):
     PROBLEM = loss.ExponentialGemm
-
-    @classmethod
-    def companions(cls, problem: Problem, gpu: Gpu) -> list[triton_kernel.Call]:
-        return sorting.every_kernel(gpu, problem.n, logits_pitch(problem.n), problem.k)
 
     @staticmethod
     def compute(mm: Matmul, alpha: float, _: float, **x: Tensor) -> Tensor:

@@ -58,30 +58,38 @@ class DryRun:
     def gemms(self) -> list[Operation]:
         return [what for what, *_ in self.noted if isinstance(what, Operation)]
 
-    def as_one_call(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> dispatch.Call:
-        """It takes real tensors for `inputs`, and returns new ones for `results`. All else is workspace."""
-        gpu, choices = dispatch.gpu_for(self.device, "own"), {x: dispatch.choose(x) for x in self.gemms}
-        if gpu is None or dispatch.observer or any(x.plan.family == VENDOR for x in choices.values()):
-            return dispatch.declined
-        ahead.compile_soon([x.description.problem for x in choices.values()], gpu, "own")
-        buffers: dict[Hashable, Any] = {x.untyped_storage(): i for i, x in enumerate((*results, *inputs))}
+    def steps(self, gpu: Gpu, tensors: Sequence[Tensor] = ()) -> Steps | None:
+        """With indices for these tensors, and workspace for all others. None if PyTorch is to run a GEMM."""
+        options = current_options()
+        described = {x: x.describe(options) for x in self.gemms}
+        plans = {x: options.plan(each.problem, gpu, rival=False) for x, each in described.items()}
+        if any(plan.family == VENDOR for plan in plans.values()):
+            return None
+        buffers: dict[Hashable, Any] = {x.untyped_storage(): i for i, x in enumerate(tensors)}
 
         def address(x: Tensor) -> Address:
             storage, offset_bytes = x.untyped_storage(), int(x.storage_offset()) * x.itemsize
             return Address(buffers.setdefault(storage, Workspace(storage.nbytes())), offset_bytes)
 
         steps: list[Step] = []
-        for what, tensors, scalars in self.noted:
+        for what, own_tensors, scalars in self.noted:
             own: Steps
             roles: Sequence[Hashable]
             if isinstance(what, _Kernel):
-                own, roles = [what.step(gpu, len(tensors))], range(len(tensors))
+                own, roles = [what.step(gpu, len(own_tensors))], range(len(own_tensors))
             else:
-                _, description, _, plan, _ = choices[what]
-                own, roles = replace(plan, ms=range(0)).launches(description.problem, gpu), description.roles
+                problem, roles = described[what].problem, described[what].roles
+                own = replace(plans[what], ms=range(0)).launches(problem, gpu)
             positions = {i: x.position if isinstance(x, Scalar) else ONE for i, x in enumerate(scalars)}
-            steps += rebound(own, dict(zip(roles, map(address, tensors), strict=True)), positions)
-        count = len(results)
+            steps += rebound(own, dict(zip(roles, map(address, own_tensors), strict=True)), positions)
+        return steps
+
+    def as_one_call(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> dispatch.Call:
+        """It takes real tensors for `inputs`, and returns new ones for `results`."""
+        gpu, count = dispatch.gpu_for(self.device, "own"), len(results)
+        if gpu is None or dispatch.observer or not (steps := self.steps(gpu, (*results, *inputs))):
+            return dispatch.declined
+        ahead.compile_now(steps, gpu)
         program = Program(steps, range(count), range(count, count + len(inputs)), gpu, self.device)
         return program.call([devices.allocator(x.shape, x.dtype, self.device) for x in results], several=True)
 

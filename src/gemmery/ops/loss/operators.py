@@ -32,11 +32,6 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.set_materialize_grads(False)
 
 
-def _needs_operator() -> bool:
-    """`gemmery.record` is to see the backward pass's GEMM itself."""
-    return torch.compiler.is_dynamo_compiling() or (operator.is_tracing() and not operator.only_recording())
-
-
 def _unsorted(call: Call, found: Results, factor: Tensor) -> Tensor:
     """The input's gradient, for a sortable call."""
     x, places = call.x, found.places
@@ -52,7 +47,7 @@ def _gradients(call: Call, found: Results, factor: Tensor) -> list[Tensor | None
     x, (wants_x, wants_head, wants_bias), x_grad, head_grad = call.x, call.wants, None, None
     sortable, keeps = call.sortable, call.keeps_logits
     if keeps and sortable:
-        multiply = _head_operator if _needs_operator() else passes.head_gradient
+        multiply = _head_operator if operator.is_tracing_apart() else passes.head_gradient
         head_grad = multiply(found.held, found.rows, found.counts, factor, call.head.shape[0])
     elif keeps:
         logits, rows = found.held[:, : call.head.shape[0]], passes.padded_rows(call)

@@ -9,14 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemmery.families.softmax import sorting
 from gemmery.ops import dispatch, operator
 from gemmery.ops.loss import fused_softmax, separate_softmax
-from gemmery.ops.loss.call import Call, Results, options_for
+from gemmery.ops.loss.call import CHUNK_TOKENS, Call, Results, options_for
 from gemmery.ops.loss.launches import DryRun, on_meta
 from gemmery.ops.operation import Inputs, Operation, Run
-from gemmery.ops.options import Using, current_options
+from gemmery.ops.options import Options, Using, current_options, overridden
 from gemmery.planner import ahead
-from gemmery.runtime import torch_private
+from gemmery.runtime import background, torch_private
+from gemmery.values.gpu import Gpu
+from gemmery.values.launches import Steps
 from gemmery.values.space import next_power_of_two, round_up
 
 _MOST_EXPECTED_UNITS = 16  # of padded tokens. Longer batches have the same chunks.
@@ -49,17 +52,42 @@ def _forward(call: Call, algorithm: ModuleType, run: Run) -> Results:
     return found
 
 
-@functools.cache
-def _expect_other_lengths(device: torch.device, head: torch.Size, wants: tuple[bool, ...]) -> None:
-    """Starts on their kernels, so that no later step waits."""
-    unit, problems = fused_softmax.ROUND_TOKENS, []
+def steps_of_every_length(gpu: Gpu, head: Sequence[int], wants: Sequence[bool]) -> Steps:
+    """Those of both passes of a summed, sortable call without class weights. They have about 17 kernels."""
+    weight = torch.empty(head, dtype=torch.bfloat16, device="meta")
+    unit, run = fused_softmax.ROUND_TOKENS, DryRun(weight.device)
     for tokens in sorted({_rounded(i * unit // 8, unit) for i in range(1, 8 * _MOST_EXPECTED_UNITS + 1)}):
-        x, weight = (
-            torch.empty(rows, head[1], dtype=torch.bfloat16, device="meta") for rows in (tokens, head[0])
+        x, target = weight.new_empty(tokens, head[1]), weight.new_empty(tokens, dtype=torch.int64)
+        _run_dry(_plain_call((x, weight, target), wants, tokens), fused_softmax, run)
+    with overridden(backend="own"):
+        return [*(run.steps(gpu) or ()), sorting.unsort_rows(gpu, 1, head[1]).on()]
+
+
+@functools.cache
+def _compile_for_every_length(device: torch.device, head: torch.Size, wants: tuple[bool, ...]) -> None:
+    """The first step waits for all of the kernels at once, so that no later one waits for any."""
+    if (gpu := dispatch.gpu_for(device, "own")) and ahead.speculates(gpu, "own"):
+        ahead.compile_now(steps_of_every_length(gpu, head, wants), gpu)
+
+
+@functools.cache
+def _compile_separate_gemms(
+    device: torch.device, options: Options, dtype: torch.dtype, head: torch.Size, has_bias: bool, wants: Any
+) -> None:
+    """The same for a loss with a separate softmax, whose GEMMs are those of any layer."""
+    if not ((gpu := dispatch.gpu_for(device, options.backend)) and ahead.speculates(gpu, options.backend)):
+        return
+    weight, run = torch.empty(head, dtype=dtype, device="meta"), DryRun(device)
+    for tokens in (CHUNK_TOKENS, 2 * CHUNK_TOKENS + 4 * head[1]):  # with all logits kept, and in chunks
+        x, target = weight.new_empty(tokens, head[1]), weight.new_empty(tokens, dtype=torch.int64)
+        call = _plain_call((x, weight, target), wants, tokens)
+        _run_dry(call._replace(bias=weight.new_empty(head[0]) if has_bias else None), separate_softmax, run)
+    rows = range(32, 2 * CHUNK_TOKENS + 1, 32)
+    for gemm in run.gemms:
+        ahead.expect(
+            [gemm.describe(options).problem], gpu, options.backend, gemm.pytorch(options).direct, rows
         )
-        call = _plain_call((x, weight, x.new_empty(tokens, dtype=torch.int64)), wants, tokens)
-        problems += [gemm.describe(current_options()).problem for gemm in _gemms(call, fused_softmax, device)]
-    ahead.compile_later(problems, dispatch.gpu_for(device, "own"), "own")  # type: ignore[arg-type]
+    background.wait()
 
 
 def _plain_call(inputs: Inputs, wants: Sequence[bool], tokens: int) -> Call:
@@ -78,12 +106,10 @@ class _WholeForward(NamedTuple):
         with Using(options_for(x)):
             if not fused_softmax.takes(x, head):
                 return dispatch.declined
-            found = _forward(
-                _plain_call(metas, self.wants, self.tokens), fused_softmax, run := DryRun(x.device)
-            )
-            if (call := run.as_one_call(metas, found)) is not dispatch.declined:
-                _expect_other_lengths(x.device, head.shape, self.wants)
-        return call
+            _compile_for_every_length(x.device, head.shape, self.wants)
+            run = DryRun(x.device)
+            found = _forward(_plain_call(metas, self.wants, self.tokens), fused_softmax, run)
+            return run.as_one_call(metas, found)
 
 
 def compute(*args: Any) -> tuple[Tensor, ...]:
@@ -97,7 +123,11 @@ def compute(*args: Any) -> tuple[Tensor, ...]:
             call.require_targets(found[1])
             return found
     with Using(options_for(call.x)), torch_private.no_autocast(), torch.no_grad():
-        return tuple(_forward(call, _algorithm(sortable, call.x, call.head), operator.run))
+        algorithm, x = _algorithm(sortable, call.x, call.head), call.x
+        if call.padding and algorithm is separate_softmax and any(call.wants):
+            facts = x.dtype, call.head.shape, call.bias is not None, tuple(call.wants)
+            _compile_separate_gemms(x.device, current_options(), *facts)
+        return tuple(_forward(call, algorithm, operator.run))
 
 
 class _HeadGradient(NamedTuple):
@@ -130,16 +160,16 @@ def padded_rows(call: Call) -> Tensor:
     return (F.pad(call.x, (0, 0, 0, call.padding)) if call.padding else call.x)[None]
 
 
-def _gemms(meta: Call, algorithm: ModuleType, device: torch.device, backward: bool = True) -> list[Operation]:
-    found = _forward(meta, algorithm, run := DryRun(device))
+def _run_dry(meta: Call, algorithm: ModuleType, run: DryRun, backward: bool = True) -> None:
+    found = _forward(meta, algorithm, run)
     if backward and meta.keeps_logits:
         rows = found.rows if meta.sortable else padded_rows(meta)
         algorithm.head_gradient(found.held[:, : len(meta.head)], rows, found.counts, found.factor, run)
-    return run.gemms
 
 
 def dry_run(call: Call, backward: bool = False) -> list[Operation]:
     """The GEMMs that a call would run, on meta tensors. With kept logits, the backward pass has one."""
     meta = Call._make(on_meta(x) if isinstance(x, Tensor) else x for x in call)
     with Using(options_for(call.x)), torch.no_grad():
-        return _gemms(meta, _algorithm(call.sortable, call.x, call.head), call.x.device, backward)
+        _run_dry(meta, _algorithm(call.sortable, call.x, call.head), run := DryRun(call.x.device), backward)
+    return run.gemms

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmery.ops import checkpoints, operator
+from gemmery.ops import checkpoints, linear_node, operator
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.dequantizing import dequantize
@@ -19,33 +19,48 @@ from gemmery.planner import policy
 from gemmery.runtime import torch_private
 
 
+def product(x: Tensor, weight: Packed | Tensor, bias: Tensor | None, own: bool) -> Tensor:
+    """`own` is whether the GEMM is `linear_node`'s."""
+    with torch_private.no_autocast():
+        values = dequantize(weight, x.dtype) if isinstance(weight, Packed) else weight
+        return linear_node.product(x, values, bias, True) if own else F.linear(x, values, bias)
+
+
+def input_gradient(grad: Tensor, weight: Packed | Tensor, own: bool) -> Tensor:
+    with torch_private.no_autocast():
+        values = dequantize(weight, grad.dtype) if isinstance(weight, Packed) else weight
+        own = own and linear_node.is_plain_gradient(grad)
+        return linear_node.product(grad.contiguous(), values, None, False) if own else grad @ values
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Packed) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(weight.codes)
-        with torch_private.no_autocast():
-            y = F.linear(x, dequantize(weight, x.dtype), bias)
+        y = product(x, weight, bias, False)
         return y if y._base is None else y.detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018  (it raises if the weight has been overwritten)
         wants_x, wants_bias, _ = ctx.needs_input_grad
-        with torch_private.no_autocast():
-            x_grad = grad @ dequantize(ctx.weight, grad.dtype) if wants_x else None
-        return x_grad, grad if wants_bias else None, None
+        return (
+            input_gradient(grad, ctx.weight, False) if wants_x else None,
+            grad if wants_bias else None,
+            None,
+        )
 
 
 _Linear.__name__ = "gemmery::dequantized_linear"  # what a profiler's trace calls it
 
 
-def takes(x: Tensor, weight: Packed) -> bool:
+def takes(x: Tensor, weight: Packed, adapted: bool = False) -> bool:
     """Otherwise the quantized GEMM is to run."""
     if type(x) not in PLAIN_TYPES or x.shape[-1:] != (weight.k,) or weight.activations:
         return False
-    pays = x.is_floating_point() and policy.trains_dequantized(x.shape[:-1].numel(), weight.shape.numel())
-    return pays and current_options().by_default and not operator.is_tracing()
+    pays = policy.trains_dequantized(x.shape[:-1].numel(), weight.shape.numel(), adapted)
+    return pays and x.is_floating_point() and current_options().by_default and not operator.is_tracing()
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:
