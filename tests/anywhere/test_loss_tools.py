@@ -39,6 +39,7 @@ def h100(monkeypatch):
     monkeypatch.setattr(replay.Program, "writing", lambda self, general, missing_rows: general)
     monkeypatch.setattr(call, "CHUNK_TOKENS", 256)
     monkeypatch.setattr(dispatch, "observer", None)
+    monkeypatch.setattr(dispatch, "_may_run_own", dispatch._may_run_own.__wrapped__)
     dispatch.calls.clear()
     with gemmery.options(backend="auto"):
         yield

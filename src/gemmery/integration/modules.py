@@ -388,7 +388,7 @@ def small(layer: Any, x: Any, left: bool = True) -> Tensor | None:
     Its own `forward` would take longer to find the parameters than asking has taken.
     """
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
-    if type(x) not in PLAIN_TYPES or x.is_nested or type(bias) not in _PLAIN_OR_NONE:
+    if type(x) not in PLAIN_TYPES or x.is_nested or type(bias) not in _PLAIN_OR_NONE or jit_tracing():
         return None
     transposed = isinstance(layer, nn.Linear)
     dense = left and layer.training and x.layout == torch.strided and x.is_contiguous()
