@@ -28,7 +28,7 @@ from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss.launches import DryRun
 from gemmery.ops.operation import Settings
 from gemmery.planner import ranges, speedups, stored, tables
-from gemmery.runtime import background, guards, replay, torch_private, triton_launcher
+from gemmery.runtime import background, guards, python_replay, replay, torch_private, triton_launcher
 from gemmery.runtime import device as devices
 from gemmery.values.launches import ONE, Address, Counter, CudaStep, Parameter, Scalar, TensorMap, Workspace
 
@@ -245,15 +245,53 @@ def test_a_layer_on_a_cut_of_its_sequences_is_not_planned_for_each_length(cut, m
     assert [one.name for one in found] == ["gemm"]
 
 
-def test_a_layer_takes_a_short_gemm_that_only_ties(monkeypatch):
+@pytest.mark.parametrize("way", ["layer", "function", "out"])
+@torch.no_grad()
+def test_a_short_gemm_that_only_ties_is_taken_but_for_a_functions_in_a_graph(way, monkeypatch):
     monkeypatch.setattr(speedups, "forecast", lambda *_: (1.0, 0.9, 0, False))
-    layer = gemmery.nn.Linear(264, 520, dtype=torch.bfloat16)
-    with torch.no_grad(), gemmery.options(backend="auto"):
-        for call, launches in [(layer, 1), (lambda x: gemmery.linear(x, layer.weight, layer.bias), 0)]:
+    monkeypatch.setattr(python_replay, "_add_to_graph", lambda kernel, _, stream: kernel.launch(stream))
+    layer, capturing = (
+        gemmery.nn.Linear(264, 528, dtype=torch.bfloat16),
+        ctypes.c_int.in_dll(stubbed.library, "capturing"),
+    )
+    call = {
+        "layer": layer,
+        "function": lambda x: gemmery.linear(x, layer.weight, layer.bias),
+        "out": lambda x: gemmery.gemm(x, layer.weight.T, bias=layer.bias, out=blank(len(x), 528)),
+    }[way]
+    monkeypatch.setitem(stubbed.streams, None, 5)
+    monkeypatch.setattr(devices, "capturing", lambda: capturing.value)
+    with gemmery.options(backend="auto"):
+        for capturing.value in (0, 1, 0):
             with recorded() as found:
-                call(blank(40, 264)), call(blank(41, 264))
-            assert len(found) == 2 * launches
+                results = [call(torch.zeros(m, 264, dtype=torch.bfloat16)) for m in (40, 41)]
+            if capturing.value and way != "layer":
+                assert not found and all(y.eq(layer.bias).all() for y in results)
+            else:
+                assert len(found) == 2
         assert not gemmery.explain(blank(40000, 2048), blank(2048, 2048)).plan.if_eager
+
+
+@torch.no_grad()
+def test_enable_passes_each_operand_and_tells_a_gram_matrix_from_its_like(monkeypatch):
+    monkeypatch.setattr(
+        dispatch,
+        "observer",
+        type("Observer", (), dict.fromkeys(("chosen", "planned"), lambda *args: args[-1]))(),
+    )
+    a, b, c, bias = blank(2048, 1024), blank(2048, 1024), blank(2048, 2048), blank(2048)
+    calls = [
+        (torch.mm, a, a.T),
+        (torch.mm, a, b.T),
+        (torch.addmm, bias, a, a.T),
+        (torch.addmm, bias, a, b.T),
+        (torch.addmm, c, a, b.T),
+    ]
+    with gemmery.enable():
+        for function, *operands in calls * 2:
+            with recorded() as found:
+                y = function(*operands)
+            assert all(struct.pack("P", x.data_ptr()) in found[0].parameters[0] for x in (y, *operands))
 
 
 def test_an_out_that_comes_to_overlap_an_input_is_noticed():

@@ -177,6 +177,15 @@ def test_a_second_m_starts_a_layer_and_nothing_else_does(submitted, monkeypatch)
     assert len(submitted) == 2
 
 
+def test_a_models_layer_starts_at_its_first_call_unless_that_is_on_a_slice(submitted):
+    ahead.expect_every_layer()
+    dense = Case.parse("matmul bf16 nt 32x64x128").problem
+    ahead.notice(replace(dense, a=dense.a._replace(row_stride=640)), H100, "own")
+    assert not submitted
+    ahead.notice(dense, H100, "own")
+    assert submitted == {(64, 128)}
+
+
 @pytest.mark.parametrize("line", ["bf16 tn 2048x8192x2", "fp32 tn 768x3072x2", "fp32 tn 10x512x2"])
 def test_a_weight_gradients_table_has_its_kernels_for_any_k(line):
     pytest.importorskip("cuda.bindings")

@@ -240,3 +240,28 @@ graph.replay(), assert_product(result, a, b), assert_product(out, -a, b), print(
 """
     done = python("-c", script, GEMMERY_BACKEND="own", **env)
     assert done.stdout.strip() == str(forks), done.stderr
+
+
+A_TIE = """
+import torch, gemmery
+from gemmery.planner import speedups
+speedups.forecast = lambda *_: (1.0, 0.9, 0, False)
+x, weight, bias = (torch.randn(shape, device="cuda").half() for shape in ((300, 512), (512, 512), 512))
+out = torch.empty_like(x)
+def call():
+    return gemmery.linear(x, weight, bias), gemmery.matmul(x, weight, out=out)
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = call()
+names = [x.name for x in profile.events()]
+assert names.count("aten::mm") == names.count("aten::addmm") == 1
+x.normal_()
+graph.replay()
+torch.testing.assert_close(found, (torch.addmm(bias, x, weight.T), x @ weight), atol=0.1, rtol=0.01)
+"""
+
+
+def test_a_tie_is_captured_as_pytorchs_call_though_only_gemmerys_has_run():
+    done = python("-c", A_TIE)
+    assert done.returncode == 0, done.stderr

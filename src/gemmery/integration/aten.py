@@ -19,6 +19,9 @@ class Translation(NamedTuple):
     beta: float = 1
 
 
+Translator = Callable[..., Translation | None]
+
+
 def _sound(dims: tuple[int, int], a: Tensor, b: Tensor) -> bool:
     """gemmery's operations broadcast, and take dtypes, that these operators refuse."""
     return (a.ndim, b.ndim) == dims and a.dtype.itemsize > 1 and (a.ndim < 3 or a.shape[0] == b.shape[0])
@@ -91,7 +94,7 @@ def _grouped_mm(
 
 
 # By overload. Each takes its arguments but `out`, and gives None for what is PyTorch's to run or to refuse.
-TRANSLATORS: dict[str, Callable[..., Translation | None]] = {
+TRANSLATORS: dict[str, Translator] = {
     "mm": partial(_product, (2, 2)),
     "bmm": partial(_product, (3, 3)),
     "mv": partial(_product, (2, 1)),

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gemmery.integration import inductor
-from gemmery.integration.aten import TRANSLATORS, Translation
+from gemmery.integration.aten import TRANSLATORS, Translator
 from gemmery.ops import dispatch
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import current_options
@@ -25,6 +25,8 @@ from gemmery.runtime import interpreter, torch_private
 
 # After a block the kernels stay for this many calls, which cost about as much as installing them again.
 _MOST_IDLE_CALLS = 16
+# These take only tensors, unless by keyword. A call is then translated just once, when it is prepared.
+_COMMON = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 
 _idle_calls = itertools.count(1)
 _lock = threading.Lock()
@@ -45,37 +47,62 @@ def _offer(settings: Settings) -> dispatch.Offer:
     return functools.partial(_prepare, settings)
 
 
+def _prepare_untranslated(translate: Translator, operands: Inputs, _: None) -> dispatch.Call:
+    """For A, B and any addend, in that order, since a guard notes whether the first two share memory."""
+    if (found := translate(*operands[2:], *operands[:2])) is None:
+        return dispatch.declined
+    call, absent = _prepare(found.settings, found.inputs, None), found.inputs[2:-1]
+    if call is dispatch.declined or len(operands) == 2:
+        return call
+    return lambda x, *rest: call((x[0], x[1], *absent, x[2]), *rest)
+
+
+@functools.cache
+def _untranslated_offer(translate: Translator) -> dispatch.Offer:
+    return functools.partial(_prepare_untranslated, translate)
+
+
+def _run(offer: dispatch.Offer, *call: Any) -> Any:
+    learning = torch.is_grad_enabled()
+    torch_private.set_grad_enabled(False)  # autograd has done its part by now
+    try:
+        result = dispatch.repeat(offer, *call)
+        return dispatch.run(offer, *call) if result is NotImplemented else result
+    finally:
+        torch_private.set_grad_enabled(learning)
+
+
 def _kernel(overload: str, key: Any) -> Callable[..., Tensor]:
     translate, in_place = _overloads()[overload], overload.endswith("_")
     original = torch.library.get_kernel(f"aten::{overload}", key).call_boxed
-    keys = torch.DispatchKeySet(key)
+    keys, common = torch.DispatchKeySet(key), overload in _COMMON
+    offer = _untranslated_offer(translate)
+
+    def translated(*args: Any, out: Tensor | None = None, **scalars: Any) -> Any:
+        if (found := translate(*args, **scalars)) is None:
+            return None
+        return _run(
+            _offer(found.settings), found.inputs, args[0] if in_place else out, found.alpha, found.beta
+        )
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        out, scalars = args[0] if in_place else None, kwargs
-        if "out" in kwargs:
-            scalars = dict(kwargs)
-            out = scalars.pop("out")
+        result = None
         if not _claims:
             if next(_idle_calls) % _MOST_IDLE_CALLS == 0:
                 _remove_kernels()
-        elif found := translate(*args, **scalars):
-            settings, inputs, alpha, beta = found
-            offer, learning = _offer(settings), torch.is_grad_enabled()
-            torch_private.set_grad_enabled(False)  # autograd has done its part by now
-            try:
-                if (result := dispatch.repeat(offer, inputs, out, alpha, beta)) is NotImplemented:
-                    result = dispatch.run(offer, inputs, out, alpha, beta)
-            finally:
-                torch_private.set_grad_enabled(learning)
-            if result is not None:
-                return result
-        return original(keys, *args, **kwargs)
+        elif kwargs or not common:
+            result = translated(*args, **kwargs)
+        else:
+            operands = args if len(args) == 2 else (args[1], args[2], args[0])
+            if (result := dispatch.repeat(offer, operands, None, 1, 1)) is NotImplemented:
+                result = _run(offer, operands, None, 1, 1)
+        return original(keys, *args, **kwargs) if result is None else result
 
     return kernel
 
 
 @functools.cache
-def _overloads() -> dict[str, Callable[..., Translation | None]]:
+def _overloads() -> dict[str, Translator]:
     """The translator of each one that this PyTorch has."""
     return {
         packet + suffix: translate

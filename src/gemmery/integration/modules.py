@@ -222,8 +222,9 @@ def _offer(settings: Settings, dtype: Any) -> dispatch.Offer:
         tensors, gated = [*inputs[:2], inputs[-1]], settings.function == "gated_linear"
         if not (_are_ordinary(tensors) and may_run_own(inputs[0].device, current_options())):
             return dispatch.declined
-        narrows = any(_narrows(x, dtype) for x in tensors)
-        like = [torch.empty_like(x, dtype=dtype) if _narrows(x, dtype) else x for x in tensors]
+        like = tensors
+        if narrows := dtype and any(_narrows(x, dtype) for x in tensors):
+            like = [torch.empty_like(x, dtype=dtype) if _narrows(x, dtype) else x for x in tensors]
         if (narrows and not inputs[0].is_cuda) or not _multipliable(like, gated, False):
             return dispatch.declined
         if narrows and not gated and getattr(tensors[2], "dtype", None) == torch.float32:

@@ -1,6 +1,7 @@
 """The call path: guard, allocate, patch, launch. A call seen before costs one lookup and one replay."""
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from torch import Tensor
 from gemmery.ops import layers
 from gemmery.ops import options as option_blocks
 from gemmery.ops.operation import Description, Fallback, Inputs, Operation, Settings
-from gemmery.ops.options import BACKENDS, Options, check_choice, current_options
-from gemmery.planner import VENDOR, Plan, ahead, policy, stored
+from gemmery.ops.options import BACKENDS, Options, check_choice, current_options, overridden
+from gemmery.planner import VENDOR, Plan, ahead, policy, ranges, stored
 from gemmery.runtime import device as devices
 from gemmery.runtime import guards, interpreter, torch_private
 from gemmery.runtime.guards import PLAIN_TYPES, Guard
-from gemmery.runtime.replay import Call
+from gemmery.runtime.replay import Call, Wrap
 from gemmery.runtime.strides import span, strides_follow_length
 from gemmery.values.gpu import Gpu
 
@@ -159,7 +160,7 @@ class Choice(NamedTuple):
     plan: Plan
     fallback: Fallback
 
-    def prepare(self, layer: layers.Layer | None = None) -> Call:
+    def prepare(self, layer: layers.Layer | None = None, wrap: Wrap | None = None) -> Call:
         operation, description, gpu, plan, fallback = self
         if gpu is None or plan.family == VENDOR:
             return vendor_call(operation, fallback)
@@ -170,11 +171,12 @@ class Choice(NamedTuple):
         if not (options.planner or description.transposed):
             ahead.notice(description.problem, gpu, options.backend, fallback.direct)
         if operation.out is None:
-            call = layer.call(plan)
+            call = layer.call(plan, wrap=wrap)
         else:
             program, missing_rows = layer.writing(plan), plan.missing(description.problem.m)
             clashes = _clash_test(operation, operation.out)
             call = _writing_call(operation.settings, program.call(missing_rows=missing_rows), clashes)
+            call = wrap(call) if wrap else call
             call = call if clashes else program.writing(call, missing_rows)
         return observer.chosen(self, call) if observer else call
 
@@ -210,7 +212,11 @@ def prepare(
     if layer := calls.get(key):
         rows = inputs[0].shape[:-1]
         plan = layer.plan(rows.numel(), options.backend)
-        if (plan := (eager and plan.if_eager) or plan).family != VENDOR:
+        if plan.if_eager and (eager or not declines):
+            call = layer.call(
+                plan := plan.if_eager, rows, None if eager else _outside_graphs(settings, inputs)
+            )
+        elif plan.family != VENDOR:
             call = layer.call(plan, rows)
         elif declines:
             call = declined
@@ -231,8 +237,10 @@ def prepare(
         layer = layers.Layer(operation, description, gpu, fallback.direct)
         if layer.serves(inputs):
             remember(key, layer)
-    if eager and plan.if_eager:
-        return choice._replace(plan=plan.if_eager).prepare(layer)
+    if plan.if_eager and (eager or (not declines and ranges.applies(description.problem))):
+        return choice._replace(plan=plan.if_eager).prepare(
+            layer, None if eager else _outside_graphs(settings, inputs)
+        )
     if declines and plan.family == VENDOR:
         return observer.chosen(choice, declined) if observer else declined
     return choice.prepare(layer)
@@ -244,6 +252,21 @@ def _prepare_for_copy(settings: Settings, inputs: Inputs) -> Call:
     if (call := prepare(settings, like, declines=True, eager=True)) is declined:
         return call
     return lambda inputs, *rest: call((inputs[0].contiguous(), *inputs[1:]), *rest)
+
+
+def _outside_graphs(settings: Settings, inputs: Inputs) -> Wrap:
+    """For a kernel that gains only on the host, which a graph does not pay for. That gets PyTorch's."""
+    if inputs[0].is_cuda:
+        torch.cuda.current_blas_handle()  # each thread needs one, and cannot make it while capturing
+    thread = threading.get_ident()
+
+    def call(own: Call, inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
+        if not (devices.capturing() and threading.get_ident() == thread):
+            return own(inputs, out, *scalars)
+        with overridden(backend=VENDOR):
+            return run(settings, inputs, out, *scalars)
+
+    return lambda own: functools.partial(call, own)
 
 
 def vendor_call(operation: Operation, fallback: Fallback) -> Call:

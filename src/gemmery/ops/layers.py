@@ -13,7 +13,7 @@ from gemmery.ops.operation import Description, Inputs, Operation, Shape
 from gemmery.planner import Plan, ahead, policy, ranges, stored
 from gemmery.runtime import background
 from gemmery.runtime import device as devices
-from gemmery.runtime.replay import Call, Program
+from gemmery.runtime.replay import Call, Program, Wrap
 from gemmery.runtime.torch_private import backward_node, tf32_allowed
 from gemmery.search.family import Splitting
 from gemmery.values.gpu import Gpu
@@ -52,6 +52,7 @@ class Layer:
         self._inputs = a, b, *(rest.pop(0) if x in operation.inputs else None for x in operation.INPUTS[2:])
         self._results = out, *rest
         self._plans: dict[range, Plan] = {}
+        self._table: ranges.Table = {}
         self._programs: dict[tuple[int, Hashable], Program] = {}  # by the M that each was built for
         self._noticed = False
         self._searched = stored.knows(gpu)  # so that any M may have a plan of its own
@@ -76,12 +77,15 @@ class Layer:
         return Description(replace(self._problem, m=m))
 
     def plan(self, m: int, backend: str) -> Plan:
-        plan = self._plans.get(whole := ranges.range_of(m))
+        whole = ranges.range_of(m)
+        plan = self._plans.get(whole) or ((ready := self._table.get(whole[-1])) and ready())
         if plan is None or m not in plan.ms or self._searched:
             problem = replace(self._problem, m=m)
             if not self._noticed or background.is_compiling():
                 self._noticed = ahead.notice(problem, self._gpu, backend, self._rival)
-            plan = self._plans[whole] = ranges.choose(problem, self._gpu, backend, self._rival)
+            plan = ranges.choose(problem, self._gpu, backend, self._rival)
+            self._table = ranges.table_of(problem, self._gpu, backend, self._rival)
+        self._plans[whole] = plan
         return plan
 
     def _program(self, steps: Steps, *given: Hashable) -> Program:
@@ -92,7 +96,7 @@ class Layer:
         steps, roles = plan.launches(self._problem, self._gpu), (*self._results, *self._inputs)
         return Program(steps, (), roles, self._gpu, self._device)
 
-    def call(self, plan: Plan, rows: Shape | None = None) -> Call:
+    def call(self, plan: Plan, rows: Shape | None = None, wrap: Wrap | None = None) -> Call:
         """For inputs with these leading dimensions, or else like the first call's."""
         m = self._problem.m if rows is None else math.prod(rows)
         shapes = self._shapes if rows is None else [(*rows, shape[-1]) for shape in self._shapes]
@@ -104,7 +108,7 @@ class Layer:
             program = self._program(plan.launches(replace(self._problem, m=m), self._gpu))
             if plan.ms:
                 self._programs[key] = program
-        call = program.call(allocators, self._several, missing)
+        call = program.call(allocators, self._several, missing, wrap)
         # The next GEMM would look for planes of M rows, and a longer list's are laid out for more.
         if missing or backward_node() is None:
             return call

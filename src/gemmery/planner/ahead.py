@@ -158,9 +158,10 @@ def notice(problem: Problem, gpu: Gpu, backend: str, rival: bool = True) -> bool
         _hurried_ms.add(m)
         others = [layer for layer, *where, _ in list(_expected) if where == [gpu, backend]]
         _submit(_own((with_rows(x, m) for x in others), gpu, backend), gpu, urgent=True)
-    layer = with_rows(problem, 2)
+    # A slice's stride may follow the length, and would start a layer that is never seen again.
+    layer, dense = with_rows(problem, 2), problem.a.row_stride <= problem.k
     if len(_first_ms) >= _MOST_LAYERS:
         _first_ms.clear()
-    if varies := _first_ms.setdefault((layer, gpu), m) != m or _expects_every_layer:
+    if varies := _first_ms.setdefault((layer, gpu), m) != m or (_expects_every_layer and dense):
         expect([layer], gpu, backend, rival)
     return varies

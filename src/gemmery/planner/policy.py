@@ -135,7 +135,7 @@ def _against_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> Plan:
         return plan
     reason = f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
     if (plan.estimate_us or math.inf) < t.LAUNCH_BOUND_US and likely >= t.LEAST_LAUNCH_BOUND_SPEEDUP:
-        reason += "; an accelerated layer and `enable` still run gemmery's kernel, which is quicker to launch"
+        reason += "; eager calls still run gemmery's kernel, which is quicker to launch"
         return Plan(VENDOR, reason, if_eager=plan)
     return Plan(VENDOR, reason)
 

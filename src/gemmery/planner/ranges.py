@@ -21,9 +21,9 @@ _PER_ROW = ("a", "c", "residual", "experts", "scale")  # beside the outputs, the
 # A weight's gradient has the plan for the largest of these that its K reaches. Tiles hardly depend on K.
 PLANNED_KS = tuple(factor << power for power in range(7, 23) for factor in (2, 3))
 
-# From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
-# Each gives None where a search may have found something better.
-planned_ahead: dict[Hashable, dict[int, Callable[[], Plan | None]]] = {}
+# By a range's last M. An entry gives None where a search may have found something better.
+Table = dict[int, Callable[[], Plan | None]]
+planned_ahead: dict[Hashable, Table] = {}  # from `tables.py`, by layer, GPU, backend, rival and `state`
 
 
 def range_of(m: int) -> range:
@@ -83,6 +83,11 @@ def state() -> Hashable:
     return stored.generation, stored.sources()
 
 
+def table_of(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Table:
+    """Its layer's. One that is not empty grows as its parts arrive."""
+    return planned_ahead.get((replace(problem, m=2), gpu, backend, rival, state()), {})
+
+
 def choose(problem: Problem, gpu: Gpu | None, backend: str, rival: bool = True) -> Plan:
     """As `policy.choose`, but for the whole range, unless this very M has been searched or cannot share."""
     if gpu and backend != VENDOR and applies(problem) and not stored.has(problem, gpu):
@@ -110,7 +115,7 @@ def _exactly(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, state
 
 @functools.lru_cache(8192)
 def _for_range(top: Problem, gpu: Gpu, backend: str, rival: bool, state: object) -> Plan:
-    ready = planned_ahead.get((replace(top, m=2), gpu, backend, rival, state), {}).get(top.m)
+    ready = table_of(top, gpu, backend, rival).get(top.m)
     return (ready and ready()) or spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
 
 

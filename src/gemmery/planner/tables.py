@@ -20,7 +20,7 @@ from gemmery.families.hopper import counters
 from gemmery.planner import VENDOR, Plan, policy, ranges, stored
 from gemmery.runtime import background, cache, encoding, nvrtc
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import CudaStep
+from gemmery.values.launches import CudaStep, Steps
 from gemmery.values.problem import Problem
 
 _MS = sorted(
@@ -63,17 +63,19 @@ def _as_json(plan: Plan, sources: list[Any]) -> dict[str, Any]:
     }
 
 
-def _from_json(data: dict[str, Any], top: Problem, gpu: Gpu, sources: list[Any]) -> Plan:
-    read = functools.partial(_from_json, top=top, gpu=gpu, sources=sources)
-    nested = {
-        "children": tuple(map(read, data["children"])),
-        "if_eager": data["if_eager"] and read(data["if_eager"]),
-    }
-    plan = Plan(**data | nested | {"ms": range(*data["ms"]), "steps": None})
-    if not data["steps"]:
-        return plan
-    encoded = encoding.Encoded.from_json(data["steps"], sources, counters.for_stream)
-    return replace(plan, steps=encoding.Prebuilt(encoded, lambda: plan.launches(top, gpu)))
+def _from_json(data: dict[str, Any], layer: Problem, gpu: Gpu, sources: list[Any]) -> Plan:
+    def build() -> Steps:
+        return replace(plan, steps=None).launches(replace(layer, m=plan.ms[-1]), gpu)
+
+    data["children"] = tuple(_from_json(child, layer, gpu, sources) for child in data["children"])
+    data["if_eager"] = data["if_eager"] and _from_json(data["if_eager"], layer, gpu, sources)
+    data["ms"] = range(*data["ms"])
+    if data["steps"]:
+        data["steps"] = encoding.Prebuilt(
+            encoding.Encoded.from_json(data["steps"], sources, counters.for_stream), build
+        )
+    plan = Plan(**data)
+    return plan
 
 
 def _plans(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Iterator[tuple[Plan, Problem]]:
@@ -111,17 +113,14 @@ def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: boo
     """A background job, which hands one of a layer's `parts` to `ranges` and starts on its kernels."""
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
     entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
-    header, *lines = zlib.decompress(entry).splitlines()
+    header, *lines = zlib.decompress(entry).decode().splitlines()
     fields, triton_ms = json.loads(header)
     sources, searched = [Source(*each) for each in fields], stored.knows(gpu)
 
-    def plan_of(m: int, line: bytes) -> Plan | None:
-        top = replace(layer, m=m)
-        return (
-            None
-            if searched and stored.has_similar(top, gpu)
-            else _from_json(json.loads(line), top, gpu, sources)
-        )
+    def plan_of(m: int, line: str) -> Plan | None:
+        if searched and stored.has_similar(replace(layer, m=m), gpu):
+            return None
+        return _from_json(json.loads(line), layer, gpu, sources)
 
     def compile_for(m: int) -> None:
         plan = ranges.choose(problem := ranges.with_rows(layer, m), gpu, backend, rival)

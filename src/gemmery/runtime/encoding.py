@@ -1,8 +1,6 @@
 """A launch list as the words that `_native.c` reads. This needs no PyTorch, so a worker may do it."""
 
-import base64
 import functools
-import zlib
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +28,7 @@ class Encoded:
         self.words, self.parameters = array("q"), b""
         self.kernels: dict[int, tuple[Any, str]] = {}  # each with its source and name
         self.roles: dict[int, Any] = {}  # `Workspace` stands for the one allocation that holds them all
-        self.rows: dict[int, Rows] = {}
+        self.rows: dict[int, Callable[[int], int]] = {}  # from the number of missing rows
         self.counter: Callable[[int], int] | None = None
         self.scalars = self.most_parameters = self.most_parameter_bytes = 0
         offsets, self.workspace_bytes = lay_out(steps)
@@ -41,27 +39,24 @@ class Encoded:
 
     def as_json(self, lengths: int, sources: list[Any]) -> dict[str, Any]:
         """For up to this many values of M. Its kernels' sources are among these."""
-        followed = [(at, x, range(x.count, x.count - lengths, -1)) for at, x in self.rows.items()]
         return vars(self) | {
-            "words": _packed(self.words.tobytes()),
-            "parameters": _packed(self.parameters),
+            "words": self.words.tolist(),
+            "parameters": self.parameters.hex(),
             "kernels": [(at, sources.index(source), name) for at, (source, name) in self.kernels.items()],
             "roles": [(at, None if role is Workspace else role) for at, role in self.roles.items()],
-            "rows": [
-                (at, ms[0], x.derive is not int and [int(x.derive(m)) for m in ms]) for at, x, ms in followed
-            ],
+            "rows": [(at, _shortened([int(x(i)) for i in range(lengths)])) for at, x in self.rows.items()],
             "counter": self.counter is not None,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any], sources: list[Any], counter: Callable[[int], int]) -> "Encoded":
-        vars(self := cls(())).update(
+        vars(self := cls.__new__(cls)).update(
             data,
-            words=array("q", _unpacked(data["words"])),
-            parameters=_unpacked(data["parameters"]),
+            words=array("q", data["words"]),
+            parameters=bytes.fromhex(data["parameters"]),
             kernels={at: (sources[index], name) for at, index, name in data["kernels"]},
             roles={at: Workspace if role is None else role for at, role in data["roles"]},
-            rows={at: _rows(*numbers) for at, *numbers in data["rows"]},
+            rows={at: (x if type(x) is list else range(*x["range"])).__getitem__ for at, x in data["rows"]},
             counter=counter if data["counter"] else None,
         )
         return self
@@ -72,7 +67,7 @@ class Encoded:
             self.words.extend((0, word.offset_bytes + offsets.get(word.buffer, 0)))
             return
         if isinstance(word, Rows):
-            self.rows[len(self.words)] = word
+            self.rows[len(self.words)] = word.without
         self.words.append(word)
 
     def _words_of(self, step: CudaStep) -> list[Any]:
@@ -107,27 +102,24 @@ def encoded(steps: Steps) -> Encoded | None:
     return Encoded(own) if own and len(own) == len(steps) else None
 
 
-def _packed(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
-
-
-def _unpacked(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text))
-
-
-def _rows(count: int, values: list[int]) -> Rows:
-    """With a value for each number of missing rows, unless it is just their count."""
-    return Rows(count, lambda rows: values[count - rows]) if values else Rows(count)
+def _shortened(values: list[int]) -> Any:
+    """Most fall in equal steps, and a range is quicker to read than a list."""
+    bounds = values[0], values[-1] - 1, values[:2][-1] - values[0] or -1
+    return {"range": bounds} if values == list(range(*bounds)[: len(values) + 1]) else values
 
 
 class Prebuilt(Sequence[Step]):
     """A list that is encoded already. Only what Python replays, as in a graph's capture, needs its steps."""
 
     def __init__(self, encoded: Encoded, build: Callable[[], Steps]) -> None:
-        self.encoded, self._build = encoded, functools.cache(build)
+        self.encoded, self._build = encoded, build
+
+    @functools.cached_property
+    def _steps(self) -> Steps:
+        return self._build()
 
     def __getitem__(self, index: Any) -> Any:
-        return self._build()[index]
+        return self._steps[index]
 
     def __len__(self) -> int:
-        return len(self._build())
+        return len(self._steps)

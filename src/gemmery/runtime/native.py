@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from gemmery.runtime import device as devices
 from gemmery.runtime import torch_private
 from gemmery.runtime.encoding import Encoded
 from gemmery.runtime.guards import extension
-from gemmery.values.launches import without
 
 # In the order of the struct `cuda` there.
 _FUNCTIONS = (
@@ -31,20 +31,26 @@ def _use_driver() -> None:
     extension.use_driver(struct.pack(f"{len(_FUNCTIONS)}P", *map(driver.address_of, _FUNCTIONS)))
 
 
+@functools.cache
+def _kernel(source: Any, name: str, device: torch.device) -> tuple[int, int]:
+    """Its handle, and the device's ordinal."""
+    from gemmery.runtime import driver
+
+    with devices.selected(device):
+        return int(driver.load(source.cubin(), name)), torch.cuda.current_device()
+
+
 class Loaded:
-    """With its kernels on `device`, which must be current, and its tensors in the order of `roles`."""
+    """With its kernels on `device`, and its tensors in the order of `roles`."""
 
     def __init__(self, encoded: Encoded, roles: Sequence[Any], device: torch.device) -> None:
-        from gemmery.runtime import driver
-
         _use_driver()
         self._encoded, self._words, self._tensors = encoded, encoded.words[:], 0
         for at, (source, name) in encoded.kernels.items():
-            self._words[at] = int(driver.load(source.cubin(), name))
+            self._words[at], self._ordinal = _kernel(source, name, device)
         indices = {role: i for i, role in enumerate(roles)}
         for at, role in encoded.roles.items():
             self._words[at], self._tensors = indices[role], max(self._tensors, indices[role] + 1)
-        self._ordinal = torch.cuda.current_device()
         self._stream = functools.partial(torch_private.raw_stream, device.index)
         self._current_device = torch_private.current_cuda_device if torch.cuda.device_count() > 1 else None
 
@@ -67,8 +73,8 @@ class Loaded:
     ) -> Any:
         """It leaves to `in_python` a graph's capture, another current device and a thread with no context."""
         words, encoded = self._words[:], self._encoded
-        for at, value in zip(encoded.rows, without(missing_rows, encoded.rows.values()), strict=True):
-            words[at] = value
+        for at, without in encoded.rows.items():
+            words[at] = without(missing_rows)
         program = words.tobytes(), encoded.parameters, self._ordinal, self._tensors, encoded.scalars
         asked = self._stream, self._current_device, encoded.counter
         mark_written = torch_private.increment_versions if writes_out else None

@@ -15,6 +15,7 @@ from gemmery.values.launches import Address, Steps, TritonStep, Workspace, lay_o
 
 Call = Callable[..., Any]  # takes the inputs, an `out` that a replay ignores, and the scalars
 Launch = Callable[..., None]  # takes a tensor for each role, and the scalars
+Wrap = Callable[[Call], Call]
 Allocate = Callable[[], torch.Tensor]
 
 
@@ -38,8 +39,7 @@ class Program:
         self.workspace_bytes = encoded.workspace_bytes if encoded else lay_out(steps)[1]
         self._steps, self._roles = steps, (*results, *[Workspace] * bool(self.workspace_bytes), *inputs)
         if encoded and guards.extension:
-            with devices.selected(device):
-                loaded = native.Loaded(encoded, self._roles, device)
+            loaded = native.Loaded(encoded, self._roles, device)
             self._native = loaded if loaded.fits else None
 
     @functools.cached_property
@@ -62,11 +62,21 @@ class Program:
             return general
         return self._native.replay(self._workspace(), slice(0), missing_rows, general, writes_out=True)
 
-    def call(self, results: Sequence[Allocate] = (), several: bool = False, missing_rows: int = 0) -> Call:
-        """It returns the first tensor that these allocate, or a tuple of all. Any thread may call it."""
+    def call(
+        self,
+        results: Sequence[Allocate] = (),
+        several: bool = False,
+        missing_rows: int = 0,
+        wrap: Wrap | None = None,
+    ) -> Call:
+        """It returns the first tensor that these allocate, or a tuple of all. Any thread may call it.
+
+        `wrap` gets at every call that Python replays, as are all that a graph captures.
+        """
         allocators = [*results, *self._workspace()]
         returned = 0 if results and not several else slice(len(results))
         in_python = _in_python(self, allocators, returned, missing_rows)
+        in_python = wrap(in_python) if wrap else in_python
         if self._native is None:
             return in_python
         return self._native.replay(allocators, returned, missing_rows, in_python)

@@ -49,13 +49,16 @@ class Rows(int):
         self.count, self.derive = count, derive
         return self
 
+    def without(self, missing_rows: int) -> int:
+        return self.derive(self.count - missing_rows)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (int(self),)  # a compiler's process needs no `derive`, which pickle might refuse
 
 
 def without(missing_rows: int, numbers: Iterable[int]) -> tuple[Any, ...]:
     """These numbers, for a replay with that many rows fewer than its list was built for."""
-    return tuple(x.derive(x.count - missing_rows) if isinstance(x, Rows) else x for x in numbers)
+    return tuple(x.without(missing_rows) if isinstance(x, Rows) else x for x in numbers)
 
 
 class TensorMap(NamedTuple):
