@@ -23,6 +23,7 @@ from gemmery.bench.cases import Case
 from gemmery.families import hopper
 from gemmery.families.cuda.structs import struct as kernel_struct
 from gemmery.families.hopper.arguments import arguments_type
+from gemmery.integration import enable
 from gemmery.ops import dispatch, layers, planes
 from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss.launches import DryRun
@@ -292,6 +293,18 @@ def test_enable_passes_each_operand_and_tells_a_gram_matrix_from_its_like(monkey
             with recorded() as found:
                 y = function(*operands)
             assert all(struct.pack("P", x.data_ptr()) in found[0].parameters[0] for x in (y, *operands))
+
+
+def test_enable_does_not_plan_attentions_short_batches(monkeypatch):
+    planned = []
+    monkeypatch.setattr(enable, "_gpu_keys", lambda: ("CPU",))
+    monkeypatch.setattr(
+        dispatch, "prepare", lambda _, x, *a, **k: planned.append(x[0].shape) or (lambda *_: x[0])
+    )
+    with gemmery.options(backend="auto"), gemmery.enable():
+        assert torch.bmm(torch.ones(8, 9, 4), torch.ones(8, 4, 9)).eq(4).all()
+        torch.bmm(blank(8, 2048, 2048), blank(8, 2048, 2048))
+    assert planned == [(8, 2048, 2048)]
 
 
 def test_an_out_that_comes_to_overlap_an_input_is_noticed():

@@ -20,6 +20,7 @@ from gemmery.integration.aten import TRANSLATORS, Translator
 from gemmery.ops import dispatch
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import current_options
+from gemmery.planner import policy
 from gemmery.runtime import device as devices
 from gemmery.runtime import interpreter, torch_private
 
@@ -27,6 +28,9 @@ from gemmery.runtime import interpreter, torch_private
 _MOST_IDLE_CALLS = 16
 # These take only tensors, unless by keyword. A call is then translated just once, when it is prepared.
 _COMMON = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
+_SHORT_BATCH = ValueError(
+    "gemmery.enable: a short batched GEMM gains less than planning each new shape costs"
+)
 
 _idle_calls = itertools.count(1)
 _lock = threading.Lock()
@@ -35,8 +39,21 @@ _installed: dict[str, "_Kernels"] = {}  # by dispatch key
 _removed: list[Any] = []  # the last kernels to go, kept alive for a thread that was just entering one
 
 
+def _is_short_batch(a: Tensor, b: Tensor) -> bool:
+    if not (a.ndim == 3 and len(a) > 1 and current_options().by_default):
+        return False
+    on_tensor_cores = a.itemsize < 4 or (a.dtype == torch.float32 and torch_private.tf32_allowed())
+    return not policy.plans_batches(
+        2 * a.numel() * b.shape[-1], on_tensor_cores, dispatch.gpu_for(a.device, "auto")
+    )
+
+
 def _prepare(settings: Settings, inputs: Inputs, out: Tensor | None) -> dispatch.Call:
     if not (dispatch.observer or dispatch.may_run_own(inputs[0].device, current_options())):
+        return dispatch.declined
+    if _is_short_batch(*inputs[:2]):
+        if dispatch.observer:
+            return dispatch.observer.refused(inputs, _SHORT_BATCH, dispatch.declined)
         return dispatch.declined
     # PyTorch may resize an `out` that gemmery refuses, or raise its own error.
     return dispatch.prepare(settings, inputs, out, declines=True, eager=True)

@@ -25,7 +25,7 @@ from gemmery.values.activations import ACTIVATIONS
 
 _DTYPES = frozenset(getattr(torch, name) for name in dtypes.FLOATS)
 _PLAIN_OR_NONE = (*PLAIN_TYPES, type(None))
-_MOVED = object()  # in place of a parameter that is no longer one
+_MOVED: Any = object()  # in place of a parameter that is no longer one
 _LINEAR = {name: Settings("linear", activation=name) for name in (None, *ACTIVATIONS)}
 _GATED = {name: Settings("gated_linear", activation=name) for name in (None, *ACTIVATIONS)}
 

@@ -200,6 +200,11 @@ def is_gpu_bound(flops: int, on_tensor_cores: bool) -> bool:
     return flops >= (t.GPU_BOUND_FLOPS if on_tensor_cores else t.GPU_BOUND_FLOAT32_FLOPS) or stored.locked()
 
 
+def plans_batches(flops: int, on_tensor_cores: bool, gpu: Gpu | None) -> bool:
+    """Whether `enable` plans a batched GEMM. That takes milliseconds, and attention's vary in shape."""
+    return gpu is None or is_gpu_bound(flops, on_tensor_cores) or stored.knows(gpu)
+
+
 @functools.cache
 def least_trained_rows(weight: tuple[int, ...], on_tensor_cores: bool, alone: bool) -> float:
     """From which on `auto` takes a layer in eager training. An aligned one gains too little `alone`."""
