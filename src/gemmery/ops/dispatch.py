@@ -171,7 +171,7 @@ class Choice(NamedTuple):
         if not (options.planner or description.transposed):
             ahead.notice(description.problem, gpu, options.backend, fallback.direct)
         if operation.out is None:
-            call = layer.call(plan, wrap=wrap)
+            call = layer.call(plan, None, wrap)
         else:
             program, missing_rows = layer.writing(plan), plan.missing(description.problem.m)
             clashes = _clash_test(operation, operation.out)
