@@ -90,7 +90,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     # These release a stage late, so a lane with only two would wait for each load.
     sensible &= (t.stages > 2 * t.lanes) | t.by_warps | t.scales_sums | (t.width > 64)
     if t.float8:
-        sensible &= (t.width == t.kernel_width) & (t.width >= min(widest, 64))
+        sensible &= (t.width == t.kernel_width) & (t.width >= min(widest, 64)) & (t.warpgroups > 1)
     return choices.where(t.fits & sensible & ~(t.split_k & problem.batch_invariant))
 
 

@@ -1,4 +1,4 @@
-"""The time that a configuration takes. The constants follow sweeps on an H100."""
+"""The time that a configuration takes. The constants follow sweeps on an H200."""
 
 import numpy as np
 
@@ -6,35 +6,36 @@ from gemmery.families.hopper.quantized.tiling import Tiling
 from gemmery.values.quantized import BLOCK
 from gemmery.values.space import Numbers, ceil_div
 
-_WIDENING_CYCLES = 21  # for the weights of one instruction
-_SUMMING_CYCLES = 15  # the same without their scales, and for mma.sync
-_PROMOTING_CYCLES = 60  # that float8's tables and promotion add to a lone warpgroup's instruction
-_LATENCY_CYCLES = 30  # that a lone warpgroup adds to each instruction
-_L2_BYTES_PER_CYCLE, _DRAM_SHARE = 40, 0.9
-_START_US, _LATE_START_US, _CLUSTER_US = 1.5, 1.5, 0.7
+# For the weights of one instruction. int4's are looked up if x is float8.
+_WIDENING_CYCLES = {"int4": 23, "mxfp4": 27, "nvfp4": 33, "float8": 32, "int8": 30}
+_LOOKUP_CYCLES = 56
+_LATENCY_CYCLES = 27  # that a lone warpgroup adds to each instruction
+_REDUCTION_CYCLES = 1700
+_SHARING_COST = 0.05  # of wgmma in blocks that have half an SM's stages and registers
+_L2_BYTES_PER_CYCLE, _DRAM_SHARE = 60, 0.9
+_START_US, _LATE_START_US, _CLUSTER_US = 0.6, 2.1, 0.7
 _CROWDING_US = 2  # large clusters of blocks that may share an SM do so, while other SMs idle
-_SLAB_TAIL_US = 2.5  # that the last tiles of experts lose if they have several slabs, and so are few
+_SLAB_TAIL_US = 2.3  # that the last tiles of experts lose if they have several slabs, and so are few
 
 
 def _mean_width(t: Tiling) -> Numbers:
-    """A group's pieces are equal, and a wide kernel pads them by half a step."""
+    """A group's pieces are equal. A wide kernel pads them by half a step, and to at least 32 rows."""
     if not t.problem.offs:
         return t.width
-    return np.where(
-        t.width > 64, np.minimum(t.problem.m / t.problem.busy_row_tiles(t.width) + 8, t.width), t.width
-    )
+    padded = np.clip(t.problem.m / t.problem.busy_row_tiles(t.width) + 8, 32, t.width)
+    return np.where(t.width > 64, padded, t.width)
 
 
 def _sm_us(t: Tiling, waves: Numbers) -> Numbers:
     """Of the busiest SM."""
     width, together = _mean_width(t), t.slabs * t.lanes * np.minimum(waves, t.resident)
-    widening_cycles = np.where(t.scales_sums & (t.problem.bits == 4), _SUMMING_CYCLES, _WIDENING_CYCLES)
-    step_cycles = np.hypot(width / 2, widening_cycles + width / 8) + _LATENCY_CYCLES / together**1.5
+    widening_cycles = _LOOKUP_CYCLES if t.float8 else _WIDENING_CYCLES[t.problem.scheme]
+    step_cycles = widening_cycles + 0.37 * width + (_LATENCY_CYCLES + 0.17 * width) / together**1.6
     x_bytes = BLOCK * t.problem.a.element_bytes  # of a row in a stage, of which an instruction takes 32
-    step_cycles = step_cycles + t.float8 * (_PROMOTING_CYCLES + width / 6) / together
     load_cycles = (x_bytes * width / (1 + t.paired) + t.weight_bytes) / _L2_BYTES_PER_CYCLE
-    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.1 * load_cycles
-    end_cycles = 4 * width * t.slabs + t.split_k * (200 + 8 * width * t.warpgroups)
+    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.02 * load_cycles
+    block_cycles = block_cycles * (1 + _SHARING_COST * (t.resident - 1) * (1 - t.by_warps))
+    end_cycles = 3.4 * width * t.slabs + t.split_k * (_REDUCTION_CYCLES + 6.4 * width * t.warpgroups)
     blocks = ceil_div(t.problem.blocks, t.splits * t.lanes) * t.lanes
     return waves * (blocks * block_cycles + end_cycles) / t.gpu.rated_mhz
 

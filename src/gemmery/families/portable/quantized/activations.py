@@ -23,7 +23,7 @@ from gemmery.values.space import Choices, Config, Space, ceil_div, round_up
 NAME = "float8-activations"  # as stored plans have it, though it serves int8 too
 MODULE = "gemmery.families.portable.quantized.activation_kernels"
 WEIGHT_ROWS = 64  # of int4, whose scales one program finds
-_MOST_FUSED_ROWS = 768  # more repay writing an int4 weight in float8 once, since a dense GEMM is faster
+_MOST_FUSED_ROWS = 2560  # more repay writing an int4 weight in float8 once, since a dense GEMM is faster
 _ROW_SCALES = Operand("float32", 0, 0, 1)
 
 
