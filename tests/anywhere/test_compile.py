@@ -123,9 +123,20 @@ def formula_kernel(formula, config):
     return kernel_of(problem, H100, hopper.space(problem, H100)[config])
 
 
-def test_the_widest_tile_with_block_scales():
-    kernels = kernels_of("block_scaled fp8 nt 4096x4096x1024")
-    assert_compiles_cleanly(next(x for x in kernels if "mainloops/halves" in x.config))
+@pytest.mark.parametrize("tile", [(2, 256), (3, 128), (1, 128)])
+def test_block_scales(tile):
+    problem = Case.parse("block_scaled fp8 nt 4096x4096x1024").problem
+    config = next(x for x in hopper.space(problem, H100) if (x["warpgroups"], x["width"]) == tile)
+    assert_compiles_cleanly(kernel_of(problem, H100, config))
+
+
+@pytest.mark.parametrize("out_dtype", [None, "float32"])
+def test_a_formula_after_little_k(out_dtype):
+    product = Product("bfloat16", 1, 4096, 4096, 64, "nt", ("bias", "gelu"), out_dtype=out_dtype)
+    problem = Case.of(product).problem
+    kernel = kernel_of(problem, H100, next(x for x in hopper.space(problem, H100) if x["width"] == 192))
+    assert "MOSTLY_FORMULA = true" in kernel.config
+    assert_compiles_cleanly(kernel)
 
 
 def test_a_gate_that_writes_float8():

@@ -10,6 +10,7 @@ from helpers import (
     following,
     plans_for,
     random,
+    varied,
     varied_plans,
 )
 
@@ -161,3 +162,40 @@ def test_row_scales_in_the_widest_float8_tile(m, n):
     for plan in plans:
         with following(plan):
             assert_rounded_once(call(), exact + bias, magnitude + bias.abs(), 2**-11)
+
+
+def check_block_scales(m, n, k, transposed, chosen):
+    a, b = random(m, k, dtype=torch.float8_e4m3fn), random(k, n, dtype=torch.float8_e4m3fn, transposed=True)
+    blocks = -(-k // 128)
+    scale_a, scale_b = (random(*x, transposed=transposed) for x in ((m, blocks), (blocks, -(-n // 128))))
+    wide_a = a.double() * scale_a.repeat_interleave(128, 1)[:, :k]
+    wide_b = b.double() * scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k, :n]
+    exact, magnitude = exact_product(wide_a, wide_b)
+
+    def call():
+        return gemmery.gemm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=torch.bfloat16)
+
+    plans = chosen([plan for plan in plans_for(call) if plan.family == "hopper"])
+    assert plans
+    for plan in plans:
+        with following(plan):
+            result = call()
+        assert_rounded_once(result, exact, magnitude, 2**-10)
+        result.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2501, 4360, 656), (1100, 4288, 3200), (300, 1301, 1040)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_scales_in_the_widest_float8_tile(m, n, k, transposed):
+    """With many rows and little K, a tile's chunks are stored at once."""
+    check_block_scales(m, n, k, transposed, lambda plans: [x for x in plans if x.config["width"] == 256])
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(100, 1000, 4112), (401, 2200, 1040), (1500, 3000, 1424)])
+def test_block_scales_under_every_kind_of_plan(m, n, k):
+    """A tile lies in up to three blocks of B, depending on its width."""
+
+    def chosen(plans):
+        return [*varied(plans), *{(x.config["warpgroups"], x.config["width"]): x for x in plans}.values()]
+
+    check_block_scales(m, n, k, m % 2 == 0, chosen)

@@ -145,3 +145,26 @@ def test_preloaded_vectors(m, n, k, dtype):
                 result = gemmery.fused_mm(a, b, function, *vectors)
             assert_rounded_once(result, function(product, *vectors), 8 * magnitude)
             result.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(5003, 3336, 128), (2901, 2051, 40)])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_a_formula_after_little_k(m, n, k, out_dtype):
+    """Its chunks leave one by one, and its vectors have a buffer of their own."""
+
+    def function(acc, column, row):
+        return (acc + column).abs() * row
+
+    a, b = random(m, k, dtype=torch.bfloat16), random(n, k, dtype=torch.bfloat16).mT
+    vectors = random(m, 1, dtype=torch.bfloat16), random(n, dtype=torch.bfloat16)
+    product, magnitude = exact_product(a, b)
+
+    def call():
+        return gemmery.fused_mm(a, b, function, *vectors, out_dtype=out_dtype)
+
+    for plan in varied_plans(call):
+        if plan.config["width"] > 128:
+            with following(plan):
+                result = call()
+            assert_rounded_once(result, function(product, *vectors), 8 * magnitude + 8)
+            result.fill_(torch.nan)

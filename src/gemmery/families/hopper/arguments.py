@@ -3,7 +3,8 @@
 from typing import Any
 
 from gemmery.families.cuda.structs import Fields, Struct, divisor, struct
-from gemmery.families.hopper.kernels import mostly_formula
+from gemmery.families.hopper.epilogue import vectors_bytes
+from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, mostly_formula
 from gemmery.families.hopper.operands import element_bytes, packed_bytes, tma_operands
 from gemmery.families.hopper.schedulers import raster_group_rows
 from gemmery.families.hopper.tiling import BARRIER_BYTES, ROW_BYTES, Tiling, can_transpose
@@ -17,9 +18,10 @@ _LEAD_STAGES = 8
 _LONG_READ_US = 8
 # Split-K partials of up to this many rows go from registers straight to the block that adds them.
 _MOST_INBOX_ROWS = 32
-# The widest block-scaled tile cannot defer its stores. From here on B comes mostly from L2, and room for
-# all of a tile's output is worth more than a fourth stage.
-_LEAST_WHOLE_TILE_ROWS = 2048
+_CHUNK_COLS = ROW_BYTES // 2  # of a 16-bit output
+# The widest block-scaled tile cannot defer its stores. If B comes mostly from L2 and tiles end often,
+# room for all of a tile's output is worth more than a fourth stage.
+_LEAST_WHOLE_TILE_ROWS, _MOST_WHOLE_TILE_K = 1024, 3072
 
 
 def array_lengths(problem: Problem) -> dict[str, int]:
@@ -102,17 +104,28 @@ def _load_params(problem: Problem, gpu: Gpu, t: Tiling, stages: int) -> Fields:
     )
 
 
-def _store_params(problem: Problem, gpu: Gpu, t: Tiling, staging_buffers: int) -> Fields:
+def _store_params(problem: Problem, gpu: Gpu, t: Tiling) -> Fields:
     out = problem.out
     suits = t.cluster[2] == 1 or t.owned_rows % 4 == 0  # split K transposes four rows at a time
     transposed = suits and can_transpose(problem) and out.row_stride == 1 and out.col_stride != 1
     outs = [out.transposed()] if transposed else [part.out for part in problem.by_output.values()]
     return Fields(
-        staging_buffers=staging_buffers,
         evict_first=sum(map(problem.size_bytes, problem.outputs)) > gpu.l2_bytes,
         transposed=transposed,
         vectorized=all(x.col_stride == 1 and x.rows_aligned_to(16) for x in outs),
     )
+
+
+def _chunks_to_stage(problem: Problem, t: Tiling) -> int:
+    """All of a tile's if they should leave together, as in store.cuh's `store_whole`, and else 0."""
+    if problem.out.element_bytes != 2 or t.tile_n % _CHUNK_COLS or t.splits > 1 or t.light:
+        return 0
+    if Kind.of(problem).promotes:
+        often = problem.m >= _LEAST_WHOLE_TILE_ROWS and problem.k <= _MOST_WHOLE_TILE_K
+        pays = problem.block_scaled and t.tile_n == HALVED_WIDTH and often
+    else:
+        pays = mostly_formula(problem) and Kind.of(problem).finish == "elementwise"
+    return int(t.tile_n // _CHUNK_COLS) if pays else 0
 
 
 def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
@@ -122,23 +135,22 @@ def arguments(problem: Problem, gpu: Gpu, t: Tiling) -> Struct:
     has_inbox = t.cluster[2] > 1 and t.live_rows <= _MOST_INBOX_ROWS
     if has_inbox:
         stages = int(min(stages, (t.free_bytes - t.partial_bytes) // t.stage_bytes))
-    if t.splits == 1 and mostly_formula(problem):  # a second staging buffer is then worth more than a stage
-        stages = int(min(stages, max(2, (t.free_bytes - 2 * t.tail_bytes) // t.stage_bytes)))
-    stages_whole_tile = t.scale_bytes > 0 and problem.m >= _LEAST_WHOLE_TILE_ROWS and problem.b_tiles == 1
-    if stages_whole_tile:
-        stages = min(stages, 3)
-    pipeline_bytes = stages * int(t.stage_bytes + t.scale_bytes)
-    buffers = 2 if t.splits == 1 and pipeline_bytes + 2 * t.tail_bytes <= t.free_bytes else 1
-    buffers = 4 if stages_whole_tile else buffers
+    stage_bytes, short = int(t.stage_bytes + t.scale_bytes), t.splits == 1 and mostly_formula(problem)
+    vector_bytes = 4 * t.warpgroups * vectors_bytes(problem) if short and not t.light else 0
+    free_bytes, chunks = t.free_bytes - vector_bytes, _chunks_to_stage(problem, t)
+    if chunks or short:  # staging buffers are then worth more than a stage
+        stages = int(min(stages, max(2, (free_bytes - (chunks or 2) * t.tail_bytes) // stage_bytes)))
+    pipeline_bytes = stages * stage_bytes
+    buffers = chunks or (2 if t.splits == 1 and pipeline_bytes + 2 * t.tail_bytes <= free_bytes else 1)
     reduction_bytes = pipeline_bytes + t.partial_bytes if has_inbox else t.exchange_bytes
-    barriers_at = max(pipeline_bytes + buffers * t.tail_bytes, reduction_bytes)
+    barriers_at = max(pipeline_bytes + buffers * t.tail_bytes + vector_bytes, reduction_bytes)
     inbox_at = pipeline_bytes if has_inbox else 0
     stage = Fields(a_bytes=t.a_bytes, b_bytes=t.b_bytes, stage_bytes=t.stage_bytes)
     args = shape_arguments(problem, t)
     args.fill(
         pipeline=stage | Fields(stages=stages, barriers_at=barriers_at),
         load=_load_params(problem, gpu, t, stages),
-        store=_store_params(problem, gpu, t, buffers),
+        store=_store_params(problem, gpu, t) | Fields(staging_buffers=buffers, whole_tiles=chunks > 0),
         split=Fields(row_quads=divisor(t.tile_n // 4), owned_rows=divisor(t.owned_rows), inbox_at=inbox_at),
     )
     return args

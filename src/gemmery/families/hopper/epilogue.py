@@ -20,9 +20,17 @@ def _vector_bytes(problem: Problem, role: str) -> int:
     """Of a warp's part of a row or a column that can wait in its staging buffer, and 0 for other operands."""
     x = problem.operands[role]
     if _has_rows(problem, role):
-        return 16 * 4 if x.dtype == "float32" and x.row_stride and not x.col_stride else 0
+        contiguous = x.element_bytes == 2 and x.row_stride == 1 and x.transposed().rows_aligned_to(16)
+        copyable = contiguous or (x.dtype == "float32" and x.row_stride)
+        return 16 * x.element_bytes if copyable and not x.col_stride else 0
     # Tiles start at multiples of 8 elements, and have at most 256.
     return 256 * x.element_bytes if x.element_bytes > 1 and in_whole_vectors(problem, role, x.dtype) else 0
+
+
+def vectors_bytes(problem: Problem) -> int:
+    """Room enough for the vectors that a warp preloads."""
+    wanted = (_vector_bytes(problem, role) for role in problem.formula.operands if role in problem.operands)
+    return min(sum(wanted), _STAGING_BYTES)
 
 
 def preloaded(problem: Problem, defers_stores: bool) -> dict[str, int]:
@@ -69,6 +77,7 @@ def config(problem: Problem, formula: Formula, places: dict[str, int]) -> str:
         + printing.constants(
             BIAS=bias,
             PRELOADS=bool(places),
+            VECTOR_BYTES=vectors_bytes(problem) if places else 0,
             PRELOADED_TILE=next((operands[role][0] for role in places if places[role] == _IN_REGISTERS), -1),
             FUSED=any(part.fused for part in problem.by_output.values()),
             EXACT_OUTPUT=problem.out.dtype == "int32",

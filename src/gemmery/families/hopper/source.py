@@ -10,7 +10,7 @@ from gemmery.families.cuda.printing import constants
 from gemmery.families.hopper import epilogue
 from gemmery.families.hopper.arguments import array_lengths
 from gemmery.families.hopper.counters import TILE_COUNTERS
-from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
+from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths, mostly_formula
 from gemmery.families.hopper.operands import element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import PIECE_BYTES
 from gemmery.families.hopper.tiling import Tiling, can_transpose
@@ -96,16 +96,17 @@ class Parts(NamedTuple):
     formula: Formula | None = None  # unless it is the problem's
 
 
-def _main_loop(kind: Kind, width: int) -> str:
+def _main_loop(kind: Kind, tiling: Tiling) -> str:
     if kind.promotes:
-        return "halves" if width == HALVED_WIDTH else "block_scaled" if kind.block_scaled else "promoting"
+        staged = tiling.width == HALVED_WIDTH or tiling.scale_bytes
+        return "float8" if staged else "block_scaled" if kind.block_scaled else "promoting"
     return "float64" if kind.dtype == "float64" else "wgmma"
 
 
 def gemm(problem: Problem, tiling: Tiling) -> Source:
     kind, scheduler = Kind.of(problem), VARIANTS[type(problem)].scheduler
     widths = next(w for w in kernel_widths(kind, tiling.warpgroups, tiling.splits > 1) if tiling.width in w)
-    names = scheduler.name, _main_loop(kind, tiling.width), kind.finish
+    names = scheduler.name, _main_loop(kind, tiling), kind.finish
     return assembled(problem, tiling, Parts(*names, widths, scheduler.folder, scheduler.config))
 
 
@@ -118,9 +119,12 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
     output_registers = (widths[-1] // kind.b_tiles) * problem.out.element_bytes // 8
     other_registers = _WORKING_REGISTERS + kind.block_scaled * _SCALE_REGISTERS
     defers = accumulator_registers + output_registers + other_registers <= (consumer_registers or even_share)
-    lean_loop = parts.main_loop in ("wgmma", "halves") and not kind.block_scaled
+    lean_loop = parts.main_loop in ("wgmma", "float8") and not kind.block_scaled
     roomy = lean_loop and tiling.splits == 1 and not tiling.light
-    preloaded = epilogue.preloaded(problem, defers) if roomy and kind.finish == "elementwise" else {}
+    roomy &= kind.finish == "elementwise"
+    own_vectors = roomy and mostly_formula(problem)
+    defers &= not own_vectors
+    preloaded = epilogue.preloaded(problem, defers) if roomy else {}
     config = (
         f'#define SCHEDULER "schedulers/{parts.scheduler}.cuh"\n'
         f'#define MAIN_LOOP "mainloops/{parts.main_loop}.cuh"\n'
@@ -144,6 +148,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         PRODUCER_REGISTERS=producer_registers,
         CONSUMER_REGISTERS=consumer_registers,
         DEFER_STORES=defers,
+        MOSTLY_FORMULA=own_vectors,
         CAN_TRANSPOSE=can_transpose(problem),
         PIECE_BYTES=PIECE_BYTES,
         MIRRORED=kind.mirrored,
@@ -161,6 +166,7 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
     if problem.a.dtype != "float64":
         types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
-        instruction_widths = (HALVED_WIDTH // 2,) if parts.main_loop == "halves" else widths
+        halved = parts.main_loop == "float8" and tiling.width == HALVED_WIDTH
+        instruction_widths = (HALVED_WIDTH // 2,) if halved else widths
         config += _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), instruction_widths)
     return Source("gemm.cu", config + parts.config, parts.folder)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmery.families.hopper.kernels import HALVED_WIDTH, Kind, kernel_widths
 from gemmery.families.hopper.operands import packed_bytes, tma_operands
-from gemmery.families.hopper.tiling import NARROW, Grid, Tiling, can_transpose
+from gemmery.families.hopper.tiling import NARROW, Grid, Tiling, can_transpose, scales_whole_blocks
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
@@ -75,11 +75,6 @@ def _can_swap_gate(problem: Problem) -> bool:
     return problem.TRANSPOSABLE and halves and not packed_bytes(problem)
 
 
-def _suits_halves(problem: Problem) -> bool:
-    """halves.cuh needs any block scales to be for whole blocks of B."""
-    return not problem.block_scaled or bool(problem.b.scales and problem.b.scales.block_mn > 1)
-
-
 def space(problem: Problem, gpu: Gpu) -> Space:
     kind = Kind.of(problem)
     if tile := kind.sole_tile:
@@ -117,7 +112,7 @@ def space(problem: Problem, gpu: Gpu) -> Space:
     keep &= ~for_ragged_rows | (swapped & (g.splits <= 4) & (a.k_major == b.k_major))
     if problem.tile_operands:  # swapped, only split K reads these along their rows
         keep &= ~swapped | split
-    if problem.mma.unit == "float8" and not _suits_halves(problem):
+    if problem.block_scaled and not scales_whole_blocks(problem):  # as float8.cuh needs
         keep &= g.width < HALVED_WIDTH
     # At the power limit, less traffic means more speed. Calibration's samples are too short to show that,
     # so such GEMMs always multicast if they have enough tiles.

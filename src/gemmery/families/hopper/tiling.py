@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gemmery.families.hopper.kernels import HALVED_WIDTH
 from gemmery.families.hopper.operands import element_bytes, tma_operands
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu
@@ -20,6 +19,11 @@ NARROW = 128
 def can_transpose(problem: Problem) -> bool:
     """Whether the kernel can transpose its output on the way out, as store.cuh does for 16 bits."""
     return problem.out.element_bytes == 2 and problem.TRANSPOSABLE and problem.b_tiles == 1
+
+
+def scales_whole_blocks(problem: Problem) -> bool:
+    """Whether it has block scales, of which B's are not for single columns."""
+    return problem.block_scaled and bool(problem.b.scales and problem.b.scales.block_mn > 1)
 
 
 def block_bytes(gpu: Gpu, halved: Numbers) -> Numbers:
@@ -96,7 +100,7 @@ class Tiling(Grid):
         self.stage_bytes = problem.mma.planes * (self.a_bytes + self.b_bytes)
         # Beside each stage, as staged_scales.cuh lays them out.
         self.scale_bytes = (
-            (self.width == HALVED_WIDTH) * (4 * self.tile_m + 16) if problem.block_scaled else 0
+            (self.warpgroups > 1) * (4 * self.tile_m + 16) if scales_whole_blocks(problem) else 0
         )
 
         self.live_rows = np.minimum(self.tile_m, self.m)

@@ -46,6 +46,7 @@ struct LoadParams {
 
 struct StoreParams {
   int staging_buffers;
+  int whole_tiles;  // there is a buffer for each chunk of a tile
   int evict_first;
   int transposed;  // the output's columns are contiguous
   int vectorized;  // its contiguous lines are aligned to 16 bytes

@@ -1,4 +1,4 @@
-// Scales for each 128 terms, in narrow tiles, which have no warp to spare for them. They bypass the pipeline: each
+// Scales for each 128 terms, in a block that has no warp to spare for them. They bypass the pipeline: each
 // thread of a warp loads a few, well ahead of their use, and the warp shuffles them to where they are needed.
 #pragma once
 #include "arguments.cuh"

@@ -12,6 +12,13 @@ INLINE bool elect_one() {
   return elected;
 }
 
+// The same value, of which the compiler knows nothing, and which it therefore keeps in a register.
+template <class T> INLINE T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(value));
+  else asm("" : "+r"(value));
+  return value;
+}
+
 template <int REGISTERS> INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
@@ -116,8 +123,9 @@ INLINE void copy_async_if(bool condition, u32 to, const void* from, u32 bytes) {
                ::"r"(to), "l"(from), "r"(bytes), "r"((u32)condition) : "memory");
 }
 
-INLINE void copy_word_async(u32 to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+INLINE void copy_word_async(u32 to, const float* from, bool condition = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}"
+               ::"r"(to), "l"(from), "r"((u32)condition) : "memory");
 }
 
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

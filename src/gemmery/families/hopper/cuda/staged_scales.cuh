@@ -1,26 +1,30 @@
-// Scales for each 128 terms, which a third producer warp adds to each stage. They may have any strides, so it
-// copies them one by one. The consumers are spared the addresses, which would come between their wgmmas.
+// Scales for each 128 terms, which two more producer warps add to each stage. They may have any strides, so those
+// copy them one by one.
+//
+// Promotion and the wgmmas use nearly all of the register file's bandwidth. Any other instruction delays them, also
+// in another warp: forty more a stage cost a tenth of the speed. So all addresses are computed before the loops.
 #pragma once
 #include "loader.cuh"
 #include "producer.cuh"
 
-// Of a stage: the scales of the rows, with a thread's two side by side, and then those of B's two blocks.
+// Of a stage: the scales of the rows, with a thread's two side by side, and then those of up to four blocks of B.
 constexpr int B_SCALES_AT = 4 * TILE_M, SCALES_BYTES = B_SCALES_AT + 16;
+constexpr int B_BLOCKS = MAX_WIDTH <= 128 || MAX_WIDTH == 256 ? 2 : 4;  // that a tile may touch, rounded up
 
-// They lie before the barriers, the first stage's last.
+// They lie before the barriers.
 INLINE u32 scales_address(const Pipeline& pipeline) {
-  const u32 first = barrier_address(pipeline.params, 0);
-  return first - SCALES_BYTES - (pipeline.full - first) * (SCALES_BYTES / 16);
+  return barrier_address(pipeline.params, 0) - pipeline.stages_left * SCALES_BYTES;
 }
 
 // A consumer's, or ones if there are none.
 struct StageScales {
-  float a[2] = {1, 1}, b[2] = {1, 1};
+  const u32 to_a = opaque(8 * (threadIdx.x / 4));
+  float a[2] = {1, 1}, b[4] = {1, 1, 1, 1};
 
   INLINE void read(const Pipeline& pipeline) {
     if constexpr (SCALE_BLOCK_N > 0) {
-      load_words(a, scales_address(pipeline) + 8 * (threadIdx.x / 4));
-      load_words(b, scales_address(pipeline) + B_SCALES_AT);
+      load_words(a, scales_address(pipeline) + to_a);
+      load_words<B_BLOCKS>((u32*)b, scales_address(pipeline) + B_SCALES_AT);
     }
   }
 };
@@ -28,37 +32,39 @@ struct StageScales {
 template <int OPERAND> struct ScaledLoader : DenseLoader<OPERAND> {};
 
 template <> struct Producer<B, ScaledLoader<B>> {
-  static constexpr int WARPS = SCALE_BLOCK_N > 0 ? 2 : 1, ARRIVALS = 1 + 32 * (WARPS - 1);
+  static constexpr int WARPS = SCALE_BLOCK_N > 0 ? 3 : 1, ARRIVALS = 1 + 32 * (WARPS - 1);
 
   const Arguments& args;
 
-  INLINE void copy_scales(const TileOrder::Params& order) const {
-    const int lane = threadIdx.x % 32, place = 64 * (lane / 16) + 8 * (lane % 8) + 4 * ((lane / 8) % 2);
-    // Lanes 0 and 1 copy those of B's two blocks, which in a gate are of two weights.
-    const int b_tensor = B_SCALES + GATED * (lane % 2), b_col = GATED ? 0 : 128 * lane;
+  // Of half the rows, and of every other block of B. In a gate, blocks 0 and 1 are of two weights.
+  INLINE void copy_scales(const TileOrder::Params& order, int half) const {
+    const int lane = threadIdx.x % 32, b_tensor = B_SCALES + GATED * half, b_block = half + 2 * lane * (B_BLOCKS > 2);
+    const u32 place = opaque(2 * TILE_M * half + 64 * (lane / 16) + 8 * (lane % 8) + 4 * ((lane / 8) % 2));
     wait_for_barriers();
     wait_for_previous_kernel();
     Scheduler scheduler(args, order);
     Pipeline pipeline(args.pipeline, 0);
     ROLLED for (Tile tile; scheduler.next_tile(tile);) {
       // Beyond an edge they repeat the last scale, which nothing uses.
-      const float* a = args.address<float>(A_SCALES, 0, 0, 0);
-      const float* b = args.address<float>(b_tensor, 0, 0, min(tile.col + b_col, args.n - 1) / 128);
-      ROLLED for (int i = 0; i < tile.k_blocks; ++i, pipeline.advance()) {
+      const int row = tile.row + TILE_M / 2 * half + lane, col = min(tile.col + 128 * b_block * !GATED, args.n - 1);
+      const float *a[WARPGROUPS], *b = args.address<float>(b_tensor, 0, tile.k / BLOCK_K, col / 128);
+      UNROLL for (int i = 0; i < WARPGROUPS; ++i)
+        a[i] = opaque(args.address<float>(A_SCALES, 0, min(row + 32 * i, args.m - 1), tile.k / BLOCK_K));
+      ROLLED for (int left = tile.k_blocks; left > 0; --left, pipeline.advance()) {
         const u32 to = scales_address(pipeline);
         pipeline.wait_until_empty();
-        UNROLL for (int row = 0; row < TILE_M; row += 32)
-          copy_word_async(to + 4 * row + place, a + min(tile.row + row + lane, args.m - 1) * args.strides[A_SCALES].row);
-        if (lane < 2) copy_word_async(to + B_SCALES_AT + 4 * lane, b);
+        UNROLL for (int i = 0; i < WARPGROUPS; ++i)
+          copy_word_async(to + place + 128 * i, a[i]), a[i] += args.strides[A_SCALES].col;
+        copy_word_async(to + B_SCALES_AT + 4 * b_block, b, lane < B_BLOCKS / 2), b += args.strides[b_tensor].row;
         mbarrier::arrive_after_copies(pipeline.full);
-        a += args.strides[A_SCALES].col, b += args.strides[b_tensor].row;
       }
     }
     wait_for_copies();
   }
 
   INLINE void run(const TileOrder::Params& order) const {
-    if (WARPS > 1 && warp_uniform(threadIdx.x / 32) > CONSUMERS / 32 + 1) copy_scales(order);
+    const int half = warp_uniform(threadIdx.x / 32) - CONSUMERS / 32 - 2;
+    if (WARPS > 1 && half >= 0) copy_scales(order, half);
     else Producer<B, DenseLoader<B>>{args}.run(order);
   }
 };

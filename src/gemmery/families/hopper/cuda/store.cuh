@@ -44,6 +44,8 @@ struct StagedStore : EpilogueBase {
   }
 
   INLINE void flush() {
+    if constexpr (sizeof(Out) == 2 && (MOSTLY_FORMULA || (ELEMENT_BYTES == 1 && !DEFER_STORES && CHUNKS == 4)))
+      if (args.store.whole_tiles && store_whole()) return;
     while (stored_cols < cols) store_chunk();
   }
 
@@ -126,6 +128,27 @@ struct StagedStore : EpilogueBase {
     }
   }
 
+  // With a buffer for each chunk, one fence serves them all. It declines an edge that TMA cannot clip.
+  INLINE bool store_whole() {
+    tma::wait_for_stores<0>();
+    if (cols % CHUNK_COLS || tile.m != args.m || transposed() || !args.store.vectorized) return false;
+    const auto staging = [&](int chunk) { return shared_address(staging_of(chunk)); };
+    __syncwarp();
+    UNROLL for (int chunk = 0; chunk < CHUNKS && chunk * CHUNK_COLS < cols; ++chunk)
+      UNROLL for (int i = 0; i < 4; ++i) store_matrices(staging(chunk) + quarter(i), (const u32*)words + 16 * chunk + 4 * i);
+    tma::fence_proxy();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      UNROLL for (int chunk = 0; chunk < CHUNKS && chunk * CHUNK_COLS < cols; ++chunk) {
+        const int3 at = {tile.col + chunk * CHUNK_COLS, tile.row + 16 * warp, tile.batch};
+        tma::store(args.out[tile.map], at, staging(chunk), l2::policy(args.store.evict_first));
+      }
+    tma::commit_stores();
+    return true;
+  }
+
+  INLINE const char* staging_of(int index) const { return staging_at((index * (CONSUMERS / 32) + warp) * CHUNK_BYTES); }
+
   // A symmetric output gets each chunk once more, transposed, on the other side of its diagonal.
   INLINE void store_chunk() {
     ROLLED for (int side = 0; side <= MIRRORED; ++side) write_chunk(side == 1 || transposed());
@@ -134,9 +157,8 @@ struct StagedStore : EpilogueBase {
 
   INLINE void write_chunk(bool by_columns) {
     const StoreParams& p = args.store;
-    const char* staging = staging_at((buffer * (CONSUMERS / 32) + warp) * CHUNK_BYTES);
+    const char* staging = staging_of(buffer);
     if (p.staging_buffers == 1) tma::wait_for_stores<0>();
-    else if (ELEMENT_BYTES == 1 && p.staging_buffers == 4) tma::wait_for_stores<3>();
     else tma::wait_for_stores<1>();
 
     const u32 from = shared_address(staging);
@@ -150,6 +172,6 @@ struct StagedStore : EpilogueBase {
       write_elements(staging, chunk);
     }
     tma::commit_stores();  // an empty group too, so that the wait above counts chunks
-    buffer = ELEMENT_BYTES == 1 ? (buffer + 1) & (p.staging_buffers - 1) : buffer ^ (p.staging_buffers - 1);
+    buffer ^= p.staging_buffers > 1;
   }
 };

@@ -16,15 +16,25 @@ INLINE void finish_pair(const Arguments& args, const Tile& tile, Coord at, const
   }
 }
 
+// With MOSTLY_FORMULA, there is no main loop to speak of that could hide loads and stores. So the vectors have room of
+// their own after the staging buffers, to which they are copied as the tile starts.
 struct Epilogue : StagedStore {
   using StagedStore::StagedStore;
 
   static constexpr int TILE_STEPS = PRELOADED_TILE < 0 ? 0 : CHUNKS;
-  static constexpr int PRELOAD_STEPS = PRELOADS ? TILE_STEPS + 1 : 0;
+  static constexpr int PRELOAD_STEPS = PRELOADS && !MOSTLY_FORMULA ? TILE_STEPS + 1 : 0;
 
   int preload_step = 0;
 
-  INLINE void prefetch(const Tile& next) const { prefetch_operands(args, next); }
+  INLINE const char* vectors() const {
+    if constexpr (!MOSTLY_FORMULA) return staging_at(warp * CHUNK_BYTES);
+    return staging_at(args.store.staging_buffers * (CONSUMERS / 32) * CHUNK_BYTES + warp * VECTOR_BYTES);
+  }
+
+  INLINE void prefetch(const Tile& next) const {
+    prefetch_operands(args, next);
+    if constexpr (PRELOADS && MOSTLY_FORMULA) __syncwarp(), copy_vectors(args, next, shared_address(vectors()));
+  }
 
   // Once the previous tile has left, an operand as large as the output passes through the staging buffer into
   // `words`, a chunk each step. The last step copies the vectors, which stay in the buffer.
@@ -65,8 +75,7 @@ struct Epilogue : StagedStore {
       UNROLL for (int pair = first; pair < min(first + 16, PAIRS); ++pair) {
         const Acc* two = acc + 2 * pair;
         Word* to = words + pair * PAIR_WORDS;
-        const int row = accumulator_row(2 * pair) % 16, col = accumulator_col(2 * pair);
-        const Preloaded preloaded = {u32(*to), staging_at(warp * CHUNK_BYTES), row, col};
+        const Preloaded preloaded = {u32(*to), vectors(), 8 * (pair % 2), 8 * (pair / 2)};
         finish_pair(args, tile, coord(2 * pair), two, two + GATED * PER_TILE, to, preloaded);
       }
     }

@@ -23,14 +23,16 @@ template <class T, Access ACCESS> INLINE float2 read_pair(const Arguments& args,
 // What has been loaded during the main loop.
 struct Preloaded {
   u32 tile_pair;        // of the tensor PRELOADED_TILE
-  const char* vectors;  // the staging buffer
-  int row, col;         // within the warp's part of the tile
+  const char* vectors;  // the warp's buffer
+  int row, col;         // from the thread's first accumulator on; constants, which become the loads' offsets
 
   template <class T, Access ACCESS> INLINE float2 pair() const {
-    const T* vector = (const T*)(vectors + ACCESS.preloaded_at);
+    // If the compiler knew its bits, it would compute each address with an OR.
+    const int first = opaque(ACCESS.has_rows ? threadIdx.x % 32 / 4 : 2 * (threadIdx.x % 4));
+    const T* vector = (const T*)(vectors + ACCESS.preloaded_at) + first;
     if constexpr (ACCESS.has_rows) return {widen(vector[row]), widen(vector[row])};
-    const Pair<T> two = *(const Pair<T>*)(vector + col);
-    return {widen(two.x), widen(two.y)};
+    else if constexpr (sizeof(T) == 2) return widen_pair<T>(*(const u32*)(vector + col));
+    else return *(const float2*)(vector + col);
   }
 };
 
@@ -65,12 +67,18 @@ INLINE void prefetch_operands(const Arguments& args, const Tile& tile) {
   });
 }
 
-// Starts to copy the warp's part of the preloaded vectors. Columns are float32, and rows end on a multiple of 16 bytes.
+// Starts to copy the warp's part of the preloaded vectors.
+// A row ends on a multiple of 16 bytes. A column is float32, or else contiguous and aligned.
 INLINE void copy_vectors(const Arguments& args, const Tile& tile, u32 staging) {
   for_each_operand([&]<class T, Access ACCESS>(int) {
     if constexpr (ACCESS.preloaded_at >= 0 && ACCESS.has_rows) {
-      const int lane = threadIdx.x % 32, row = min(tile.row + 16 * int(threadIdx.x / 32) + lane, tile.m - 1);
-      if (lane < 16) copy_word_async(staging + ACCESS.preloaded_at + 4 * lane, args.address<T>(ACCESS.tensor, tile.batch, row, 0));
+      constexpr int EACH = sizeof(T) == 4 ? 1 : 8;
+      const int i = (threadIdx.x % 32) * EACH, row = tile.row + 16 * int(threadIdx.x / 32) + i;
+      const T* from = args.address<T>(ACCESS.tensor, tile.batch, row, 0);
+      const u32 to = staging + ACCESS.preloaded_at + i * sizeof(T);
+      const bool exists = i < 16 && row < tile.m;
+      if constexpr (EACH > 1) copy_async_if(exists, to, from, min(EACH, tile.m - row) * sizeof(T));
+      else copy_word_async(to, from, exists);
     } else if constexpr (ACCESS.preloaded_at >= 0) {
       constexpr int EACH = 16 / sizeof(T);
       const int count = min(MAX_WIDTH, tile.n - tile.col);

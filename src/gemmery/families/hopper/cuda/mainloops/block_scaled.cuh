@@ -1,5 +1,6 @@
-// float8 with a scale for each 128 terms, which is applied as a stage is promoted.
+// float8 with a scale for each 128 terms, in one warpgroup or where each column of B has its own.
 #pragma once
+#include "block_factors.cuh"
 #include "block_scales.cuh"
 #include "consumer.cuh"
 
@@ -26,24 +27,13 @@ struct MainLoop : WgmmaConsumer {
     release(pipeline.empty());
   }
 
-  // Tiles start at multiples of their width, so a block of B can end only after a whole GROUP of columns.
-  // Each group lies in one of two blocks, depending on how far into a block its tile starts.
   template <int WIDTH>
   INLINE void promote_by_blocks(Acc (&acc)[ACCUMULATORS], Acc (&stage)[ACCUMULATORS], const float (&a)[2],
                                 const Tile& tile, int index) {
-    constexpr int GROUP = WIDTH & -WIDTH, LATEST_START = 128 - GROUP, BLOCKS = (LATEST_START + WIDTH + 127) / 128;
-    float scales[BLOCKS][2];
-    UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      const float b = block_scales.b(block, index);
-      UNROLL for (int row = 0; row < 2; ++row) wgmma::pin(scales[block][row] = a[row] * b);
-    }
+    BlockFactors<WIDTH> factors(a, [&](int block) { return block_scales.b(block, index); });
+    UNROLL for (auto& pair : factors.factors) wgmma::pin(pair[0]), wgmma::pin(pair[1]);  // above the wait
     finish<WIDTH>(stage, tile, index);
-    UNROLL for (int col = 0; col < WIDTH; col += GROUP) {
-      const int early = col / 128, late = (col + LATEST_START) / 128;
-      const bool is_late = tile.col % 128 >= 128 - col % 128;
-      const float own[2] = {is_late ? scales[late][0] : scales[early][0], is_late ? scales[late][1] : scales[early][1]};
-      UNROLL for (int i = col / 2; i < (col + GROUP) / 2; ++i) acc[i] += own[(i / 2) % 2] * stage[i];
-    }
+    factors.promote(acc, stage, tile);
   }
 
   template <int WIDTH>
