@@ -43,7 +43,7 @@ MEASURE_MIX = {
     ("matmul", "int8", False): 6,
     ("matmul", "fp8", True): 30,
     ("scaled", "fp8", True): 25,
-    ("block_scaled", "fp8", True): 60,
+    ("block_scaled", "fp8", True): 300,
     ("matmul", "fp32", True): 70,
     ("matmul", "fp32", False): 10,
     ("linear", "fp32", True): 8,

@@ -11,7 +11,7 @@ from records import Record
 from scipy.optimize import least_squares
 
 from gemmery.families import FAMILIES
-from gemmery.planner.calibration import VERSION, main_loop
+from gemmery.planner.calibration import BLOCK_SCALED, VERSION, main_loop
 from gemmery.search.cost import CostModel, Layers, Table
 from gemmery.values.gpu import known_gpus
 
@@ -24,6 +24,7 @@ _STEPS_PER_GROUP, _BATCH_GROUPS = 5, 64
 _BLUR = 0.1  # noise on the network's inputs, in standard deviations, which keeps it smooth
 _CAUTION = 1.5  # calling a slow plan fast costs more than the reverse
 _OWN_VOTES = 2  # of a GPU's own measurement, against one that it borrows
+_LONE_PASSES = 3  # over one main loop's measurements, which are too few for the usual number of steps
 
 
 class Group(NamedTuple):
@@ -138,7 +139,7 @@ def fit(family: str, records: Sequence[Record], reference_gpu: str) -> dict[str,
     """The content of a family's calibration file.
 
     The reference GPU gives the weights and the correction. Each other GPU gets a correction of its own for
-    the main loops that it has measured.
+    the main loops that it has measured. So does the reference GPU for block scales.
     """
     data: dict[str, dict[str, list[Group]]] = defaultdict(lambda: defaultdict(list))  # by GPU and main loop
     for record in records:
@@ -156,6 +157,17 @@ def fit(family: str, records: Sequence[Record], reference_gpu: str) -> dict[str,
     def correction(chosen: Sequence[Group]) -> list[Any]:
         return _stored(_fit_correction(chosen, models, _HIDDEN[family])) if family in _HIDDEN else []
 
+    adapted = {
+        gpu: {
+            loop: correction(own[loop] * _OWN_VOTES + reference[loop])
+            for loop in sorted(own)
+            if loop in models
+        }
+        for gpu, own in data.items()
+    }
+    if BLOCK_SCALED in models:
+        adapted[reference_gpu] = {BLOCK_SCALED: correction(reference[BLOCK_SCALED] * _LONE_PASSES)}
+
     return {
         "version": VERSION,
         "gpus": [reference_gpu, *data],
@@ -163,12 +175,5 @@ def fit(family: str, records: Sequence[Record], reference_gpu: str) -> dict[str,
         "models": {loop: {"overlap": x.overlap, "weights": x.weights} for loop, x in sorted(models.items())},
         "features": reference[loops[0]][0].table.features,
         "correction": correction([group for loop in loops for group in reference[loop]]),
-        "adapted": {
-            gpu: {
-                loop: correction(own[loop] * _OWN_VOTES + reference[loop])
-                for loop in sorted(own)
-                if loop in models
-            }
-            for gpu, own in data.items()
-        },
+        "adapted": adapted,
     }

@@ -177,3 +177,19 @@ def test_decoding_leaves_sms_for_a_collective(shape, gpu):
     problem = Case.parse(f"matmul bf16 nt {shape}").problem
     tiling = Tiling(problem, gpu, planner.own_plan(problem, gpu).config)
     assert not gpu.sms - SPARE_SMS < tiling.tiles * tiling.cluster_size * tiling.slices <= gpu.sms
+
+
+@pytest.mark.parametrize("m", [1, 128, 640, 4096])
+def test_auto_takes_block_scales_at_any_number_of_rows(m):
+    assert policy.untuned(problem_of(f"block_scaled fp8 nt {m}x4096x7168"), H100, "auto").family == "hopper"
+
+
+@pytest.mark.parametrize("shape", ["100x1000x4112", "2048x4096x128", "2048x4096x1024", "4096x4096x8192"])
+def test_block_scales_fit_beside_the_stages_and_staging_buffers(shape):
+    problem = problem_of(f"block_scaled fp8 nt {shape}")
+    for config in hopper.space(problem, H100):
+        launched, tiling = hopper.as_launched(problem, H100, config)
+        values = arguments(launched, H100, tiling)
+        stages_bytes = values.pipeline.stages * (tiling.stage_bytes + tiling.scale_bytes)
+        assert stages_bytes + values.store.staging_buffers * tiling.tail_bytes <= values.pipeline.barriers_at
+        assert shared_bytes(values) <= H100.shared_bytes >> tiling.halved

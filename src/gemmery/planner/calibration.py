@@ -14,10 +14,13 @@ from gemmery.values.problem import Problem
 
 VERSION = 2
 FOLDER = Path(__file__).with_name("data")
+BLOCK_SCALED = "block scales"
 
 
 def main_loop(problem: Problem) -> str:
     """Each has its own weights."""
+    if problem.block_scaled:
+        return BLOCK_SCALED
     return str(problem.precision) if problem.mma.planes > 1 else problem.mma.unit
 
 
@@ -28,7 +31,7 @@ class Calibration:
     gpus: tuple[str, ...] = ()  # that were measured
     kernels: tuple[str, ...] = ()  # fingerprints of the family's source, as it was measured
     models: dict[str, CostModel] = field(default_factory=dict)  # by main loop
-    # For a GPU other than the first, the models whose correction has learnt from its measurements too.
+    # By GPU and main loop, the models that have a correction of their own.
     adapted: dict[str, dict[str, CostModel]] = field(default_factory=dict)
 
     @classmethod
@@ -55,6 +58,8 @@ class Calibration:
         if gpu.is_amd:  # the weights carry Hopper's quirks, such as its slow transposes of int8
             return CostModel()
         loop = main_loop(problem)
+        if loop == BLOCK_SCALED and loop not in self.models:
+            loop = problem.mma.unit
         model = self.adapted.get(gpu.name, {}).get(loop) or self.models.get(loop) or CostModel()
         return model if self.holds_on(gpu) else model._replace(correction=None)
 

@@ -48,7 +48,7 @@ def _hopper(p: Problem, gpu: Gpu) -> Rule | None:
     if kind.overlaps and kind.sole_tile:
         return Rule(_overlap_pays(p, gpu, *kind.sole_tile), f"K ≥ {t.LEAST_OVERLAP_K} and nearly full waves")
     if p.block_scaled:
-        return Rule(p.m <= t.MOST_BLOCK_SCALED_ROWS, f"at most {t.MOST_BLOCK_SCALED_ROWS} rows")
+        return Rule(True)  # it ties with cuBLAS at worst, from one row to thousands
     by_rows = p.mma.unit == "float8" and all(x.scales and any(x.scales.values.strides) for x in (p.a, p.b))
     if by_rows and p.flops / gpu.flops_per_us("float8") > t.LONG_FLOAT8_US and not packed_bytes(p):
         return Rule(True)  # cuBLAS's kernel for such scales is slower under load too

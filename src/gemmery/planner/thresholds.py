@@ -30,7 +30,6 @@ LEAST_OVERLAP_K = 512  # a shallower tile has too few stages to hide an epilogue
 SAVED_SHARE = 0.5  # of a separate pass's time. The rest is traffic that the epilogue has too.
 REACHED_SHARE = 0.7  # of the tensor cores' peak
 
-MOST_BLOCK_SCALED_ROWS = 128  # Hopper's kernel wins where B's bytes set the time
 LEAST_GRAM_K = 512  # below it, writing the output takes the time, and a triangle saves none of that
 LEAST_GRAM_FLOPS = 2.5e9  # where it does not fill the GPU. A shorter GEMM is mostly latency.
 LARGE_FLOAT64_FLOPS = 1e10  # cuBLAS wins these by up to a tenth, and most are larger than any benchmark
