@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import gemmery
 from gemmery import planner
-from gemmery.integration.inductor import rewriting
+from gemmery.integration.inductor import rewriting, writing
 from gemmery.ops import dispatch
 from gemmery.ops.options import overridden
 from gemmery.planner import policy
@@ -293,3 +293,17 @@ def test_float8_activations_are_rounded_once_by_what_writes_them(dynamic, group_
     by_rows = [("gemm", None, 4)] * 3
     by_blocks = [("float8_gate", "silu", 6), ("block_scaled_gemm", None, 4)]
     assert calls(codes) == (by_rows if group_size else by_blocks, 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_table_of_cosines_is_computed_once(dynamic, monkeypatch):
+    def function(angles, q, k):
+        table = (2 * angles.cos())[:, None]
+        return q * table, k * table
+
+    monkeypatch.setattr(writing, "_LEAST_REPEATS", 100)
+    operands = random(2, 5, 16), random(2, 4, 5, 16), random(2, 3, 5, 16)
+    with gemmery.options(backend="own"), gemmery.enable():
+        results, (code,) = run_and_get_code(torch.compile(function, dynamic=dynamic), *operands)
+    assert_near(results, function(*operands), 1e-5)
+    assert code.partition("def call")[2].count("empty_strided") == 3  # the table too

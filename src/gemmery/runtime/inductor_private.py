@@ -132,6 +132,13 @@ def lower_to_call(
     lowering.add_needs_realized_inputs(operator)
 
 
+def stride_forcer() -> Any:
+    """The operator that makes Inductor write a tensor, in the order of the given strides."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Inductor's passes run in a mode that makes every new tensor a fake one."""
     return torch._subclasses.fake_tensor.unset_fake_temporarily()

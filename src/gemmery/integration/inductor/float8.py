@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from gemmery.integration.inductor import calls, graphs
+from gemmery.integration.inductor import calls, graphs, writing
 from gemmery.integration.inductor.graphs import aten, value
 from gemmery.integration.inductor.products import product_at
 from gemmery.integration.inductor.regions import region_after
@@ -135,13 +135,15 @@ class _Rewriter:
         for call in self._graph.find_nodes(op="call_function", target=_OPERATORS.quantized.default):
             if span := _span(call):
                 siblings[graphs.origin(call.all_input_nodes[0]), self._mutations[call], span].append(call)
+        results = []
         for readers in siblings.values():
             self._place, (x, weight, *_), span = readers[0], readers[0].all_input_nodes, _span(readers[0])
             gate = span == BLOCK and _gate_pays(x) and self._gate(x)
             rounded, replaced = gate or (self._rounded(x, value(weight).shape[1], span), ())
-            for call in readers:
-                self._multiply(call, *rounded)
+            results += [self._multiply(call, *rounded) for call in readers]
             graphs.erase(replaced)
+        for result in results:
+            writing.write_residual(result)
 
 
 def rewrite(graph: Graph) -> None:

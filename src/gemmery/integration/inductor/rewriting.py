@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmery.integration.inductor import calls, float8, graphs
+from gemmery.integration.inductor import calls, float8, graphs, writing
 from gemmery.integration.inductor.graphs import aten, value
 from gemmery.integration.inductor.products import Product, product_at, with_next_term
 from gemmery.integration.inductor.regions import Region, region_after
@@ -279,4 +279,5 @@ def rewrite(graph: Graph) -> list[Node]:
     with real_tensors():
         rewriter.run()
         float8.rewrite(graph)
+        writing.write_tables(graph)
     return rewriter.added
