@@ -56,6 +56,9 @@ INLINE float rough_tanh(float x) {
   return x;
 }
 
+// Its error is small beside 1, and not beside a result near 0. That suits 8 bits with a scale.
+INLINE float rough_sigmoid(float x) { return 0.5f * rough_tanh(0.5f * x) + 0.5f; }
+
 // Φ(x). The polynomial is a minimax fit of log2 Φ(-t) on [0, 6] that goes on falling beyond. It
 // errs by under 1e-7 in Φ, at half the cost of erff, and stays accurate in the negative tail.
 INLINE float normal_cdf(float x) {

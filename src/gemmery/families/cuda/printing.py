@@ -57,6 +57,8 @@ def function(formula: Formula, operands: tuple[str, ...], result_bytes: int) -> 
         return places.get(x.op, x.op) if x.number is None else _constant(x.number)
 
     def template(x: Expr) -> str:
+        if x.op == "sigmoid" and result_bytes == 1:
+            return "math::rough_sigmoid({0})"
         rough = x.op == "tanh" and result_bytes <= 2 and _error_gains(expanded)[x] <= 1
         return "math::rough_tanh({0})" if rough else PRIMITIVES[x.op].cuda or ""
 
