@@ -25,7 +25,7 @@ import gemmery
 from gemmery.ops.float8 import casts
 from gemmery.planner import policy
 from gemmery.values.expression import Expr, sigmoid
-from gemmery.values.float8 import IDENTITY, Wanted
+from gemmery.values.float8 import IDENTITY, Cast, Wanted
 from gemmery.values.formula import Formula
 
 BOTH, ON_GPU = Wanted.ROWS | Wanted.COLUMNS, DEVICE == "cuda"
@@ -389,3 +389,13 @@ def test_only_large_layers_gain_by_default():
         == policy.least_float8_rows(4096, 4096, None, "auto", True)
         == torch.inf
     )
+
+
+@pytest.mark.parametrize(
+    "damage", [{0: 0}, {0: "8"}, {1: []}, {1: [["int8", 0, 8, 1, 16]]}, {2: [1, 1]}, {3: "x1 -> 0"}]
+)
+def test_a_recorded_cast_is_read_back_unless_it_is_damaged(damage):
+    cast = casts.described([random(3, 8)], IDENTITY.text, [int(BOTH)])
+    assert Cast.from_json(*cast.as_json()) == cast
+    with pytest.raises(TypeError):
+        Cast.from_json(*(dict(enumerate(cast.as_json())) | damage).values())

@@ -9,6 +9,7 @@ from gemmery.bench.cases import Case, as_one
 from gemmery.bench.inspection import parse_target
 from gemmery.integration.ledger import Ledger
 from gemmery.ops import dispatch, lora
+from gemmery.ops.float8 import casts
 from gemmery.ops.loss import call, fused_softmax, passes
 from gemmery.planner import VENDOR, Plan, ahead, plans
 from gemmery.runtime import replay
@@ -142,6 +143,15 @@ def quantized_step(tokens):
     y.backward(torch.zeros_like(y))
 
 
+def float8_step(tokens):
+    model = gemmery.accelerate(gemmery.nn.GatedMLP(128, 256, dtype=torch.bfloat16), precision="float8")
+    casts._program.cache_clear()
+    with gemmery.options(backend="own"):
+        y = model(torch.zeros(tokens, 128, dtype=torch.bfloat16, requires_grad=True))
+        y.backward(torch.zeros_like(y))
+    casts._program.cache_clear()
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -149,8 +159,9 @@ def quantized_step(tokens):
         adapted_step,
         gated_step,
         quantized_step,
+        float8_step,
     ],
-    ids=["loss", "adapter", "gate", "quantized"],
+    ids=["loss", "adapter", "gate", "quantized", "float8"],
 )
 def test_precompile_leaves_a_recorded_training_step_nothing_to_compile(step, tmp_path, monkeypatch):
     def noting(step, gpu):

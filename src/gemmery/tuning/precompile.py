@@ -10,6 +10,7 @@ from gemmery.bench.cases import Case
 from gemmery.bench.inspection import parse_target
 from gemmery.families import FAMILIES
 from gemmery.families.lora import Adapter
+from gemmery.ops.float8 import casts
 from gemmery.ops.loss.passes import steps_of_every_length
 from gemmery.ops.options import current_options
 from gemmery.planner import Plan, Ranking, ahead, lockfile
@@ -92,7 +93,9 @@ def _of_model(
             found.append(_Wanted(gpu, problem, plan))
         else:
             found.append(f"No kernel for {gpu.name} takes {name}.")
-    return found, [(step, gpu) for each in workload.adapters for step in Adapter(gpu, *each).every_step()]
+    steps = [step for each in workload.adapters for step in Adapter(gpu, *each).every_step()]
+    steps += (step for cast in workload.casts for step in casts.steps(cast, gpu))
+    return found, [(step, gpu) for step in steps]
 
 
 def _check_cache() -> None:

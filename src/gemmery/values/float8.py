@@ -7,8 +7,9 @@ that is not finite, which makes NaN of every result that it reaches.
 from dataclasses import dataclass
 from enum import IntFlag
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gemmery.values.dtypes import FLOATS
 from gemmery.values.expression import Expr
 from gemmery.values.formula import Formula
 from gemmery.values.operand import Operand
@@ -65,6 +66,22 @@ class Cast:
     formula: Formula = IDENTITY
     keeps_zeros: bool = True  # zeros in all operands give zeros, so that padding needs no care
     rounding: Rounding | None = None  # in place of the above, where only rows are wanted
+
+    def as_json(self) -> list[Any]:
+        """Of a cast in training, without m, on which no kernel depends."""
+        operands = [[x.dtype, *x.strides, x.alignment_bytes] for x in self.operands]
+        return [self.n, operands, self.wanted, self.formula.text]
+
+    @classmethod
+    def from_json(cls, n: Any, operands: Any, wanted: Any, text: Any) -> "Cast":
+        cast = cls(PADDING, n, tuple(Operand(*x) for x in operands), tuple(wanted), Formula.parse(text))
+        numbers = [n - 1, *wanted, *(number for x in operands for number in x[1:])]
+        whole = all(type(number) is int and number >= 0 for number in numbers)
+        readable = {f"x{i}" for i, x in enumerate(cast.operands) if x.dtype in FLOATS}
+        complete = {*cast.formula.inputs} <= readable and len(cast.formula.outputs) == len(wanted)
+        if not (whole and complete and 0 < len(readable) == len(operands)):
+            raise TypeError("not a cast")
+        return cast
 
 
 @dataclass(frozen=True, kw_only=True)

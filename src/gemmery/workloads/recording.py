@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import lora
+from gemmery.ops.float8 import casts
 from gemmery.ops.loss import operators as loss
 from gemmery.ops.loss.call import Call
 from gemmery.ops.loss.passes import dry_run
@@ -51,6 +52,9 @@ def _of_gemmery(func: Any, args: tuple[Any, ...], workload: Workload) -> list[Pr
     if func is lora.OPERATOR:
         workload.adapters[lora.facts_of(*args[:5])] = None
         raise Skip("LoRA's adapters have kernels of their own, with nothing to tune")
+    if func is casts.OPERATOR:
+        workload.casts[casts.described(args[0], *args[2:])] = None
+        return []
     call = Operation.of(*unpack(args)[:2])
     description = call.describe(current_options())
     if isinstance(description.problem, _WITHOUT_ROWS):
@@ -71,7 +75,7 @@ class _Recorder(TorchDispatchMode):
         namespace, name = func.namespace, func.overloadpacket.__name__
         is_product = namespace == "aten" and name in aten.PRODUCTS
         ours = namespace == "gemmery" and any(name == kind.OPERATOR for kind in OPERATIONS.values())
-        ours |= func in (loss.OPERATOR, lora.OPERATOR)
+        ours |= func in (loss.OPERATOR, lora.OPERATOR, casts.OPERATOR)
         hides = not (ours or is_product) and aten.hides_products(f"{namespace}::{name}")
         if not (is_product or hides or ours or (namespace == "aten" and name in _COMPOSITES)):
             return func(*args, **kwargs)

@@ -14,6 +14,7 @@ from gemmery.runtime import files
 from gemmery.runtime.files import File
 from gemmery.runtime.messages import file_name, printable
 from gemmery.values import dtypes
+from gemmery.values.float8 import Cast
 from gemmery.values.grouped import GroupedGemm
 from gemmery.values.operand import Operand
 from gemmery.values.problem import Problem
@@ -112,6 +113,7 @@ class Workload:
         # the fields of each LoRA `Adapter`.
         self.problems: dict[Problem, Problem] = {}  # one for each layer
         self.adapters: dict[tuple[Any, ...], None] = {}
+        self.casts: dict[Cast, None] = {}  # to float8
         self._first_lines: dict[str, int | None] = {}
         self._time_shares: dict[str, TimeShare] = {}
         self._calls: Counter[Product] = Counter()
@@ -220,6 +222,7 @@ class Workload:
             ],
             "problems": [problem.as_json() for problem in self.problems.values()],
             "adapters": [[*each[:3], *(x and x.dtype for x in each[3:])] for each in self.adapters],
+            "casts": [cast.as_json() for cast in self.casts],
             "rows": [row.as_json() | {"share": row.flops / (flops or 1)} for row in self.rows],
         }
 
@@ -267,5 +270,8 @@ class Workload:
         try:
             self.problems |= {x: x for x in map(Problem.from_json, document.get("problems") or ())}
             self.adapters |= dict.fromkeys(_adapter(*each) for each in document.get("adapters") or ())
+            self.casts |= dict.fromkeys(Cast.from_json(*each) for each in document.get("casts") or ())
         except TypeError:
-            raise ValueError("its 'problems' and 'adapters' are not as a recording lists them") from None
+            raise ValueError(
+                "its 'problems', 'adapters' and 'casts' are not as a recording lists them"
+            ) from None

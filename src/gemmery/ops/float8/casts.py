@@ -20,6 +20,7 @@ from gemmery.runtime.replay import Program
 from gemmery.values.float8 import IDENTITY, PADDING, Cast, Wanted, results
 from gemmery.values.formula import Formula
 from gemmery.values.gpu import Gpu
+from gemmery.values.launches import Steps
 from gemmery.values.space import round_up
 
 
@@ -68,12 +69,19 @@ def _layouts(m: int, n: int, wanted: Sequence[int]) -> dict[str, tuple[tuple[int
     return {f"{name}{i}": (shape, getattr(torch, dtype)) for i, (name, (shape, dtype)) in each}
 
 
+def described(operands: Sequence[Tensor], text: str, wanted: Sequence[int], m: int = PADDING) -> Cast:
+    return Cast(m, operands[0].shape[1], tuple(map(matrix_of, operands)), tuple(wanted), Formula.parse(text))
+
+
+def steps(cast: Cast, gpu: Gpu) -> Steps:
+    zeros = dict.fromkeys(cast.formula.inputs, torch.zeros((), device="cpu"))
+    return kernels.steps(replace(cast, keeps_zeros=not any(evaluate(cast.formula, zeros))), gpu)
+
+
 @functools.lru_cache(1024)
 def _program(cast: Cast, given: bool, gpu: Gpu, device: torch.device) -> Program:
-    formula, roles = cast.formula, [f"x{i}" for i in range(len(cast.operands))] + ["column_scales0"] * given
-    keeps_zeros = not any(evaluate(formula, dict.fromkeys(formula.inputs, torch.zeros((), device="cpu"))))
-    steps = kernels.steps(replace(cast, keeps_zeros=keeps_zeros), gpu)
-    return Program(steps, list(_layouts(cast.m, cast.n, cast.wanted)), roles, gpu, device)
+    roles = [f"x{i}" for i in range(len(cast.operands))] + ["column_scales0"] * given
+    return Program(steps(cast, gpu), list(_layouts(cast.m, cast.n, cast.wanted)), roles, gpu, device)
 
 
 class _Offer(NamedTuple):
@@ -89,7 +97,7 @@ class _Offer(NamedTuple):
         if not (usable and (gpu := dispatch.gpu_for(device, options.backend))):
             return dispatch.declined
         top = round_up(m, PADDING)  # lengths with the same padding share a program
-        cast = Cast(top, n, tuple(map(matrix_of, operands)), self.wanted, Formula.parse(self.text))
+        cast = described(operands, self.text, self.wanted, top)
         allocators = [devices.allocator(*x, device) for x in _layouts(m, n, self.wanted).values()]
         return _program(cast, inputs[-1] is not None, gpu, device).call(allocators, True, top - m)
 
@@ -106,7 +114,7 @@ def _describe(operands: Sequence[Tensor], given: Tensor | None, text: str, wante
 
 
 _SCHEMA = "(Tensor[] operands, Tensor? column_scales, str formula, int[] wanted) -> Tensor[]"
-_operator = operator.define("float8_cast", _SCHEMA, _compute, _describe)
+OPERATOR = operator.define("float8_cast", _SCHEMA, _compute, _describe)
 
 
 def cast_outputs(
@@ -114,7 +122,7 @@ def cast_outputs(
 ) -> list[Float8]:
     """The operands are matrices of one shape, and are `x0`, `x1` and so on. No gradient reaches them."""
     with torch.no_grad():
-        run = _operator if operator.is_tracing() else _compute
+        run = OPERATOR if operator.is_tracing() else _compute
         found = iter(run(operands, column_scales, formula.text, [*map(int, wanted)]) if any(wanted) else ())
 
     def take(flags: int, flag: int) -> Tensor | None:
