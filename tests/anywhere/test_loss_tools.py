@@ -22,7 +22,7 @@ GEMMS = ["loss_numerators", "loss_input_gradient", "loss_head_gradient"]
 
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
-    def allocating(self, results=(), several=False, missing_rows=0):
+    def allocating(self, results=(), several=False, *_, **__):
         def replay(inputs, *_):
             found = tuple(allocate() for allocate in results)
             for x in (*inputs, *found):
