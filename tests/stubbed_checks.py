@@ -29,7 +29,7 @@ from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss.launches import DryRun
 from gemmery.ops.operation import Settings
 from gemmery.planner import ranges, speedups, stored, tables
-from gemmery.runtime import background, guards, python_replay, replay, torch_private, triton_launcher
+from gemmery.runtime import background, guards, python_replay, replay, torch_private, triton_driver
 from gemmery.runtime import device as devices
 from gemmery.values.launches import ONE, Address, Counter, CudaStep, Parameter, Scalar, TensorMap, Workspace
 
@@ -40,6 +40,10 @@ native_only = pytest.mark.skipif(not NATIVE, reason="needs the extension")
 class Source(NamedTuple):
     def cubin(self):
         return b"code"
+
+
+def no_code(call, gpu):
+    return {"descriptors": (), "parameters": 0, "shared_bytes": 0}, b""
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -204,10 +208,13 @@ def test_a_longer_list_gets_the_extents_and_boxes_of_one_built_for_the_call(line
         "matmul fp32 nt 1024x768x768",
         "gated_linear bf16 nt 8192x14336x4096",
         "multi_linear bf16 nt 4096x1024x1024",
+        "float8 bf16 nt 1024x4096x512",
     ],
 )
 def test_a_list_from_a_table_makes_the_same_launches(line, monkeypatch, tmp_path):
     top, memory = Case.parse(line).problem, blank(16)
+    top = replace(top, activations="float8") if line.startswith("float8") else top  # with a step of Triton's
+    monkeypatch.setattr(triton_driver, "cubin", no_code)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(devices, "allocator", lambda *_: lambda: memory)
     monkeypatch.setattr(background, "submit", lambda *_: None)
@@ -220,7 +227,7 @@ def test_a_list_from_a_table_makes_the_same_launches(line, monkeypatch, tmp_path
             for m in (plan.ms[0], plan.ms[-2], plan.ms[-1]):
                 each.build(replace(top, m=m), H100)(tensors, 1, 1)
         found.append((each, launches))
-    assert found[0] == found[1] and launches
+    assert found[0] == found[1] and launches and found[1][0].steps.encoded
 
 
 def test_a_new_m_in_a_known_range_is_neither_described_nor_built(monkeypatch):
@@ -468,9 +475,7 @@ def test_the_losss_one_list_makes_the_launches_of_its_separate_calls(monkeypatch
     """Only their addresses differ."""
     monkeypatch.setattr(loss_call, "gpu_for", lambda *_: H100)
     monkeypatch.setattr(loss_call.Call, "require_targets", lambda *_: None)
-    monkeypatch.setattr(
-        triton_launcher, "cubin", lambda *_: ({"descriptors": (), "parameters": 0, "shared_bytes": 0}, b"")
-    )
+    monkeypatch.setattr(triton_driver, "cubin", no_code)
     x, head = blank(tokens, 64).requires_grad_(), blank(4101, 64).requires_grad_(learns)
 
     def launches():

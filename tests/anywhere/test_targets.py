@@ -19,7 +19,7 @@ from gemmery.families import portable
 from gemmery.families.portable.tiling import Tiling
 from gemmery.planner import policy
 from gemmery.runtime import device as devices
-from gemmery.runtime import nvrtc, triton_launcher
+from gemmery.runtime import nvrtc, triton_driver
 from gemmery.runtime.triton_kernel import Descriptor
 from gemmery.search.bound import lower_bound
 from gemmery.values import mfma
@@ -291,7 +291,7 @@ def test_blackwell_gets_the_workaround_for_small_tensor_maps(target, rows, clear
     driver = pytest.importorskip("gemmery.runtime.driver")
     descriptor = Descriptor(0, (1, rows, 64), (rows * 72, 72, 1), (1, 64, 64))
     layout = {"elem_size": 2, "block_size": descriptor.box, "swizzle": 3}
-    found = triton_launcher._tensor_map(descriptor, Address("a"), layout, parse_target(target))
+    found = triton_driver._tensor_map(descriptor, Address("a"), layout, parse_target(target))
     parameters = driver.Parameters(bytes(8), b"\xff" * 128)
     monkeypatch.setattr(driver.Descriptor, "_encode", lambda *_: None)
     driver.Descriptor(found, parameters, 64).point_at(4096)

@@ -18,7 +18,8 @@ import numpy as np
 from gemmery.families.cuda.source import Source
 from gemmery.families.hopper import counters
 from gemmery.planner import VENDOR, Plan, policy, ranges, stored
-from gemmery.runtime import background, cache, encoding, nvrtc
+from gemmery.runtime import background, cache, encoding, interpreter, nvrtc, triton_compiler
+from gemmery.runtime.triton_driver import Compiled, for_driver
 from gemmery.values.gpu import Gpu
 from gemmery.values.launches import CudaStep, Steps
 from gemmery.values.problem import Problem
@@ -50,7 +51,9 @@ def _fingerprint() -> str:
 
 
 def _premises(gpu: Gpu) -> str:
-    return repr((_fingerprint(), np.__version__, nvrtc.version(), policy.premises(gpu)))
+    return repr(
+        (_fingerprint(), np.__version__, nvrtc.version(), triton_compiler.builds(), policy.premises(gpu))
+    )
 
 
 def _as_json(plan: Plan, sources: list[Any]) -> dict[str, Any]:
@@ -65,7 +68,7 @@ def _as_json(plan: Plan, sources: list[Any]) -> dict[str, Any]:
 
 def _from_json(data: dict[str, Any], layer: Problem, gpu: Gpu, sources: list[Any]) -> Plan:
     def build() -> Steps:
-        return replace(plan, steps=None).launches(replace(layer, m=plan.ms[-1]), gpu)
+        return for_driver(replace(plan, steps=None).launches(replace(layer, m=plan.ms[-1]), gpu), gpu)
 
     data["children"] = tuple(_from_json(child, layer, gpu, sources) for child in data["children"])
     data["if_eager"] = data["if_eager"] and _from_json(data["if_eager"], layer, gpu, sources)
@@ -81,7 +84,11 @@ def _from_json(data: dict[str, Any], layer: Problem, gpu: Gpu, sources: list[Any
 def _plans(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Iterator[tuple[Plan, Problem]]:
     """Its range's plan, and that of the range's first M if the two differ."""
     plan = policy.untuned(problem, gpu, backend, rival=rival)
-    yield (plan := ranges.spanning(plan, problem, gpu) if ranges.applies(problem) else plan), problem
+    plan = ranges.spanning(plan, problem, gpu) if ranges.applies(problem) else plan
+    # Triton's steps beside a CUDA GEMM are few and small, so the table holds their machine code.
+    if plan.steps and any(isinstance(step, CudaStep) for step in plan.steps) and not interpreter.active():
+        plan = replace(plan, steps=for_driver(plan.steps, gpu))
+    yield plan, problem
     if ranges.is_weight_gradient(problem):
         return
     if problem.m >= ranges.LEAST_M and (m := ranges.range_of(problem.m)[0]) not in plan.ms:
@@ -104,7 +111,8 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
             sources[step.source] = None
             if step.placement and step.streamed:
                 sources[step.placement.prefetcher.source] = None
-    kernels = list(map(astuple, sources)), sorted({*triton_ms.values()})
+    fields = [x.code.hex() if isinstance(x, Compiled) else astuple(x) for x in sources]
+    kernels = fields, sorted({*triton_ms.values()})
     lines = [kernels, *(_as_json(plan, list(sources)) for plan, _ in found if plan.ms)]
     return zlib.compress("\n".join(map(json.dumps, lines)).encode())
 
@@ -115,7 +123,8 @@ def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: boo
     entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
     header, *lines = zlib.decompress(entry).decode().splitlines()
     fields, triton_ms = json.loads(header)
-    sources, searched = [Source(*each) for each in fields], stored.knows(gpu)
+    sources: list[Any] = [Compiled(bytes.fromhex(x)) if isinstance(x, str) else Source(*x) for x in fields]
+    searched = stored.knows(gpu)
 
     def plan_of(m: int, line: str) -> Plan | None:
         if searched and stored.has_similar(replace(layer, m=m), gpu):

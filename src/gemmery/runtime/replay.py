@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from gemmery.runtime import device as devices
-from gemmery.runtime import encoding, guards, native, triton_launcher
+from gemmery.runtime import encoding, guards, native, triton_driver, triton_launcher
 from gemmery.runtime.python_replay import written
 from gemmery.values.gpu import Gpu
-from gemmery.values.launches import Address, Steps, TritonStep, Workspace, lay_out, rebound
+from gemmery.values.launches import Address, Steps, Workspace, lay_out, rebound
 
 Call = Callable[..., Any]  # takes the inputs, an `out` that a replay ignores, and the scalars
 Launch = Callable[..., None]  # takes a tensor for each role, and the scalars
@@ -32,9 +32,7 @@ class Program:
         self.gpu, self.device, self._native = gpu, device, None
         if not (encoded := getattr(steps, "encoded", None)):
             if triton_launcher.uses_driver(gpu):
-                steps = [
-                    triton_launcher.for_driver(x, gpu) if isinstance(x, TritonStep) else x for x in steps
-                ]
+                steps = triton_driver.for_driver(steps, gpu)
             encoded = guards.extension and encoding.encoded(steps)
         self.workspace_bytes = encoded.workspace_bytes if encoded else lay_out(steps)[1]
         self._steps, self._roles = steps, (*results, *[Workspace] * bool(self.workspace_bytes), *inputs)

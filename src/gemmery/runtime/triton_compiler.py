@@ -39,14 +39,24 @@ _compiling = threading.RLock()  # Triton's settings are global
 
 
 @functools.cache
+def builds() -> list[str]:
+    """The names and versions of Triton's installed packages, without importing any."""
+    spec = importlib.util.find_spec("triton")
+    return (
+        sorted(x.name for x in Path(spec.origin).parents[1].glob("*triton*.dist-info"))
+        if spec and spec.origin
+        else []
+    )
+
+
+@functools.cache
 def _fingerprint(module: str) -> str:
     """Of Triton's build and of the kernels in each package that holds `module`, without importing any."""
     triton, kernels = (Path(importlib.util.find_spec(name).origin) for name in ("triton", module))  # type: ignore
-    builds = sorted(path.name for path in triton.parents[1].glob("*triton*.dist-info"))
     packages = kernels.parents[: max(1, module.count("."))]
     texts = [path.read_bytes() for folder in packages for path in sorted(folder.glob("*.py"))]
     sources = [triton.read_bytes(), *(text for text in texts if b"@triton.jit" in text)]
-    return hashlib.sha256(repr((builds, sources)).encode()).hexdigest()
+    return hashlib.sha256(repr((builds(), sources)).encode()).hexdigest()
 
 
 def compiled(call: Call, gpu: Gpu) -> Any:

@@ -73,7 +73,7 @@ class TensorMap(NamedTuple):
     shape: Dim3
     strides_bytes: tuple[int, int]
     box: Dim3
-    clears_bit_85: bool = False  # see runtime/triton_launcher.py
+    clears_bit_85: bool = False  # see runtime/triton_driver.py
 
 
 class Scalar(NamedTuple):
