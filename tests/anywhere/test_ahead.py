@@ -333,3 +333,10 @@ def test_a_worker_plans_without_importing_pytorch():
         assert not worker.call(60, eval, "{'torch', 'triton'} & {*__import__('sys').modules}")
     finally:
         worker.kill()
+
+
+@pytest.mark.parametrize("m", [144, 320, 640, 1088, 3584])
+def test_float8_with_scales_for_rows_has_one_plan_for_a_range(m):
+    pytest.importorskip("cuda.bindings")
+    problem = Case.parse(f"scaled fp8 nt {m}x4096x4096").problem
+    assert ranges.choose(problem, H100, "own").ms == ranges.range_of(m)

@@ -1,5 +1,6 @@
 """A launch list for the top of a range of M is right for every M in it, and touches no row beyond."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -49,6 +50,20 @@ def test_every_m_under_every_kind_of_plan(top, n, k, dtype, precision):
                 out = gemmery.matmul(rows, b, out=memory[GUARD_ROWS:-GUARD_ROWS], precision=precision)
             assert_rounded_once(out, exact[:m], magnitude[:m], 2.0**-19 if precision else None)
             assert int((~memory.isnan()).sum()) == m * n, (m, plan)
+
+
+def test_every_m_of_float8_with_a_scale_for_each_row():
+    top, n, k = 304, 520, 2048
+    a, b = random(top, k, dtype=torch.float8_e4m3fn), random(k, n, dtype=torch.float8_e4m3fn, transposed=True)
+    scale_a, scale_b, ms = random(top, 1), random(1, n), ranges.range_of(top)
+    exact, magnitude = exact_product(a.double() * scale_a, b.double() * scale_b)
+    plans = varied_plans(lambda: gemmery.gemm(a, b, scale_a=scale_a, scale_b=scale_b))
+    swapped = [plan for plan in plans if plan.config.get("swapped")]
+    assert swapped
+    for plan, m in itertools.product(swapped, ms[::5]):
+        with following(replace(plan, ms=ms)):
+            y = gemmery.gemm(a[:m].clone(), b, scale_a=scale_a[:m].clone(), scale_b=scale_b)
+        assert_rounded_once(y, exact[:m], magnitude[:m], 2**-10)
 
 
 @pytest.mark.parametrize("top", [40, 304, 1088])

@@ -16,6 +16,11 @@ def _has_rows(problem: Problem, role: str) -> bool:
     return role in ("scale_a", "c", "residual") or bool(problem.operands[role].row_stride)
 
 
+def reads_neighbours(problem: Problem) -> bool:
+    """Whether it may load several columns at once. Those of a transposed output are tokens, of any number."""
+    return problem.out.col_stride == 1
+
+
 def _vector_bytes(problem: Problem, role: str) -> int:
     """Of a warp's part of a row or a column that can wait in its staging buffer, and 0 for other operands."""
     x = problem.operands[role]
@@ -24,7 +29,8 @@ def _vector_bytes(problem: Problem, role: str) -> int:
         copyable = contiguous or (x.dtype == "float32" and x.row_stride)
         return 16 * x.element_bytes if copyable and not x.col_stride else 0
     # Tiles start at multiples of 8 elements, and have at most 256.
-    return 256 * x.element_bytes if x.element_bytes > 1 and in_whole_vectors(problem, role, x.dtype) else 0
+    whole = x.element_bytes > 1 and reads_neighbours(problem) and in_whole_vectors(problem, role, x.dtype)
+    return 256 * x.element_bytes if whole else 0
 
 
 def vectors_bytes(problem: Problem) -> int:
@@ -54,7 +60,7 @@ def _operand(problem: Problem, role: str, place: int) -> tuple[int, str, str]:
     operands = [(part.operands[role], part.n) for part in found.values()]
     has_rows = any(_has_rows(part, role) for part in found.values())
     has_cols = any(x.col_stride for x, _ in operands)
-    paired = all(
+    paired = reads_neighbours(problem) and all(
         x.col_stride == 1 and n % 2 == 0 and x.rows_aligned_to(2 * x.element_bytes) for x, n in operands
     )
     tensor = list(problem.operands).index(next(iter(found)))

@@ -20,6 +20,7 @@ from gemmery.families.hopper.arguments import (
     least_claiming_stages,
     shared_bytes,
 )
+from gemmery.families.hopper.epilogue import reads_neighbours
 from gemmery.families.hopper.graphs import GraphPlacement
 from gemmery.families.hopper.operands import TmaOperand, element_bytes, tma_operands
 from gemmery.families.hopper.prefetching import dense_bytes, streamed
@@ -46,7 +47,7 @@ def _roles_along(problem: Problem, axis: str) -> list[str]:
 def _may_shrink(problem: Problem, axis: str) -> bool:
     """An epilogue may read two neighbouring columns at once, if it was compiled for an even number."""
     operands = (problem.operands.get(role) for role in problem.formula.operands)
-    pairs = axis == "n" and any(x and x.col_stride == 1 for x in operands)
+    pairs = axis == "n" and reads_neighbours(problem) and any(x and x.col_stride == 1 for x in operands)
     by_rows = all(x.k_major for x in tma_operands(problem) if x.role in _roles_along(problem, axis))
     return by_rows and problem.batch == 1 and not (pairs or problem.SYMMETRIC)
 
