@@ -95,6 +95,16 @@ def _prefetch_bytes(t: Tiling) -> int:
     return min(max(share_bytes, _LEAST_PREFETCH_BYTES), _MOST_PREFETCH_BYTES)
 
 
+def _lead_blocks(t: Tiling, wave_bytes: int) -> int:
+    """How many blocks of K before its last load a block lets the next kernel start.
+
+    One that fits beside this kernel must be placed before any block here has left. Else it crowds the SMs
+    that finished first, and a chain of such kernels stays uneven.
+    """
+    overlaps = t.resident == 2 and t.blocks <= t.wave and not t.problem.stacked
+    return t.problem.blocks if overlaps else ceil_div(_LEAD_BYTES, wave_bytes)
+
+
 def _reads_weights_once(t: Tiling) -> bool:
     p = t.problem
     return bool(2 * p.m <= p.busy_experts * t.width if p.offs else p.m <= t.width)
@@ -115,7 +125,7 @@ def _arguments(t: Tiling) -> Struct:
         raster_group=round_up(_RASTER_COLUMNS // (64 * t.slabs), 2),
         stages=t.stages,
         prefetch_blocks=ceil_div(_prefetch_bytes(t), wave_bytes),
-        lead_blocks=ceil_div(_LEAD_BYTES, wave_bytes),
+        lead_blocks=_lead_blocks(t, wave_bytes),
         counter=counters.CLAIMED if p.stacked else counters.NONE,
         reads_weights_once=_reads_weights_once(t),
         expert_rows=p.m if p.a.batch_stride else 0,

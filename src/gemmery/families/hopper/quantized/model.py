@@ -8,10 +8,10 @@ from gemmery.values.space import Numbers, ceil_div
 
 # For the weights of one instruction. int4's are looked up if x is float8.
 _WIDENING_CYCLES = {"int4": 23, "mxfp4": 27, "nvfp4": 33, "float8": 32, "int8": 30}
-_LOOKUP_CYCLES = 56
+_LOOKUP_CYCLES = 58
 _LATENCY_CYCLES = 27  # that a lone warpgroup adds to each instruction
-_REDUCTION_CYCLES = 1700
-_SHARING_COST = 0.05  # of wgmma in blocks that have half an SM's stages and registers
+_REDUCTION_CYCLES = 1300
+_SHARING_COST = 0.053  # of wgmma in blocks that have half an SM's stages and registers
 _L2_BYTES_PER_CYCLE, _DRAM_SHARE = 60, 0.9
 _START_US, _LATE_START_US, _CLUSTER_US = 0.6, 2.1, 0.7
 _CROWDING_US = 2  # large clusters of blocks that may share an SM do so, while other SMs idle
@@ -30,12 +30,13 @@ def _sm_us(t: Tiling, waves: Numbers) -> Numbers:
     """Of the busiest SM."""
     width, together = _mean_width(t), t.slabs * t.lanes * np.minimum(waves, t.resident)
     widening_cycles = _LOOKUP_CYCLES if t.float8 else _WIDENING_CYCLES[t.problem.scheme]
-    step_cycles = widening_cycles + 0.37 * width + (_LATENCY_CYCLES + 0.17 * width) / together**1.6
+    step_cycles = widening_cycles + 0.36 * width + (_LATENCY_CYCLES + 0.15 * width) / together**1.6
     x_bytes = BLOCK * t.problem.a.element_bytes  # of a row in a stage, of which an instruction takes 32
     load_cycles = (x_bytes * width / (1 + t.paired) + t.weight_bytes) / _L2_BYTES_PER_CYCLE
-    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.02 * load_cycles
+    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.018 * load_cycles
     block_cycles = block_cycles * (1 + _SHARING_COST * (t.resident - 1) * (1 - t.by_warps))
-    end_cycles = 3.4 * width * t.slabs + t.split_k * (_REDUCTION_CYCLES + 6.4 * width * t.warpgroups)
+    reduction_cycles = _REDUCTION_CYCLES + width * (4.1 * t.warpgroups + 2.9 * t.splits)
+    end_cycles = 4.8 * width * t.slabs + t.split_k * reduction_cycles
     blocks = ceil_div(t.problem.blocks, t.splits * t.lanes) * t.lanes
     return waves * (blocks * block_cycles + end_cycles) / t.gpu.rated_mhz
 
