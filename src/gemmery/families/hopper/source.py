@@ -53,22 +53,30 @@ def planes_config(problem: Problem) -> str:
 
 
 @functools.cache
-def _wgmma(types: str, size_bytes: int, k_major: tuple[bool, bool], widths: Sequence[int]) -> str:
-    """`wgmma::multiply<WIDTH>` for each width. PTX wants every accumulator named."""
+def wgmma(dtypes: tuple[str, ...], size_bytes: int, k_major: tuple[bool, ...], widths: Sequence[int]) -> str:
+    """`wgmma::multiply<WIDTH>` for each width. PTX wants every accumulator named.
+
+    `k_major` is of the operands in shared memory. If that is B alone, A comes from registers.
+    """
+    types = ".".join(_PTX_TYPES[x] for x in dtypes)
     acc_type, constraint, signs = ("s32", "r", "") if types == "s8.s8" else ("f32", "f", ", 1, 1")
     transposes = "".join(f", {int(not flag)}" for flag in k_major) if size_bytes == 2 else ""
-    signature = "(Acc* d, u64 a, u64 b, int accumulate)"
+    a_type, a_inputs = (
+        ("u64", ['"l"(a)']) if k_major[1:] else ("const u32*", [f'"r"(a[{i}])' for i in range(4)])
+    )
+    signature = f"(Acc* d, {a_type} a, u64 b, int accumulate)"
     lines = [f"template <int WIDTH> INLINE void multiply{signature};"]
     for width in widths:
-        count = width // 2
-        registers = ", ".join(f"%{i}" for i in range(count))
+        count, b = width // 2, width // 2 + len(a_inputs)
+        registers, a = (", ".join(f"%{i}" for i in x) for x in (range(count), range(count, b)))
+        a = a if k_major[1:] else f"{{{a}}}"
         accumulators = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
         lines.append(
             f"template <> INLINE void multiply<{width}>{signature} {{ asm volatile("
-            f'"{{.reg .pred accumulate; setp.ne.b32 accumulate, %{count + 2}, 0; '
+            f'"{{.reg .pred accumulate; setp.ne.b32 accumulate, %{b + 1}, 0; '
             f"wgmma.mma_async.sync.aligned.m64n{width}k{32 // size_bytes}.{acc_type}.{types} "
-            f'{{{registers}}}, %{count}, %{count + 1}, accumulate{signs}{transposes};}}" '
-            f': {accumulators} : "l"(a), "l"(b), "r"(accumulate)); }}'
+            f'{{{registers}}}, {a}, %{b}, accumulate{signs}{transposes};}}" '
+            f': {accumulators} : {", ".join(a_inputs)}, "l"(b), "r"(accumulate)); }}'
         )
     return "namespace wgmma {\n" + "\n".join(lines) + "\n}\n"
 
@@ -165,8 +173,8 @@ def assembled(problem: Problem, tiling: Tiling, parts: Parts) -> Source:
         moduli = ", ".join(f"{{{x}, {round(2**38 / x)}}}" for x in dtypes.OZAKI_MODULI)
         config += f"__constant__ const Modulus MODULI[] = {{{moduli}}};\n"
     if problem.a.dtype != "float64":
-        types = ".".join(_PTX_TYPES[problem.precision or x.dtype] for x in (problem.a, problem.b))
+        types = tuple(problem.precision or x.dtype for x in (problem.a, problem.b))
         halved = parts.main_loop == "float8" and tiling.width == HALVED_WIDTH
         instruction_widths = (HALVED_WIDTH // 2,) if halved else widths
-        config += _wgmma(types, element_bytes(problem), (a.k_major, b.k_major), instruction_widths)
+        config += wgmma(types, element_bytes(problem), (a.k_major, b.k_major), instruction_widths)
     return Source("gemm.cu", config + parts.config, parts.folder)

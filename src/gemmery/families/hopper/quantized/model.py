@@ -11,7 +11,7 @@ _WIDENING_CYCLES = {"int4": 23, "mxfp4": 27, "nvfp4": 33, "float8": 32, "int8": 
 _LOOKUP_CYCLES = 58
 _LATENCY_CYCLES = 27  # that a lone warpgroup adds to each instruction
 _REDUCTION_CYCLES = 1300
-_SHARING_COST = 0.053  # of wgmma in blocks that have half an SM's stages and registers
+_SHARING_COST = 0.05  # of wgmma in blocks that have half an SM's stages and registers
 _L2_BYTES_PER_CYCLE, _DRAM_SHARE = 60, 0.9
 _START_US, _LATE_START_US, _CLUSTER_US = 0.6, 2.1, 0.7
 _CROWDING_US = 2  # large clusters of blocks that may share an SM do so, while other SMs idle
@@ -33,7 +33,7 @@ def _sm_us(t: Tiling, waves: Numbers) -> Numbers:
     step_cycles = widening_cycles + 0.36 * width + (_LATENCY_CYCLES + 0.15 * width) / together**1.6
     x_bytes = BLOCK * t.problem.a.element_bytes  # of a row in a stage, of which an instruction takes 32
     load_cycles = (x_bytes * width / (1 + t.paired) + t.weight_bytes) / _L2_BYTES_PER_CYCLE
-    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.018 * load_cycles
+    block_cycles = np.maximum((x_bytes // 32) * t.slabs * step_cycles, load_cycles) + 0.02 * load_cycles
     block_cycles = block_cycles * (1 + _SHARING_COST * (t.resident - 1) * (1 - t.by_warps))
     reduction_cycles = _REDUCTION_CYCLES + width * (4.1 * t.warpgroups + 2.9 * t.splits)
     end_cycles = 4.8 * width * t.slabs + t.split_k * reduction_cycles

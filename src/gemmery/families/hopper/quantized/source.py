@@ -6,33 +6,13 @@ from gemmery.families.cuda import printing
 from gemmery.families.hopper.counters import TILE_COUNTERS
 from gemmery.families.hopper.prefetching import PIECE_BYTES
 from gemmery.families.hopper.quantized.tiling import Tiling, scale_bytes
-from gemmery.families.hopper.source import Source
+from gemmery.families.hopper.source import Source, wgmma
 from gemmery.values.quantized import BLOCK, QuantizedGemm
 
 _FROM_TILING = (
     *("rows", "lanes", "split_k", "paired", "by_warps", "strips", "scales_sums"),
     *("steps", "producers", "threads", "stage_bytes"),
 )
-
-
-def _wgmma(widths: Sequence[int], dtype: str) -> str:
-    """sums += weights @ x, with the weights in registers. PTX wants every accumulator named."""
-    name = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}[dtype]
-    depth, transposes = (32, "") if name == "e4m3" else (16, ", 0")
-    signature = "(float* d, const u32 (&a)[4], u64 b, bool adds)"
-    lines = [f"template <int WIDTH> INLINE void multiply{signature};"]
-    for width in widths:
-        count = width // 2
-        sums, weights = (", ".join(f"%{i}" for i in x) for x in (range(count), range(count, count + 4)))
-        outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-        lines.append(
-            f"template <> INLINE void multiply<{width}>{signature} {{ asm volatile("
-            f'"{{.reg .pred adds; setp.ne.b32 adds, %{count + 5}, 0; '
-            f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{name}.{name} "
-            f'{{{sums}}}, {{{weights}}}, %{count + 4}, adds, 1, 1{transposes};}}" '
-            f': {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)adds)); }}'
-        )
-    return "namespace wgmma {\n" + "\n".join(lines) + "\n}\n"
 
 
 def operand_roles(problem: QuantizedGemm) -> Sequence[str]:
@@ -86,10 +66,11 @@ def source(tiling: Tiling) -> Source:
     config = (
         f"using In = {'float16' if tiling.float8 else problem.a.dtype};\nusing Out = {problem.out.dtype};\n"
         f"using Expert = {'i64' if problem.experts and problem.experts.dtype == 'int64' else 'int'};\n"
+        "using Acc = float;\n"
         f"constexpr Scheme SCHEME = Scheme::{problem.scheme};\n"
         f"constexpr int WIDTHS[] = {{{', '.join(map(str, tiling.widths))}}};\n"
         + printing.constants(**{name: int(value) for name, value in constants.items()})
         + _epilogue(problem)
-        + _wgmma(tiling.widths, problem.a.dtype)
+        + wgmma((problem.a.dtype,) * 2, problem.a.element_bytes, (True,), tuple(tiling.widths))
     )
     return Source("quantized.cu", config, "hopper/quantized")
