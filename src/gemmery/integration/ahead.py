@@ -57,7 +57,8 @@ def _quantized_calls(layer: Any, activation: str | None, up: Any) -> Iterator[tu
     if not (weight := packed_weight(layer)):
         return
     second, bias = None if up is None else packed_weight(up), layer._parameters.get("bias")
-    weight, second = (w and replace(w, order=None) for w in (weight, second))  # x is shuffled beforehand
+    if weight.order is not None:  # x is shuffled beforehand, for each layer apart
+        weight, second = replace(weight, order=None), None
     for rows in _ROWS, quantized.MOST_UNROUNDED_ROWS + 1:
         x = torch.empty(rows, weight.k, dtype=weight.dtype, device="meta")
         settings = Settings("linear", activation=activation if up is None else None)
