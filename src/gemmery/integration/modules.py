@@ -86,6 +86,8 @@ def is_left_in_training(layer: Any, x: Any, activation: Any = None, up: Any = No
     if type(x) not in PLAIN_TYPES or x.is_nested or jit_tracing():
         return True
     least_rows = _least_rows(x, weight, not activation)
+    if least_rows == math.inf:
+        return _minds_host()
     rows = x.shape[:-1].numel()
     if (
         rows * ahead.GROWTH >= least_rows
@@ -365,9 +367,13 @@ def fused(layer: Any, x: Any, activation: str, up: Any = None) -> Tensor | None:
 
 def is_direct(layer: Any) -> bool:
     """Whether a call of it is just `small`, if it is left."""
-    plain = (type(layer) is nn.Linear or is_conv1d(type(layer))) and all(
-        type(layer._parameters.get(name, _MOVED)) in _PLAIN_OR_NONE for name in ("weight", "bias")
-    )
+    parameters = layer._parameters
+    if (
+        type(parameters.get("weight")) not in PLAIN_TYPES
+        or type(parameters.get("bias", _MOVED)) not in _PLAIN_OR_NONE
+    ):
+        return False
+    plain = type(layer) is nn.Linear or is_conv1d(type(layer))
     return plain and classes.kind_of(layer) is Projection and not has_hooks(layer)
 
 
@@ -394,8 +400,8 @@ def small(layer: Any, x: Any, left: bool = True) -> Tensor | None:
     transposed = isinstance(layer, nn.Linear)
     dense = left and layer.training and x.layout == torch.strided and x.is_contiguous()
     if checkpoints.as_at_first(id(weight), dense and takes_node(x, weight, transposed, bias)):
-        if dtype := _autocast_dtype(x):
-            x = _narrowed(x, dtype) if _narrows(x, dtype) else x
+        if dtype := autocasting() and _autocast_dtype(x):
+            x = x.to(dtype) if _narrows(x, dtype) else x
             weight = _narrowed(weight, dtype) if _narrows(weight, dtype) else weight
             # The epilogue adds a float32 bias as it is, which saves a launch.
             bias = bias.to(dtype) if _narrows(bias, dtype) and bias.dtype != torch.float32 else bias

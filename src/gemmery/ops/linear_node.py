@@ -28,6 +28,8 @@ _LINEAR, _GEMM = Settings("linear"), Settings("gemm")  # the first takes the tra
 _MOST_EXPECTED_ROWS = 16384
 _NO_EXTRAS = (None,) * 4  # between a call's weight and its bias
 
+_ready: dict[tuple[Any, ...], range] = {}  # the rows taken of each layer whose kernels have been compiled
+
 
 def _by_rows(settings: Settings, inputs: Inputs, _: object) -> dispatch.Call:
     with Using(_OWN):
@@ -151,7 +153,6 @@ def _rows_taken(*facts: Any) -> range:
     return policy.rows_as_one_node(layer.shape, gpu) if gpu and not hopper.missing(gpu) else range(0)
 
 
-@functools.cache
 def _compile_for_every_length(*facts: Any) -> None:
     shape, dtype, device, transposed, bias, learns = Layer(*facts)
     (outputs, inputs), weight = shape[:: 1 if transposed else -1], _blank(dtype, *shape)
@@ -180,10 +181,11 @@ def takes(rows: int, *facts: Any) -> bool:
 
     The first batch that comes near waits for the plans and kernels of every length. No later one does.
     """
-    taken = _rows_taken(*facts)
-    if not (taken and taken.start <= rows * ahead.GROWTH and rows < taken.stop * ahead.GROWTH):
-        return False
-    if torch_private.is_traced():
-        return False
-    _compile_for_every_length(*facts)
-    return rows in taken
+    if (taken := _ready.get(facts)) is None:
+        taken = _rows_taken(*facts)
+        near = taken.start <= rows * ahead.GROWTH and rows < taken.stop * ahead.GROWTH
+        if not near or torch_private.is_traced():
+            return False
+        _compile_for_every_length(*facts)
+        _ready[facts] = taken
+    return rows in taken and not torch_private.is_traced()
