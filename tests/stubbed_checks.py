@@ -24,7 +24,7 @@ from gemmery.families import hopper
 from gemmery.families.cuda.structs import struct as kernel_struct
 from gemmery.families.hopper.arguments import arguments_type
 from gemmery.integration import enable
-from gemmery.ops import dispatch, layers, planes
+from gemmery.ops import dispatch, layers, linear_node, planes
 from gemmery.ops.loss import call as loss_call
 from gemmery.ops.loss.launches import DryRun
 from gemmery.ops.operation import Settings
@@ -489,6 +489,17 @@ def test_the_losss_one_list_makes_the_launches_of_its_separate_calls(monkeypatch
     together = launches()
     monkeypatch.setattr(DryRun, "as_one_call", lambda *_: dispatch.declined)
     assert together == launches() and len(together) >= 7
+
+
+def test_a_weights_gradient_takes_the_stages_that_its_tokens_need():
+    arguments = arguments_type(linear_node._weight_problem(512, 1024, torch.bfloat16))
+    linear_node._weight_program.cache_clear()
+    for k in (512, 513, 700, 767):
+        with recorded() as found:
+            linear_node._run(linear_node._by_columns, blank(1, k, 512), blank(1, k, 1024))
+        given = arguments.from_buffer_copy(found[0].parameters[0])
+        assert (given.k, given.k_blocks) == (k, -(-k // 64))
+    assert linear_node._weight_program.cache_info().currsize == 1
 
 
 @native_only

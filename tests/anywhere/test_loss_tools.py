@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import H100
 
 import gemmery
 from gemmery.bench.cases import Case, as_one
 from gemmery.bench.inspection import parse_target
 from gemmery.integration.ledger import Ledger
-from gemmery.ops import dispatch, lora
+from gemmery.ops import dispatch, linear_node, lora, operator
 from gemmery.ops.float8 import casts
 from gemmery.ops.loss import call, fused_softmax, passes
 from gemmery.planner import VENDOR, Plan, ahead, plans
@@ -137,6 +138,17 @@ def gated_step(tokens):
         y.backward(torch.zeros_like(y))
 
 
+def small_step(tokens):
+    """As under autocast, which a CPU does not apply to gemmery's calls."""
+    x, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, 128))
+    if operator.is_tracing():
+        y = F.linear(x, weight, torch.zeros(128, dtype=torch.bfloat16))
+    else:
+        linear_node._weight_program.cache_clear()
+        y = linear_node.linear(x, weight, torch.zeros(128), True)
+    y.backward(torch.zeros_like(y))
+
+
 def quantized_step(tokens):
     model = gemmery.accelerate(torch.nn.Sequential(torch.nn.Linear(128, 128).bfloat16()), weights="int4")
     y = model(torch.zeros(tokens, 128, dtype=torch.bfloat16, requires_grad=True))
@@ -158,10 +170,11 @@ def float8_step(tokens):
         lambda tokens: gemmery.linear_cross_entropy(*operands(tokens)).backward(),
         adapted_step,
         gated_step,
+        small_step,
         quantized_step,
         float8_step,
     ],
-    ids=["loss", "adapter", "gate", "quantized", "float8"],
+    ids=["loss", "adapter", "gate", "small layer", "quantized", "float8"],
 )
 def test_precompile_leaves_a_recorded_training_step_nothing_to_compile(step, tmp_path, monkeypatch):
     def noting(step, gpu):

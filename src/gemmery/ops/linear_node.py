@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.families import hopper
-from gemmery.ops import dispatch
+from gemmery.ops import dispatch, operator
 from gemmery.ops.operation import Description, Inputs, Operation, Settings
 from gemmery.ops.options import Options, Using
 from gemmery.planner import Plan, ahead, policy, ranges, stored
@@ -102,7 +102,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) ->
 
 def is_plain_gradient(grad: Tensor) -> bool:
     """Otherwise PyTorch's own operators are to see the backward pass."""
-    return not (torch.is_grad_enabled() or torch_private.is_traced() or torch_private.is_batched(grad))
+    return not (torch.is_grad_enabled() or operator.is_tracing() or torch_private.is_batched(grad))
 
 
 class _Linear(torch.autograd.Function):

@@ -16,9 +16,11 @@ from gemmery.ops.options import current_options
 from gemmery.planner import Plan, Ranking, ahead, lockfile
 from gemmery.planner.lockfile import Entry
 from gemmery.planner.plans import binaries
+from gemmery.planner.ranges import is_weight_gradient
 from gemmery.runtime import background, cache, interpreter
 from gemmery.runtime import device as devices
 from gemmery.runtime.files import File
+from gemmery.values.dtypes import HALVES
 from gemmery.values.gpu import Gpu, known_gpus
 from gemmery.values.launches import Step
 from gemmery.values.loss import ExponentialGemm
@@ -76,6 +78,14 @@ def _of_lockfile(path: File, gpu: str | None) -> list[_Wanted | str]:
     return [*unreadable, *map(_locked, entries)]
 
 
+def _under_autocast(problems: Sequence[Problem]) -> list[Problem]:
+    """Layers that train may add a float32 bias as it is, where a recording shows PyTorch's copy of it."""
+    halves = [x for x in problems if x.a.dtype in HALVES] if any(map(is_weight_gradient, problems)) else []
+    return [
+        x.with_operands({"bias": bias._replace(dtype="float32")}) for x in halves if (bias := x.epilogue.bias)
+    ]
+
+
 def _of_model(
     model: File, target: str | None, dtype: str | None
 ) -> tuple[list[_Wanted | str], list[tuple[Step, Gpu]]]:
@@ -88,7 +98,8 @@ def _of_model(
         x.product: Case.of(x.product).problem if x.product.stand_in() == x.product else None
         for x in workload.rows
     }
-    for name, problem in (*problems.items(), *workload.problems.items()):
+    others = [*workload.problems, *_under_autocast([x for x in problems.values() if x])]
+    for name, problem in (*problems.items(), *zip(others, others, strict=True)):
         if problem and (plan := Ranking(problem, gpu).best):
             found.append(_Wanted(gpu, problem, plan))
         else:
