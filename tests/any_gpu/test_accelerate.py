@@ -171,9 +171,9 @@ def test_training_gives_the_same_gradients_from_own_kernels():
 @pytest.mark.parametrize(
     ("tokens", "dtype", "setting", "taken"),
     [
-        (4095, torch.float32, None, False),
-        (4096, torch.float32, None, True),
-        (4096, torch.float32, "tf32", False),
+        (8191, torch.float32, None, False),
+        (8192, torch.float32, None, True),
+        (8192, torch.float32, "tf32", False),
         (65500, torch.bfloat16, "odd width", False),
         (65536, torch.bfloat16, "odd width", True),
         (65536, torch.bfloat16, None, False),
@@ -184,6 +184,7 @@ def test_auto_lets_pytorch_train_a_short_layer(tokens, dtype, setting, taken, mo
     calls = []
     monkeypatch.setattr(modules, "addmm", lambda *args: calls.append(args))
     monkeypatch.setattr(modules.dispatch, "run", lambda *args: calls.append(args))
+    monkeypatch.setattr(modules.dispatch, "calls", {})
     monkeypatch.setattr(modules, "may_run_own", lambda *_: True)
     monkeypatch.setattr(modules, "capturing", lambda: setting == "graph")
     monkeypatch.setattr(modules, "tf32_allowed", lambda: setting == "tf32")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
-from gemmery.ops import linear_node
+from gemmery.ops import dispatch, linear_node
 
 DTYPE = torch.bfloat16
 ROWS, WIDTH = (111, 256) if DEVICE == "cuda" else (2, 8)
@@ -18,6 +18,7 @@ on_hopper = pytest.mark.skipif(arch() != "sm_90", reason="needs a Hopper GPU")
 
 @pytest.fixture(autouse=True)
 def by_default(monkeypatch):
+    monkeypatch.setattr(dispatch, "calls", {})
     if arch() != "sm_90":
         monkeypatch.setattr(linear_node, "takes", lambda *_: True)
     with gemmery.options(backend="auto"):
@@ -31,7 +32,7 @@ def test_a_weights_gradient_at_any_length(m, n):
     for k in (256, 257, 383, 384, 513, 767, 1024, 1025, 1151, 1281, 1535, 1537, 2047, 3073, 4095):
         a, b = grad.clone(), x.clone()
         a[k:], b[k:] = torch.nan, torch.nan
-        assert_product(linear_node._run(linear_node._by_columns, a[None, :k], b[None, :k]), a[:k].T, b[:k])
+        assert_product(linear_node._run(linear_node._by_columns, (a[None, :k], b[None, :k])), a[:k].T, b[:k])
 
 
 def step(model, x, wrap=lambda call, x: call(x), autocast=False):
@@ -55,7 +56,7 @@ def test_gradients_are_pytorchs_and_checkpointing_changes_no_bit(autocast):
     exact, x = copy.deepcopy(model).double(), random(3, ROWS, WIDTH, dtype=model[0].weight.dtype)
     found = step(gemmery.accelerate(model), x, autocast=autocast)
     assert_near(found, step(exact, x.double()), 0.02)
-    assert type(found[0].grad_fn.next_functions[0][0])._forward_cls is linear_node._Linear
+    assert type(found[0].grad_fn)._forward_cls is linear_node._Linear
     for reentrant in (False, True):
         again = step(model, x, lambda call, x, r=reentrant: checkpoint(call, x, use_reentrant=r), autocast)
         assert all(map(torch.equal, found, again))

@@ -115,7 +115,7 @@ def test_a_short_batch_foresees_the_gemms_of_a_long_one(make, dtype, calls, monk
     foreseen, called = [], []
     monkeypatch.setattr(modules, "_foreseen", set())
     monkeypatch.setattr(policy, "least_trained_rows", lambda *_: 2 * ROWS + 1)
-    monkeypatch.setattr(ahead, "compile_for_more_rows", lambda problems, *_: foreseen.extend(problems))
+    monkeypatch.setattr(ahead, "expect_more_rows", lambda problems, *_: foreseen.extend(problems))
     monkeypatch.setattr(dispatch, "choose", lambda x, f=dispatch.choose: called.append(f(x)) or called[-1])
     model = gemmery.accelerate(make().to(DEVICE, dtype))
     step(model, [*model.parameters()], random(2, ROWS, WIDTH, dtype=dtype))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +51,26 @@ def test_a_call_waits_for_its_own_kernel_and_no_other(tmp_path):
     (tmp_path / "other").touch()
     background.wait()
     assert len({mine(), other()}) == 2 and len(list(cache.folder().iterdir())) == 3
+
+
+def test_waiting_for_urgent_jobs_leaves_the_others_running():
+    gate, done = threading.Event(), []
+
+    def others():
+        while not gate.is_set():
+            yield lambda: time.sleep(0.001)
+
+    def first():
+        background.submit([lambda: done.append(time.sleep(0.05))], urgent=True)
+
+    background.submit(others())
+    background.submit([first], urgent=True)
+    try:
+        background.wait_for_urgent_jobs()
+        assert done and background.busy()
+    finally:
+        gate.set()
+        background.wait()
 
 
 def test_a_job_is_run_again_for_each_kernel_and_a_failure_is_left_to_the_call(tmp_path):
@@ -268,7 +289,7 @@ def loaded(monkeypatch):
     def load(problem, ms, backend="own"):
         jobs = []
         with monkeypatch.context() as patch:
-            patch.setattr(background, "submit", jobs.extend)
+            patch.setattr(background, "submit", lambda more, *_: jobs.extend(more))
             submit([functools.partial(tables.load, ahead.with_rows(problem, 2), ms, H100, backend, True)])
             background.wait()
         ranges._for_range.cache_clear()

@@ -15,6 +15,7 @@ from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import current_options
 from gemmery.ops.training import Call
 from gemmery.planner import ahead
+from gemmery.runtime import background
 
 _MATMUL, _GEMM = Settings("matmul"), Settings("gemm")
 
@@ -56,7 +57,7 @@ def fused(activation: str, first: Layer, gated: bool, down: Layer | None) -> Ite
         yield from down.weight_gradients()
 
 
-def compile_for(calls: list[Call], device: torch.device) -> None:
+def compile_for(calls: list[Call], device: torch.device, waits: bool) -> None:
     options, problems = current_options(), []
     if not (dispatch.may_run_own(device, options) and (gpu := dispatch.gpu_for(device, options.backend))):
         return
@@ -64,4 +65,6 @@ def compile_for(calls: list[Call], device: torch.device) -> None:
         operation = Operation.of(*call)
         operation.device = device
         problems.append(operation.describe(options).problem)
-    ahead.compile_for_more_rows(problems, gpu, options.backend)
+    ahead.expect_more_rows(problems, gpu, options.backend, waits)
+    if waits:
+        background.wait_for_urgent_jobs()

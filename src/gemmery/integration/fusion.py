@@ -7,26 +7,22 @@ import itertools
 import math
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from gemmery.integration import classes
 from gemmery.integration.modules import (
     Projection,
     fused,
-    has_hooks,
-    is_direct,
-    is_left_in_training,
     observed,
-    ordinary,
     sees_plain_layers,
     small,
     trained,
 )
-from gemmery.ops import checkpoints
 from gemmery.ops.pointwise import ACTIVATE
 
 _FUNCTIONS: dict[Any, str] = {
@@ -169,63 +165,40 @@ def _children(module: nn.Module) -> list[tuple[str, str]]:
     return [(name, type(child).__name__) for name, child in module._modules.items()]
 
 
-def _runs_plainly(x: Any, layer: Any, activator: Any, up: Any, down: Any) -> bool:
-    """Whether the calls of a step that is left can be skipped, and any layer after it is left too."""
-    if not (
-        ordinary(x)
-        and x.ndim > 1
-        and x.is_contiguous()
-        and is_direct(layer)
-        and (up is None or is_direct(up))
-    ):
+def _is_small(children: dict[Any, Any], steps: Sequence[Step], x: Any) -> bool:
+    """Whether the first of these steps trains, and is too small to fuse."""
+    step, layer = steps[0], children.get(steps[0].child)
+    if not (step.activation and layer is not None):
         return False
-    if isinstance(activator, nn.Module) and (has_hooks(activator) or not identify(activator)):
-        return False
-    return down is None or (
-        is_direct(down) and down._parameters["weight"].numel() <= layer._parameters["weight"].numel()
-    )
-
-
-def _plainly(x: Tensor, layer: Any, activator: Any, up: Any, down: Any) -> Any:
-    """Skipping their calls, and making x a matrix once for all, gives back the host time that asking took."""
-    rows = x.flatten(0, -2)
-    y: Any = getattr(activator, "forward", activator)(small(layer, rows))
-    y = y if up is None else y * small(up, rows)
-    y = y if down is None else small(down, y)
-    return y if rows is x else y.view(*x.shape[:-1], y.shape[1])
+    down = children.get(steps[1].child) if len(steps) > 1 and not steps[1].activation else None
+    return small(layer, x, step.activation, children.get(step.up), down) is not None
 
 
 class Chain(classes.Shortcut):
     def shortcut(self, x: Any) -> Any:
         """Each step is fused if it can be at this moment, and otherwise calls its children as before."""
+        children: dict[Any, Any] = self._modules
+        learning = not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
+        steps = steps_of(self) if learning else ()
+        is_block = len(steps) == 1 or (len(steps) == 2 and not steps[1].activation)
+        if is_block and _is_small(children, steps, x):
+            return None
         if sees_plain_layers() or not (waiting := list(current_steps(self))):
             return None
-        children: dict[Any, Any] = self._modules
         while waiting:
+            left = learning and not is_block and _is_small(children, waiting, x)
             step = waiting.pop(0)
-            child = children[step.child]
-            if not step.activation:
-                x = child(x)
-                continue
+            child, up, y = children[step.child], children[step.up] if step.up else None, None
             activator: Any = children[step.activator] if step.activator else ACTIVATE[step.activation]
-            up, y = children[step.up] if step.up else None, None
-            down = children[waiting[0].child] if waiting and not waiting[0].activation else None
-            left = plain = False
-            if torch.is_grad_enabled():
-                left = is_left_in_training(child, x, step.activation, up, down)
-                plain = left and _runs_plainly(x, child, activator, up, down)
-                left, plain = checkpoints.as_at_first((id(self), step), (left, plain))
             activation = None if left else step.activation
             if activation and step.activator:
                 activation = None if observed(activator) else identify(activator)
-            if plain:
-                y = _plainly(x, child, activator, up, down)
-            elif activation:
-                y = trained(child, x, activation, up, down)
-            if y is not None and down is not None:
-                del waiting[0]
-            if y is None and activation:
-                y = fused(child, x, activation, up)
+            if activation:
+                down = children[waiting[0].child] if waiting and not waiting[0].activation else None
+                if (y := trained(child, x, activation, up, down)) is None:
+                    y = fused(child, x, activation, up)
+                elif down is not None:
+                    del waiting[0]
             if y is None:
                 y = activator(child(x)) if up is None else activator(child(x)) * up(x)
             x = y

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ from gemmery.runtime.torch_private import autocasting, jit_tracing, tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 
+Way = Callable[
+    [Any, Any, Any], Tensor | None
+]  # takes x, the weight and the bias. None leaves it to `forward`.
+
 _DTYPES = frozenset(getattr(torch, name) for name in dtypes.FLOATS)
 _PLAIN_OR_NONE = (*PLAIN_TYPES, type(None))
 _MOVED: Any = object()  # in place of a parameter that is no longer one
@@ -37,14 +42,9 @@ def ordinary(x: Any) -> bool:
     return type(x) in PLAIN_TYPES and x.dtype in _DTYPES and x.layout == torch.strided and not x.is_nested
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
-    return torch_private.hooked(module) or "forward" in module.__dict__
-
-
 def observed(module: nn.Module) -> bool:
-    """The same, but in a checkpoint's second pass as in its first."""
-    found = has_hooks(module)
+    """Whether skipping this module's call would skip a hook, or a `forward` that was put on it."""
+    found = torch_private.hooked(module) or "forward" in module.__dict__
     return found if torch.compiler.is_dynamo_compiling() else checkpoints.as_at_first(id(module), found)
 
 
@@ -78,7 +78,7 @@ def is_left(x: Any, weight: Any, alone: bool = False) -> bool:
     return x.shape[:-1].numel() < _least_rows(x, weight, alone) and _minds_host()
 
 
-def is_left_in_training(layer: Any, x: Any, activation: Any = None, up: Any = None, down: Any = None) -> bool:
+def _is_left_in_training(layer: Any, x: Any, activation: Any, up: Any, down: Any) -> bool:
     """A frozen layer in training mode counts too: its lengths change as the others' do."""
     weight = layer._parameters.get("weight")
     if type(weight) not in PLAIN_TYPES or not (layer.training or _need_grad([x, weight])):
@@ -86,8 +86,6 @@ def is_left_in_training(layer: Any, x: Any, activation: Any = None, up: Any = No
     if type(x) not in PLAIN_TYPES or x.is_nested or jit_tracing():
         return True
     least_rows = _least_rows(x, weight, not activation)
-    if least_rows == math.inf:
-        return _minds_host()
     rows = x.shape[:-1].numel()
     if (
         rows * ahead.GROWTH >= least_rows
@@ -99,7 +97,8 @@ def is_left_in_training(layer: Any, x: Any, activation: Any = None, up: Any = No
 
 
 def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | None:
-    if not classes.has(layer, Projection) or not ordinary(weight := layer._parameters.get("weight")):
+    weight = classes.has(layer, Projection) and layer._parameters.get("weight")
+    if not ordinary(weight) or weight.ndim != 2:
         return None
     b = torch.empty(weight.shape, dtype=dtype, device="meta")
     b = b if is_by_columns(layer) else b.t()
@@ -109,17 +108,20 @@ def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | Non
 
 def _foresee(layer: Any, x: Tensor, rows: int, activation: str | None, up: Any, down: Any) -> None:
     """Compiles the kernels for batches on either side of the threshold, which is at these rows."""
-    dtype = _autocast_dtype(x) or x.dtype
+    dtype, waits = _autocast_dtype(x) or x.dtype, x.shape[:-1].numel() >= rows
+    with torch_private.untraced():
+        first, second = (_on_meta(each, rows, dtype) for each in (layer, down))
     # The layer's own call will say what is wrong with it.
     with torch_private.untraced(), contextlib.suppress(TypeError, ValueError):
-        first, second = (_on_meta(each, rows, dtype) for each in (layer, down))
         if first and activation and training.fuses(activation, dtype, up is not None):
-            foresight.compile_for([*foresight.fused(activation, first, up is not None, second)], x.device)
+            foresight.compile_for(
+                [*foresight.fused(activation, first, up is not None, second)], x.device, waits
+            )
         elif first and _least_rows(x, first.b, alone=True) <= rows:
             calls = [call for each in (first, second) if each for call in foresight.alone(each)]
-            foresight.compile_for(calls, x.device)
-    for each in (layer, down) if activation and _minds_host() else ():
-        if each is not None and each.training and is_direct(each):
+            foresight.compile_for(calls, x.device, waits)
+    for each, like in ((layer, first), (down, second)) if waits and activation and _minds_host() else ():
+        if like and each.training:
             takes_node(x, each.weight, not is_by_columns(each), each.bias)
 
 
@@ -270,16 +272,13 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
             return F.linear(x, weight, bias)
         if y is not NotImplemented:
             return y
-    hooked = learning and torch_private.saved_tensors_are_hooked()
-    paired = hooked and ordinary(x) and not saves_as_pytorch(x)
-    left = (
+    paired = learning and torch_private.saved_tensors_are_hooked() and ordinary(x) and not saves_as_pytorch(x)
+    if (
         not paired
         and (learning or repeats_with_gradients(layer))
-        and is_left_in_training(layer, x, activation, up)
-    )
-    y = small(layer, x, left) if (left or hooked) and not activation else None
-    if left or y is not None:
-        return y
+        and (way := small(layer, x, activation, up))
+    ):
+        return way(x, layer._parameters.get("weight"), layer._parameters.get("bias"))
     if (tensors := _tensors(layer, x, up)) is None:
         return None
     call = tensors, activation, up is not None, not isinstance(layer, nn.Linear)
@@ -365,18 +364,6 @@ def fused(layer: Any, x: Any, activation: str, up: Any = None) -> Tensor | None:
     return fuser(layer, x, activation, up) if fuser and (up is None or _fuser(up)) else None
 
 
-def is_direct(layer: Any) -> bool:
-    """Whether a call of it is just `small`, if it is left."""
-    parameters = layer._parameters
-    if (
-        type(parameters.get("weight")) not in PLAIN_TYPES
-        or type(parameters.get("bias", _MOVED)) not in _PLAIN_OR_NONE
-    ):
-        return False
-    plain = type(layer) is nn.Linear or is_conv1d(type(layer))
-    return plain and classes.kind_of(layer) is Projection and not has_hooks(layer)
-
-
 def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     """Whether a layer that `is_left` in training runs as `linear_node.linear`."""
     dtype = x.dtype
@@ -389,27 +376,70 @@ def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     )
 
 
-def small(layer: Any, x: Any, left: bool = True) -> Tensor | None:
-    """A layer that `is_left_in_training`, or that was in a checkpoint's first pass.
+def _by_own_forward(*_: Any) -> None:
+    return None
 
-    Its own `forward` would take longer to find the parameters than asking has taken.
-    """
-    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
-    if type(x) not in PLAIN_TYPES or x.is_nested or type(bias) not in _PLAIN_OR_NONE or jit_tracing():
+
+def _casting(way: Way, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Way:
+    """`way` after autocast's casts. The epilogue adds a float32 bias as it is, which saves a launch."""
+    casts_x, casts_weight = _narrows(x, dtype), _narrows(weight, dtype)
+    casts_bias = _narrows(bias, dtype) and bias.dtype != torch.float32
+
+    def casting(x: Tensor, weight: Tensor, bias: Any) -> Tensor | None:
+        x, bias = x.to(dtype) if casts_x else x, bias.to(dtype) if casts_bias else bias
+        return way(x, _narrowed(weight, dtype) if casts_weight else weight, bias)
+
+    return casting
+
+
+def _choose_way(layer: Any, x: Any, activation: str | None, up: Any, down: Any) -> Way | None:
+    if not _is_left_in_training(layer, x, activation, up, down):
         return None
-    transposed = isinstance(layer, nn.Linear)
-    dense = left and layer.training and x.layout == torch.strided and x.is_contiguous()
-    if checkpoints.as_at_first(id(weight), dense and takes_node(x, weight, transposed, bias)):
-        if dtype := autocasting() and _autocast_dtype(x):
-            x = x.to(dtype) if _narrows(x, dtype) else x
-            weight = _narrowed(weight, dtype) if _narrows(weight, dtype) else weight
-            # The epilogue adds a float32 bias as it is, which saves a launch.
-            bias = bias.to(dtype) if _narrows(bias, dtype) and bias.dtype != torch.float32 else bias
-        if dtype or bias is None or bias.dtype == x.dtype:
-            return linear_node.linear(x, weight, bias, transposed)
-    if left and transposed:
-        return F.linear(x, weight, bias)
-    return torch.addmm(bias, x, weight) if left and x.ndim == 2 else None
+    weight, bias = layer._parameters["weight"], layer._parameters.get("bias", _MOVED)
+    if activation or not ordinary(x) or type(bias) not in _PLAIN_OR_NONE or jit_tracing():
+        return _by_own_forward
+    transposed, dtype = not is_by_columns(layer), _autocast_dtype(x)
+    fits = layer.training and x.is_contiguous() and (dtype or bias is None or bias.dtype == x.dtype)
+    if not (fits and takes_node(x, weight, transposed, bias)):
+        return F.linear if transposed else _by_own_forward
+    way = linear_node.linear if transposed else linear_node.addmm
+    return _casting(way, dtype, x, weight, bias) if dtype else way
+
+
+@functools.cache
+def _question(*facts: Any) -> Callable[..., Any]:
+    """Stands in for an offer, since under autocast `dispatch.repeat` takes nothing else."""
+    return functools.partial(_by_own_forward)
+
+
+def small(layer: Any, x: Any, activation: str | None = None, up: Any = None, down: Any = None) -> Way | None:
+    """How a layer in training is to run, if it is too small for the general path.
+
+    Choosing takes half as long as PyTorch's whole layer, so the call path's guard remembers the choice.
+    """
+    parameters, learning, way, key = layer._parameters, torch.is_grad_enabled(), NotImplemented, None
+    inputs = x, parameters.get("weight"), parameters.get("bias", _MOVED)
+    if layer.training:
+        question = _question(type(layer), activation, autocasting() and _autocast_dtype(x))
+        try:
+            torch_private.set_grad_enabled(False)  # the guard refuses tensors that need a gradient
+            if (way := dispatch.repeat(question, inputs, None)) is NotImplemented:
+                key = not (operator.is_tracing() or capturing()) and dispatch.key_of(question, inputs, None)
+        finally:
+            torch_private.set_grad_enabled(learning)
+    if way is NotImplemented:
+        way = _choose_way(layer, x, activation, up, down)
+        if key:
+            dispatch.remember(key, _unless_captured(way, x.device))
+    return checkpoints.as_at_first((id(layer), activation), way)
+
+
+def _unless_captured(way: Way | None, device: torch.device) -> dispatch.Call:
+    """A prepared call that gives the way. The default stream is never captured."""
+    if device.type != "cuda":
+        return lambda *_: way
+    stream, index = torch_private.raw_stream, device.index
+    return lambda *_: NotImplemented if stream(index) and capturing() else way
 
 
 class Linear(Projection, nn.Linear):

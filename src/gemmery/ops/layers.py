@@ -1,9 +1,9 @@
 """A layer: calls that differ only in M. Only the first is described, and each range has one program."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -96,32 +96,39 @@ class Layer:
         steps, roles = plan.launches(self._problem, self._gpu), (*self._results, *self._inputs)
         return Program(steps, (), roles, self._gpu, self._device)
 
-    def call(self, plan: Plan, rows: Shape | None = None, wrap: Wrap | None = None) -> Call:
+    def call(
+        self, plan: Plan, rows: Shape | None = None, wrap: Wrap | None = None, shares: bool = True
+    ) -> Call:
         """For inputs with these leading dimensions, or else like the first call's."""
         m = self._problem.m if rows is None else math.prod(rows)
         shapes = self._shapes if rows is None else [(*rows, shape[-1]) for shape in self._shapes]
         allocators = [
             devices.allocator(x, dtype, self._device) for x, dtype in zip(shapes, self._dtypes, strict=True)
         ]
+        # The next GEMM would look for planes of M rows, and a longer list's are laid out for more.
+        shares = shares and backward_node() is not None and not plan.missing(m)
+        if shares and (
+            call := self._sharing(plan, m, allocators, lambda: self.call(plan, rows, wrap, False))
+        ):
+            return call
         missing = plan.missing(m)
         if (program := self._programs.get(key := (m + missing, plan.choice))) is None:
             program = self._program(plan.launches(replace(self._problem, m=m), self._gpu))
             if plan.ms:
                 self._programs[key] = program
-        call = program.call(allocators, self._several, missing, wrap)
-        # The next GEMM would look for planes of M rows, and a longer list's are laid out for more.
-        if missing or backward_node() is None:
-            return call
+        return program.call(allocators, self._several, missing, wrap)
+
+    def _sharing(self, plan: Plan, m: int, allocators: list[Any], alone: Callable[[], Call]) -> Call | None:
         if not (policy.shares_planes(plan) and hasattr(family := FAMILIES[plan.family], "planes")):
-            return call
+            return None
         problem = plan.applied_to(replace(self._problem, m=m))
         splitting = cast(Splitting, family)  # `isinstance` is slow
         if not (split := splitting.planes(problem, self._gpu, plan.config)):
-            return call
+            return None
 
         def on_planes(ready: frozenset[int]) -> Call:
             roles = [self._inputs[i] for i in ready]
             steps = splitting.build_on_planes(problem, self._gpu, plan.config, roles)
             return self._program(steps, *((role, "planes") for role in split)).call(allocators, self._several)
 
-        return planes.sharing(call, {self._inputs.index(role): x for role, x in split.items()}, on_planes)
+        return planes.sharing(alone, {self._inputs.index(role): x for role, x in split.items()}, on_planes)

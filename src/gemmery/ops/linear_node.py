@@ -5,6 +5,7 @@ length that it has not seen. So the tensors are passed as they are, with no view
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,19 @@ _LINEAR, _GEMM = Settings("linear"), Settings("gemm")  # the first takes the tra
 _MOST_EXPECTED_ROWS = 16384
 _NO_EXTRAS = (None,) * 4  # between a call's weight and its bias
 
-_ready: dict[tuple[Any, ...], range] = {}  # the rows taken of each layer whose kernels have been compiled
+_unfinished: list[Callable[[], object]] = []  # what is left to do once the kernels are there
+
+
+def _finish_first_step() -> None:
+    """Its backward pass waits for what its forward pass has started, so that no later step waits."""
+    if _unfinished and torch_private.backward_node() is not None:
+        background.wait_for_urgent_jobs()
+        while _unfinished:
+            _unfinished.pop()()
 
 
 def _by_rows(settings: Settings, inputs: Inputs, _: object) -> dispatch.Call:
+    _finish_first_step()
     with Using(_OWN):
         return dispatch.prepare(settings, inputs, declines=True)
 
@@ -63,6 +73,7 @@ def _most_k(planned_k: int) -> int:
 
 def _by_columns(inputs: Inputs, _: object) -> dispatch.Call:
     """The offer of a.T @ b, for contiguous tensors whose leading dimensions are the tokens."""
+    _finish_first_step()
     a, b = inputs
     shape, k = (a.shape[-1], b.shape[-1]), a.shape[:-1].numel()
     if (a.data_ptr() | b.data_ptr()) % 16 or not (gpu := dispatch.gpu_for(a.device, "own")):
@@ -80,7 +91,7 @@ def _by_columns(inputs: Inputs, _: object) -> dispatch.Call:
     return dispatch.declined
 
 
-def _run(offer: dispatch.Offer, *inputs: Tensor | None) -> Tensor | None:
+def _run(offer: dispatch.Offer, inputs: Inputs) -> Tensor | None:
     """None if the tensors are not plain or do not fit, or memory has run out."""
     found = dispatch.repeat(offer, inputs, None, 1, 1)
     return dispatch.run(offer, inputs, None, 1, 1) if found is NotImplemented else found
@@ -93,7 +104,7 @@ _OFFERS = {
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """x @ weight + bias, or the same with the weight's transpose."""
-    if (y := _run(_OFFERS[transposed], x, weight, *_NO_EXTRAS, bias)) is not None:
+    if (y := _run(_OFFERS[transposed], (x, weight, None, None, None, None, bias))) is not None:
         return y
     with torch_private.no_autocast():
         y = F.linear(x, weight if transposed else weight.t(), bias if bias is None else bias.to(x.dtype))
@@ -107,7 +118,7 @@ def is_plain_gradient(grad: Tensor) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = True) -> Tensor:
         wants, ctx.transposed = ctx.needs_input_grad, transposed
         ctx.save_for_backward(x if wants[1] else None, weight if wants[0] else None)
         return product(x, weight, bias, transposed)
@@ -124,7 +135,7 @@ class _Linear(torch.autograd.Function):
                 x_grad = grad @ (weight if transposed else weight.t())
         if x is not None:
             a, b = (grad, x.contiguous()) if transposed else (x.contiguous(), grad)
-            if not plain or (weight_grad := _run(_by_columns, a, b)) is None:
+            if not plain or (weight_grad := _run(_by_columns, (a, b))) is None:
                 with torch_private.no_autocast():
                     weight_grad = a.reshape(-1, a.shape[-1]).t() @ b.reshape(-1, b.shape[-1])
         return x_grad, weight_grad, grad if ctx.needs_input_grad[2] else None, None
@@ -132,6 +143,11 @@ class _Linear(torch.autograd.Function):
 
 _Linear.__name__ = "gemmery::linear"  # what a profiler's trace calls it
 linear = torch_private.untransformed_apply(_Linear)
+
+
+def addmm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, for a weight with a column for each output."""
+    return linear(x, weight, bias, False)
 
 
 class Layer(NamedTuple):
@@ -153,7 +169,8 @@ def _rows_taken(*facts: Any) -> range:
     return policy.rows_as_one_node(layer.shape, gpu) if gpu and not hopper.missing(gpu) else range(0)
 
 
-def _compile_for_every_length(*facts: Any) -> None:
+@functools.cache
+def _expect_every_length(*facts: Any) -> None:
     shape, dtype, device, transposed, bias, learns = Layer(*facts)
     (outputs, inputs), weight = shape[:: 1 if transposed else -1], _blank(dtype, *shape)
     forward, backward = (_LINEAR, _GEMM) if transposed else (_GEMM, _LINEAR)
@@ -171,21 +188,20 @@ def _compile_for_every_length(*facts: Any) -> None:
         operation.device = device
         ahead.expect([operation.describe(_OWN).problem], gpu, "own", operation.pytorch(_OWN).direct, rows)
     ahead.expect([gradient] * learns, gpu, "own", rows=rows)
-    background.wait()
-    for k in (k for k in ranges.PLANNED_KS if learns and k in taken and k <= _MOST_EXPECTED_ROWS):
-        _weight_program(gradient, k, _most_k(k), gpu, device, stored.generation)
+    ks = [k for k in ranges.PLANNED_KS if learns and k in taken and k <= _MOST_EXPECTED_ROWS]
+    _unfinished.append(
+        lambda: [_weight_program(gradient, k, _most_k(k), gpu, device, stored.generation) for k in ks]
+    )
 
 
 def takes(rows: int, *facts: Any) -> bool:
     """Whether `auto` runs the `Layer` with these fields as this node.
 
-    The first batch that comes near waits for the plans and kernels of every length. No later one does.
+    The first batch that comes near starts on the plans and kernels of every length.
     """
-    if (taken := _ready.get(facts)) is None:
-        taken = _rows_taken(*facts)
-        near = taken.start <= rows * ahead.GROWTH and rows < taken.stop * ahead.GROWTH
-        if not near or torch_private.is_traced():
-            return False
-        _compile_for_every_length(*facts)
-        _ready[facts] = taken
-    return rows in taken and not torch_private.is_traced()
+    taken = _rows_taken(*facts)
+    near = taken.start <= rows * ahead.GROWTH and rows < taken.stop * ahead.GROWTH
+    if not near or torch_private.is_traced():
+        return False
+    _expect_every_length(*facts)
+    return rows in taken

@@ -31,18 +31,20 @@ def _has_two_gemms(node: Any) -> bool:
 
 
 def sharing(
-    alone: Call, planes: dict[int, tuple[Hashable, int]], on_planes: Callable[[frozenset[int]], Call]
+    alone: Callable[[], Call],
+    planes: dict[int, tuple[Hashable, int]],
+    on_planes: Callable[[frozenset[int]], Call],
 ) -> Call:
     """`planes` has each split input's layout and size in bytes, by its index.
 
     `on_planes(ready)` takes those inputs' planes before all inputs, and fills the ones that are not ready.
     """
-    on_planes = functools.cache(on_planes)
+    alone, on_planes = functools.cache(alone), functools.cache(on_planes)  # each takes a millisecond to build
 
     def call(inputs: Inputs, out: None, *scalars: float) -> Any:
         node = torch_private.backward_node()
         if node is None or not _has_two_gemms(node) or any(inputs[i].is_inference() for i in planes):
-            return alone(inputs, out, *scalars)
+            return alone()(inputs, out, *scalars)
         where, left = (node, torch_private.raw_stream(inputs[0].device.index)), _thread.left
         keys = {
             i: (where, inputs[i].data_ptr(), torch_private.version(inputs[i]), layout)

@@ -113,27 +113,35 @@ def compile_soon(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
         _submit(_own(list(problems), gpu, backend), gpu, urgent=True)
 
 
-def compile_for_more_rows(problems: Iterable[Problem], gpu: Gpu, backend: str) -> None:
-    """Waits for the plans and kernels of these problems' layers, for as many rows as they have and more."""
+def expect_more_rows(problems: Iterable[Problem], gpu: Gpu, backend: str, urgent: bool) -> None:
+    """Starts on the plans and kernels of these problems' layers, for as many rows as they have and more."""
     if speculates(gpu, backend):
         more = {with_rows(x, 2): range(ranges.planned_k(rows_of(x)), ranges.MOST_M) for x in problems}
         parts = [(layer, ms) for layer, rows in more.items() for ms in tables.parts(layer, rows)]
-        background.submit(functools.partial(tables.load, *part, gpu, backend, True) for part in parts)
-        background.wait()
+        background.submit(
+            (functools.partial(tables.load, *x, gpu, backend, True, urgent) for x in parts), urgent
+        )
 
 
 def expect(
-    problems: Iterable[Problem], gpu: Gpu, backend: str, rival: bool = True, rows: range = tables.ANY_ROWS
+    problems: Iterable[Problem], gpu: Gpu, backend: str, rival: bool = True, rows: range | None = None
 ) -> None:
-    """Starts on the plans and kernels of these problems' layers, for all such numbers of rows."""
+    """Starts on the plans and kernels of these problems' layers.
+
+    `rows` are those that a training loop may have, which makes it urgent.
+    """
     if not speculates(gpu, backend):
         return
     room = _MOST_LAYERS - len(_expected)
     new = [x for x in layers_of(problems) if (x, gpu, backend, rival) not in _expected][:room]
     _expected.update(dict.fromkeys((layer, gpu, backend, rival) for layer in new))
     if new:
-        parts = sorted(((ms, x) for x in new for ms in tables.parts(x, rows)), key=lambda part: part[0][0])
-        background.submit(functools.partial(tables.load, x, ms, gpu, backend, rival) for ms, x in parts)
+        parts = sorted(
+            ((ms, x) for x in new for ms in tables.parts(x, rows or tables.ANY_ROWS)),
+            key=lambda part: part[0][0],
+        )
+        jobs = (functools.partial(tables.load, x, ms, gpu, backend, rival, bool(rows)) for ms, x in parts)
+        background.submit(jobs, bool(rows))
     if new and stored.knows(gpu):  # no table has what a search has found
         _submit(_own((with_rows(x, m) for m in _MS for x in new), gpu, backend), gpu)
 

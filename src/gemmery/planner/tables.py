@@ -117,7 +117,9 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
     return zlib.compress("\n".join(map(json.dumps, lines)).encode())
 
 
-def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool) -> None:
+def load(
+    layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: bool, urgent: bool = False
+) -> None:
     """A background job, which hands one of a layer's `parts` to `ranges` and starts on its kernels."""
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
     entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
@@ -138,4 +140,6 @@ def load(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: boo
     tops = [m for m in ms if m >= ranges.LEAST_M] if lines else []
     table = ranges.planned_ahead.setdefault((layer, gpu, backend, rival, state), {})
     table |= {m: functools.partial(plan_of, m, line) for m, line in zip(tops, lines, strict=True)}
-    background.submit([*(x.cubin for x in sources), *(functools.partial(compile_for, m) for m in triton_ms)])
+    background.submit(
+        [*(x.cubin for x in sources), *(functools.partial(compile_for, m) for m in triton_ms)], urgent
+    )

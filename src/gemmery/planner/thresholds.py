@@ -11,8 +11,8 @@ LONG_US, LONG_GAIN = 100, 1.02
 LONG_FLOAT8_US, LONG_FLOAT8_GAIN = 20, 0.94
 
 # Eager training, where autograd in Python costs up to 0.4 ms a layer more than PyTorch's. PyTorch trains a
-# layer of this much arithmetic in about 0.6 ms, with tensor cores and without.
-GPU_BOUND_FLOPS, GPU_BOUND_FLOAT32_FLOPS = 2**37, 2**33
+# layer of this much arithmetic in about 0.6 ms with tensor cores. Without, a new length costs the host more.
+GPU_BOUND_FLOPS, GPU_BOUND_FLOAT32_FLOPS = 2**37, 2**34
 LEAST_NODE_ROWS = 256  # fewer would need kernels of their own
 LEAST_SHARING_US = 20  # about what sharing a float32 gradient's planes costs the host
 # Fewer rows are a model that decodes with gradients on. A larger weight's values are never held whole.

@@ -183,6 +183,15 @@ def wait() -> None:
         thread.join()
 
 
+def wait_for_urgent_jobs() -> None:
+    while busy():
+        with _scheduler.working:
+            waiting = (urgent for jobs in _scheduler._waiting.values() for _, urgent in jobs)
+            if not (_scheduler.queues[True] or any(waiting)):
+                return
+        time.sleep(_POLL_S)
+
+
 def _stop_at_exit() -> None:
     """This frees the entries' locks too, since a later exit handler may still multiply."""
     with _scheduler.working:

@@ -87,7 +87,7 @@ def _compile_separate_gemms(
         ahead.expect(
             [gemm.describe(options).problem], gpu, options.backend, gemm.pytorch(options).direct, rows
         )
-    background.wait()
+    background.wait_for_urgent_jobs()
 
 
 def _plain_call(inputs: Inputs, wants: Sequence[bool], tokens: int) -> Call:
@@ -124,7 +124,7 @@ def compute(*args: Any) -> tuple[Tensor, ...]:
             return found
     with Using(options_for(call.x)), torch_private.no_autocast(), torch.no_grad():
         algorithm, x = _algorithm(sortable, call.x, call.head), call.x
-        if call.padding and algorithm is separate_softmax and any(call.wants):
+        if algorithm is separate_softmax and any(call.wants):
             facts = x.dtype, call.head.shape, call.bias is not None, tuple(call.wants)
             _compile_separate_gemms(x.device, current_options(), *facts)
         return tuple(_forward(call, algorithm, operator.run))
