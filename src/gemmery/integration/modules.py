@@ -97,7 +97,7 @@ def _is_left_in_training(layer: Any, x: Any, activation: Any, up: Any, down: Any
 
 
 def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | None:
-    weight = classes.has(layer, Projection) and layer._parameters.get("weight")
+    weight: Any = classes.has(layer, Projection) and layer._parameters.get("weight")
     if not ordinary(weight) or weight.ndim != 2:
         return None
     b = torch.empty(weight.shape, dtype=dtype, device="meta")
@@ -264,7 +264,7 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     learning = torch.is_grad_enabled()
     if up is None and isinstance(layer, nn.Linear) and not (learning or repeats_with_gradients(layer)):
         # The commonest call. Between a model's kernels Python runs cold, so every frame counts.
-        parameters = layer._parameters
+        parameters: Any = layer._parameters
         weight, bias = parameters.get("weight", _MOVED), parameters.get("bias", _MOVED)
         offer = _offer(_LINEAR[activation], _autocast_dtype(x) if autocasting() else None)
         y = dispatch.repeat(offer, (x, weight, None, None, None, None, bias), None, 1, 1)
@@ -417,10 +417,11 @@ def small(layer: Any, x: Any, activation: str | None = None, up: Any = None, dow
 
     Choosing takes half as long as PyTorch's whole layer, so the call path's guard remembers the choice.
     """
-    parameters, learning, way, key = layer._parameters, torch.is_grad_enabled(), NotImplemented, None
-    inputs = x, parameters.get("weight"), parameters.get("bias", _MOVED)
+    learning, key = torch.is_grad_enabled(), None
+    way: Any = NotImplemented
+    inputs = x, layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
     if layer.training:
-        question = _question(type(layer), activation, autocasting() and _autocast_dtype(x))
+        question = _question(layer.__class__, activation, autocasting() and _autocast_dtype(x))
         try:
             torch_private.set_grad_enabled(False)  # the guard refuses tensors that need a gradient
             if (way := dispatch.repeat(question, inputs, None)) is NotImplemented:
