@@ -241,6 +241,48 @@ def test_a_new_m_in_a_known_range_is_neither_described_nor_built(monkeypatch):
     assert {args.m, args.n} == {999, 512}
 
 
+@native_only
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("way", ["layer", "function"])
+@torch.no_grad()
+def test_a_resized_call_is_as_one_that_came_first(way, dtype, monkeypatch):
+    layer, memory = gemmery.nn.Linear(256, 512, dtype=dtype), blank(2**21, dtype=dtype)
+    call = layer if way == "layer" else lambda x: gemmery.linear(x, layer.weight, layer.bias)
+    monkeypatch.setattr(
+        triton_launcher, "cubin", lambda *_: ({"descriptors": (), "parameters": 0, "shared_bytes": 0}, b"")
+    )
+
+    def launched(x):
+        with recorded() as found:
+            return call(x).shape, [(one.name, one.sizes, one.constants) for one in found]
+
+    whole = memory.view(4, 2048, 256)
+    usual = [memory[: 256 * a * b].view(a, b, 256) for a, b in ((3, 333), (1, 17), (50, 1), (4, 2048))]
+    others = [
+        whole[:, :3],
+        whole[:, 1:],
+        whole[:, ::2],
+        whole[:1, :16],
+        whole[:1, :1].expand(4, 99, 256),
+        whole[0],
+    ]
+    others.append(memory[4 : 4 + 256 * 999].view(3, 333, 256))
+    expected = [dispatch.calls.clear() or launched(x) for x in usual + others]
+    dispatch.calls.clear()
+    launched(memory[: 256 * 600].view(2, 300, 256))
+    with monkeypatch.context() as patch:
+        patch.delattr(dispatch, "run")
+        found = list(map(launched, usual))
+    assert found + list(map(launched, others)) == expected
+
+
+def test_an_addend_with_rows_is_not_taken_for_another_ms():
+    weight, c = blank(256, 512), blank(40, 512)
+    gemmery.gemm(blank(40, 256), weight, c)
+    with pytest.raises(ValueError, match="broadcast"):
+        gemmery.gemm(blank(41, 256), weight, c)
+
+
 @pytest.mark.parametrize("cut", [lambda x: x[:, 0], lambda x: x[:, 1:], lambda x: x.mT.contiguous().mT])
 @torch.no_grad()
 def test_a_layer_on_a_cut_of_its_sequences_is_not_planned_for_each_length(cut, monkeypatch):

@@ -234,9 +234,8 @@ def _offer(settings: Settings, dtype: Any) -> dispatch.Offer:
         if narrows and not gated and getattr(tensors[2], "dtype", None) == torch.float32:
             like[2] = tensors[2]  # the epilogue adds it as it is, which saves a launch
         _, stand_ins = _as_call(like, None, gated, False)
-        call = dispatch.prepare(
-            settings, stand_ins, declines=bool(dtype) or settings == _LINEAR[None], eager=True
-        )
+        declines = bool(dtype) or settings == _LINEAR[None]
+        call = dispatch.prepare(settings, stand_ins, None, declines, True, None if narrows else prepare)
         narrowed = [i for i, x in enumerate(inputs) if x is not stand_ins[i]]
         if call is dispatch.declined or not narrowed:
             return call

@@ -63,7 +63,10 @@ def run(
     if (key := key_of(settings, inputs, out, guard)) is None:
         return None
     if (call := calls.get(key)) is None:
-        call = remember(key, settings(inputs, out) if callable(settings) else prepare(settings, inputs, out))
+        call = remember(
+            key,
+            settings(inputs, out) if callable(settings) else prepare(settings, inputs, out, caller=settings),
+        )
     try:
         return call(inputs, out, *scalars)
     except torch.OutOfMemoryError:
@@ -83,8 +86,8 @@ def run(
 def repeat(settings: Settings | Offer, inputs: Inputs, out: Tensor | None, *scalars: float) -> Any:
     """`run` in C, which callers try before their own checks. Dynamo must not be tracing them.
 
-    NotImplemented unless the call is prepared, fits in memory, and is not being traced. Under autocast it
-    takes only offers, which see to the casts.
+    NotImplemented unless the call or its layer is prepared, and it fits in memory and is not being traced.
+    Under autocast it takes only offers, which see to the casts.
     """
     return NotImplemented
 
@@ -198,32 +201,28 @@ def choose(operation: Operation) -> Choice:
 
 
 def prepare(
-    settings: Settings, inputs: Inputs, out: Tensor | None = None, declines: bool = False, eager: bool = False
+    settings: Settings,
+    inputs: Inputs,
+    out: Tensor | None = None,
+    declines: bool = False,
+    eager: bool = False,
+    caller: Settings | Offer | None = None,
 ) -> Call:
     """If it `declines`, it leaves to the caller what is unsound and what PyTorch's kernels are to run.
 
     An `eager` caller stands in for PyTorch in a program's own code, where the host's time counts too.
+    A `caller` names itself if it would pass on these inputs and this call unchanged, whatever their rows.
     """
-    if eager and out is None and inputs[1].ndim == 2 and strides_follow_length(inputs[0]):
-        return _prepare_for_copy(settings, inputs)
-    options = current_options()
-    by_layer = out is None and not options.planner
+    if eager and out is None and _is_cut(inputs):
+        like = inputs[0].new_empty(inputs[0].shape), *inputs[1:]
+        return _on_a_copy(
+            prepare(settings, like, declines=True, eager=True, caller=caller if declines else None)
+        )
+    by_layer = out is None and not current_options().planner
     key = by_layer and key_of((layers.Layer, settings), inputs, None, layers.layout)
     if layer := calls.get(key):
-        rows = inputs[0].shape[:-1]
-        plan = layer.plan(rows.numel(), options.backend)
-        if plan.if_eager and (eager or not declines):
-            call = layer.call(
-                plan := plan.if_eager, rows, None if eager else _outside_graphs(settings, inputs)
-            )
-        elif plan.family != VENDOR:
-            call = layer.call(plan, rows)
-        elif declines:
-            call = declined
-        else:
-            return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(options))
-        if observer:
-            return observer.planned(layer.described(rows.numel()), inputs[0].device, plan, call)
+        call = _in_layer(layer, settings, declines, eager, inputs)
+        _let_resize(caller, inputs, functools.partial(_resize, layer, settings, declines, eager))
         return call
 
     try:
@@ -237,6 +236,7 @@ def prepare(
         layer = layers.Layer(operation, description, gpu, fallback.direct)
         if layer.serves(inputs):
             remember(key, layer)
+            _let_resize(caller, inputs, functools.partial(_resize, layer, settings, declines, eager))
     if plan.if_eager and (eager or (not declines and ranges.applies(description.problem))):
         return choice._replace(plan=plan.if_eager).prepare(
             layer, None if eager else _outside_graphs(settings, inputs)
@@ -246,10 +246,46 @@ def prepare(
     return choice.prepare(layer)
 
 
-def _prepare_for_copy(settings: Settings, inputs: Inputs) -> Call:
-    """Each new length of a sequence would else be a new problem, and take milliseconds to plan."""
-    like = inputs[0].new_empty(inputs[0].shape), *inputs[1:]
-    if (call := prepare(settings, like, declines=True, eager=True)) is declined:
+def _in_layer(layer: layers.Layer, settings: Settings, declines: bool, eager: bool, inputs: Inputs) -> Call:
+    """`prepare`, for inputs that this layer serves."""
+    rows = inputs[0].shape[:-1]
+    plan = layer.plan(rows.numel())
+    if plan.if_eager and (eager or not declines):
+        call = layer.call(plan := plan.if_eager, rows, None if eager else _outside_graphs(settings, inputs))
+    elif plan.family != VENDOR:
+        call = layer.call(plan, rows)
+    elif declines:
+        call = declined
+    else:
+        return vendor_call(operation := Operation.of(settings, inputs), operation.pytorch(current_options()))
+    return observer.planned(layer.described(rows.numel()), inputs[0].device, plan, call) if observer else call
+
+
+def _let_resize(caller: Settings | Offer | None, inputs: Inputs, resize: Callable[..., Call | None]) -> None:
+    """Has `repeat` go straight to `resize` with calls that differ from this one only in the rows of A."""
+    if caller and guards.extension and layers.has_rows_only_in_a(inputs):
+        remember((caller, _circumstances(), guards.extension.layout_without_rows(inputs)), resize)
+
+
+def _resize(
+    layer: layers.Layer, settings: Settings, declines: bool, eager: bool, key: Hashable, inputs: Inputs
+) -> Call | None:
+    if not ranges.LEAST_M <= inputs[0].shape[:-1].numel() <= ranges.MOST_M:
+        return None
+    if inputs[0].is_contiguous():
+        return remember(key, _in_layer(layer, settings, declines, eager, inputs))
+    if eager and _is_cut(inputs):
+        return remember(key, _on_a_copy(_in_layer(layer, settings, True, True, inputs)))
+    return None
+
+
+def _is_cut(inputs: Inputs) -> bool:
+    """Without a copy, each new length of a sequence would be a new problem, and take milliseconds to plan."""
+    return inputs[1].ndim == 2 and strides_follow_length(inputs[0])
+
+
+def _on_a_copy(call: Call) -> Call:
+    if call is declined:
         return call
     return lambda inputs, *rest: call((inputs[0].contiguous(), *inputs[1:]), *rest)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gemmery.families import FAMILIES
 from gemmery.ops import planes
 from gemmery.ops.operation import Description, Inputs, Operation, Shape
+from gemmery.ops.options import current_options
 from gemmery.planner import Plan, ahead, policy, ranges, stored
 from gemmery.runtime import background
 from gemmery.runtime import device as devices
@@ -40,6 +41,13 @@ def layout(inputs: Inputs, _: object) -> Hashable | None:
     return len(rows), tf32_allowed(), *found
 
 
+def has_rows_only_in_a(inputs: Inputs) -> bool:
+    """Whether A is contiguous and aligned, as a copy would be, and no other input grows with it."""
+    a, rows = inputs[0], inputs[0].shape[:-1]
+    alone = not any(x is not None and _is_per_row(i, x, rows) for i, x in enumerate(inputs) if i)
+    return alone and a.is_contiguous() and a.data_ptr() % 16 == 0
+
+
 class Layer:
     """It holds none of its first call's tensors."""
 
@@ -51,8 +59,8 @@ class Layer:
         a, b, out, *rest = description.roles
         self._inputs = a, b, *(rest.pop(0) if x in operation.inputs else None for x in operation.INPUTS[2:])
         self._results = out, *rest
-        self._plans: dict[range, Plan] = {}
-        self._table: ranges.Table = {}
+        self._plans: dict[int, Plan] = {}  # by their range's last M
+        self._table: dict[int, Plan] = {}
         self._programs: dict[tuple[int, Hashable], Program] = {}  # by the M that each was built for
         self._noticed = False
         self._searched = stored.knows(gpu)  # so that any M may have a plan of its own
@@ -76,16 +84,15 @@ class Layer:
     def described(self, m: int) -> Description:
         return Description(replace(self._problem, m=m))
 
-    def plan(self, m: int, backend: str) -> Plan:
-        whole = ranges.range_of(m)
-        plan = self._plans.get(whole) or ((ready := self._table.get(whole[-1])) and ready())
+    def plan(self, m: int) -> Plan:
+        top = ranges.range_of(m)[-1]
+        plan = self._plans.get(top) or self._table.get(top)
         if plan is None or m not in plan.ms or self._searched:
-            problem = replace(self._problem, m=m)
+            problem, backend = replace(self._problem, m=m), current_options().backend
             if not self._noticed or background.is_compiling():
                 self._noticed = ahead.notice(problem, self._gpu, backend, self._rival)
-            plan = ranges.choose(problem, self._gpu, backend, self._rival)
+            plan = self._plans[top] = ranges.choose(problem, self._gpu, backend, self._rival)
             self._table = ranges.table_of(problem, self._gpu, backend, self._rival)
-        self._plans[whole] = plan
         return plan
 
     def _program(self, steps: Steps, *given: Hashable) -> Program:
@@ -113,7 +120,10 @@ class Layer:
             return call
         missing = plan.missing(m)
         if (program := self._programs.get(key := (m + missing, plan.choice))) is None:
-            program = self._program(plan.launches(replace(self._problem, m=m), self._gpu))
+            built = plan.steps if m in plan.ms else None
+            program = self._program(
+                plan.launches(replace(self._problem, m=m), self._gpu) if built is None else built
+            )
             if plan.ms:
                 self._programs[key] = program
         return program.call(allocators, self._several, missing, wrap)

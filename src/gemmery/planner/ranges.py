@@ -6,7 +6,7 @@ result depends on which calls came before. A weight's gradient has its tokens al
 
 import bisect
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 
 from gemmery.families import FAMILIES
@@ -21,9 +21,8 @@ _PER_ROW = ("a", "c", "residual", "experts", "scale")  # beside the outputs, the
 # A weight's gradient has the plan for the largest of these that its K reaches. Tiles hardly depend on K.
 PLANNED_KS = tuple(factor << power for power in range(7, 23) for factor in (2, 3))
 
-# By a range's last M. An entry gives None where a search may have found something better.
-Table = dict[int, Callable[[], Plan | None]]
-planned_ahead: dict[Hashable, Table] = {}  # from `tables.py`, by layer, GPU, backend, rival and `state`
+# From `tables.py`: by layer, GPU, backend, rival and `state`, and then by a range's last M.
+planned_ahead: dict[Hashable, dict[int, Plan]] = {}
 
 
 def range_of(m: int) -> range:
@@ -83,7 +82,7 @@ def state() -> Hashable:
     return stored.generation, stored.sources()
 
 
-def table_of(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> Table:
+def table_of(problem: Problem, gpu: Gpu, backend: str, rival: bool) -> dict[int, Plan]:
     """Its layer's. One that is not empty grows as its parts arrive."""
     return planned_ahead.get((replace(problem, m=2), gpu, backend, rival, state()), {})
 
@@ -116,7 +115,9 @@ def _exactly(problem: Problem, gpu: Gpu | None, backend: str, rival: bool, state
 @functools.lru_cache(8192)
 def _for_range(top: Problem, gpu: Gpu, backend: str, rival: bool, state: object) -> Plan:
     ready = table_of(top, gpu, backend, rival).get(top.m)
-    return (ready and ready()) or spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
+    if ready and not stored.has_similar(top, gpu):
+        return ready
+    return spanning(_exactly(top, gpu, backend, rival, state), top, gpu)
 
 
 def spanning(plan: Plan, top: Problem, gpu: Gpu) -> Plan:

@@ -1,7 +1,7 @@
 """A layer's plans and launch lists for every range of M, which workers make once and the cache keeps.
 
 A table holds just what `ranges.choose` would find without it, so it changes no result. The cache may be
-shared, so an entry is plain data: a line of JSON for the kernels, and one for each range.
+shared, so an entry is plain JSON, and no pickle.
 """
 
 import functools
@@ -17,7 +17,7 @@ import numpy as np
 
 from gemmery.families.cuda.source import Source
 from gemmery.families.hopper import counters
-from gemmery.planner import VENDOR, Plan, policy, ranges, stored
+from gemmery.planner import VENDOR, Plan, policy, ranges
 from gemmery.runtime import background, cache, encoding, interpreter, nvrtc, triton_compiler
 from gemmery.runtime.triton_driver import Compiled, for_driver
 from gemmery.values.gpu import Gpu
@@ -112,9 +112,8 @@ def _entry(layer: Problem, ms: tuple[int, ...], gpu: Gpu, backend: str, rival: b
             if step.placement and step.streamed:
                 sources[step.placement.prefetcher.source] = None
     fields = [x.code.hex() if isinstance(x, Compiled) else astuple(x) for x in sources]
-    kernels = fields, sorted({*triton_ms.values()})
-    lines = [kernels, *(_as_json(plan, list(sources)) for plan, _ in found if plan.ms)]
-    return zlib.compress("\n".join(map(json.dumps, lines)).encode())
+    plans = [(problem.m, _as_json(plan, list(sources))) for plan, problem in found if plan.ms]
+    return zlib.compress(json.dumps((fields, sorted({*triton_ms.values()}), plans)).encode())
 
 
 def load(
@@ -123,23 +122,14 @@ def load(
     """A background job, which hands one of a layer's `parts` to `ranges` and starts on its kernels."""
     state, request = ranges.state(), (layer, ms, gpu, backend, rival, _premises(gpu))
     entry = cache.fetch(request, functools.partial(_entry, *request), kind="tables")
-    header, *lines = zlib.decompress(entry).decode().splitlines()
-    fields, triton_ms = json.loads(header)
+    fields, triton_ms, plans = json.loads(zlib.decompress(entry))
     sources: list[Any] = [Compiled(bytes.fromhex(x)) if isinstance(x, str) else Source(*x) for x in fields]
-    searched = stored.knows(gpu)
-
-    def plan_of(m: int, line: str) -> Plan | None:
-        if searched and stored.has_similar(replace(layer, m=m), gpu):
-            return None
-        return _from_json(json.loads(line), layer, gpu, sources)
 
     def compile_for(m: int) -> None:
         plan = ranges.choose(problem := ranges.with_rows(layer, m), gpu, backend, rival)
         (plan.if_eager or plan).compile(problem, gpu)
 
-    tops = [m for m in ms if m >= ranges.LEAST_M] if lines else []
     table = ranges.planned_ahead.setdefault((layer, gpu, backend, rival, state), {})
-    table |= {m: functools.partial(plan_of, m, line) for m, line in zip(tops, lines, strict=True)}
-    background.submit(
-        [*(x.cubin for x in sources), *(functools.partial(compile_for, m) for m in triton_ms)], urgent
-    )
+    table |= {m: _from_json(data, layer, gpu, sources) for m, data in plans}
+    jobs = [*(x.cubin for x in sources), *(functools.partial(compile_for, m) for m in triton_ms)]
+    background.submit(jobs, urgent)

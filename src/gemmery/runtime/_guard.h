@@ -68,6 +68,24 @@ static PyObject* layout_of(Key* key, PyObject* sequence, PyObject* out) {
   return tf32 < 0 ? NULL : PyBytes_FromStringAndSize((const char*)key->words, key->count * sizeof(int64_t));
 }
 
+// The same for a complete key, but without the sizes and strides of its first tensor's leading dimensions.
+static PyObject* without_rows(const Key* key) {
+  enum { KIND = 1, SIZES = 2 };  // the places of that tensor's words
+  int64_t words[MOST_KEY_WORDS];
+  memcpy(words, key->words, key->count * sizeof(int64_t));
+  const int ndim = key->starts[0] ? *(const uint8_t*)(words + KIND) : 0;
+  for (int i = 0; i < 2 * (ndim - 1); ++i) words[SIZES + i] = -1;
+  return PyBytes_FromStringAndSize((const char*)words, key->count * sizeof(int64_t));
+}
+
+static PyObject* layout_without_rows(PyObject* module, PyObject* inputs) {
+  Key key;
+  PyObject* whole = layout_of(&key, inputs, Py_None);
+  PyObject* found = !whole ? NULL : PyBytes_CheckExact(whole) ? without_rows(&key) : Py_NewRef(Py_None);
+  Py_XDECREF(whole);
+  return found;
+}
+
 static PyObject* layout(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   Key key;
   if (count != 2) return PyErr_Format(PyExc_TypeError, "layout takes a call's inputs and its out");

@@ -43,6 +43,17 @@ static const struct Situation* situation(void) {
   return last;
 }
 
+// Has the layer that differs from this call only in its rows prepare it. NULL if there is none, or it will not.
+static PyObject* resized(PyObject* calls, PyObject* key, const Key* read, PyObject* inputs) {
+  PyObject* tensors = without_rows(read);
+  PyObject* wider = tensors ? PyTuple_Pack(3, PyTuple_GetItem(key, 0), PyTuple_GetItem(key, 2), tensors) : NULL;
+  PyObject* resize = wider ? Py_XNewRef(PyDict_GetItemWithError(calls, wider)) : NULL;
+  PyObject* call = resize ? PyObject_CallFunctionObjArgs(resize, key, inputs, NULL) : NULL;
+  Py_XDECREF(tensors), Py_XDECREF(wider), Py_XDECREF(resize);
+  if (call == Py_None) Py_CLEAR(call);
+  return call;
+}
+
 // Its key is that of `dispatch.key_of`.
 static PyObject* repeat(PyObject* module, PyObject* args) {
   if (PyTuple_Size(args) < 3) return PyErr_Format(PyExc_TypeError, "repeat takes a call's settings, inputs and out");
@@ -55,6 +66,8 @@ static PyObject* repeat(PyObject* module, PyObject* args) {
   PyObject *tensors = layout_of(&read, PyTuple_GetItem(args, 1), PyTuple_GetItem(args, 2)), *result = NULL;
   PyObject* key = tensors && tensors != Py_None ? PyTuple_Pack(3, settings, tensors, now->circumstances) : NULL;
   PyObject* call = key ? Py_XNewRef(PyDict_GetItemWithError(now->calls, key)) : NULL;
+  if (key && !call && !PyErr_Occurred() && PyBytes_CheckExact(tensors))
+    call = resized(now->calls, key, &read, PyTuple_GetItem(args, 1));
   if (call && (PyObject*)Py_TYPE(call) == replay_type)
     result = replay((Replay*)call, args, 1, PyBytes_CheckExact(tensors) ? &read : NULL);
   else if (call)
@@ -103,6 +116,7 @@ static PyObject* use_driver(PyObject* module, PyObject* addresses) {
 
 static PyMethodDef functions[] = {
     {"layout", (PyCFunction)(void (*)(void))layout, METH_FASTCALL, "As guards.layout, once use_torch has been called."},
+    {"layout_without_rows", layout_without_rows, METH_O, "For inputs alone. None unless they are usual."},
     {"repeat", repeat, METH_VARARGS, "As dispatch.repeat, once use_calls has been called."},
     {"use_calls", use_calls, METH_VARARGS, NULL},
     {"use_torch", use_torch, METH_VARARGS, NULL},

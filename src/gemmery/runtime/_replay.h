@@ -27,8 +27,6 @@ typedef struct {
   int64_t *words, *end;
   char* parameters;  // aligned, and with the tensor maps as they were last encoded
   int ordinal, tensors, scalars;  // its device, and how many of each it reads
-  uint64_t counted_stream;  // one more than the id of the stream that `last_counter` is for
-  int32_t last_counter;
   PyObject *allocators, *returned, *current_stream, *current_device, *counter, *in_python;
   PyObject* mark_written;  // None, unless it writes `out`, which then comes before the inputs among its tensors
 } Replay;
@@ -129,13 +127,20 @@ static int may_launch(Replay* self, Values* values) {
 
 // Returns 0 after an exception. A stream keeps its counter, so Python is asked only when the stream changes.
 static int find_counter(Replay* self, Values* values) {
+  static struct {
+    PyObject* asked;
+    uint64_t stream_id;
+    int32_t counter;
+  } last;
   uint64_t id = 0;
-  if (cuda.stream_get_id(values->stream, &id) || id + 1 != self->counted_stream) {
+  if (cuda.stream_get_id(values->stream, &id) || id != last.stream_id || self->counter != last.asked) {
     const int32_t counter = number(PyObject_CallFunction(self->counter, "L", (long long)(intptr_t)values->stream));
     if (PyErr_Occurred()) return 0;
-    self->last_counter = counter, self->counted_stream = id + 1;
+    PyObject* before = last.asked;
+    last.asked = Py_NewRef(self->counter), last.stream_id = id, last.counter = values->counter = counter;
+    return Py_XDECREF(before), 1;
   }
-  return values->counter = self->last_counter, 1;
+  return values->counter = last.counter, 1;
 }
 
 static int read_address(PyObject* x, uint64_t* address) {

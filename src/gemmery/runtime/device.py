@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import math
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -121,9 +120,14 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.get_device_module(device).device(device)
 
 
+@functools.cache
+def _is_alone(device: torch.device) -> bool:
+    return device.type == "cpu" or torch.get_device_module(device).device_count() == 1
+
+
 def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, run with `device` as the current one. On a machine with one GPU that is free."""
-    if device.type == "cpu" or torch.get_device_module(device).device_count() == 1:
+    if _is_alone(device):
         return function
     current = (
         torch_private.current_cuda_device
@@ -141,7 +145,10 @@ def pinned_to(device: torch.device, function: Callable[..., Result]) -> Callable
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(size or 1 for size in shape[i + 1 :]) for i in range(len(shape)))
+    strides = [1] * len(shape)
+    for i in range(len(shape) - 1, 0, -1):
+        strides[i - 1] = strides[i] * (shape[i] or 1)
+    return tuple(strides)
 
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -48,6 +48,7 @@ class Program:
             places[workspace] = places[Workspace]._replace(offset_bytes=offset_bytes)
         return rebound(self._steps, places)
 
+    @functools.cached_property
     def _workspace(self) -> list[Allocate]:
         """PyTorch's allocator reuses it only for later work on this stream, and knows about graphs."""
         if not self.workspace_bytes:
@@ -58,7 +59,7 @@ class Program:
         """A quicker way to `general`, which passes a call's `out` as this program's first input."""
         if self._native is None:
             return general
-        return self._native.replay(self._workspace(), slice(0), missing_rows, general, writes_out=True)
+        return self._native.replay(self._workspace, slice(0), missing_rows, general, writes_out=True)
 
     def call(
         self,
@@ -71,7 +72,7 @@ class Program:
 
         `wrap` gets at every call that Python replays, as are all that a graph captures.
         """
-        allocators = [*results, *self._workspace()]
+        allocators = [*results, *self._workspace]
         returned = 0 if results and not several else slice(len(results))
         in_python = _in_python(self, allocators, returned, missing_rows)
         in_python = wrap(in_python) if wrap else in_python
