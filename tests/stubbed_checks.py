@@ -319,6 +319,7 @@ def test_a_short_gemm_that_only_ties_is_taken_but_for_a_functions_in_a_graph(way
                 assert not found and all(y.eq(layer.bias).all() for y in results)
             else:
                 assert len(found) == 2
+        assert "outside a CUDA graph" in gemmery.explain(blank(40, 264), layer.weight.T).plan.reason
         assert not gemmery.explain(blank(40000, 2048), blank(2048, 2048)).plan.if_eager
 
 

@@ -237,7 +237,7 @@ def prepare(
         if layer.serves(inputs):
             remember(key, layer)
             _let_resize(caller, inputs, functools.partial(_resize, layer, settings, declines, eager))
-    if plan.if_eager and (eager or (not declines and ranges.applies(description.problem))):
+    if plan.if_eager and (eager or (not declines and policy.functions_take_ties(description.problem))):
         return choice._replace(plan=plan.if_eager).prepare(
             layer, None if eager else _outside_graphs(settings, inputs)
         )

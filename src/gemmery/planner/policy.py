@@ -118,6 +118,11 @@ def is_safe(likely: float, cautious: float, borrowed: bool = False) -> bool:
     return cautious >= (least - t.WORTHWHILE_RISK if likely >= t.WORTHWHILE_SPEEDUP else least)
 
 
+def functions_take_ties(problem: Problem) -> bool:
+    """Not where A is transposed, as for a weight's gradient, which needs a new launch list for each K."""
+    return problem.a.col_stride <= 1
+
+
 def _against_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> Plan:
     """This plan, or PyTorch's with the reason why."""
     if speedups.failed(problem, gpu):
@@ -134,8 +139,11 @@ def _against_vendor(problem: Problem, gpu: Gpu, plan: Plan) -> Plan:
     if is_safe(likely, cautious, borrowed):
         return plan
     reason = f"on similar shapes gemmery runs at about {likely:.2f}× its speed, and at times {cautious:.2f}×"
-    if (plan.estimate_us or math.inf) < t.LAUNCH_BOUND_US and likely >= t.LEAST_LAUNCH_BOUND_SPEEDUP:
-        reason += "; eager calls still run gemmery's kernel, which is quicker to launch"
+    launch_bound = problem.batch == 1 and (plan.estimate_us or math.inf) < t.LAUNCH_BOUND_US
+    if launch_bound and likely >= t.LEAST_LAUNCH_BOUND_SPEEDUP:
+        callers = "in accelerated layers, under `enable`"
+        callers += ", and in any call outside a CUDA graph" if functions_take_ties(problem) else ""
+        reason += f"; gemmery's kernel is quicker to launch, and still runs {callers}"
         return Plan(VENDOR, reason, if_eager=plan)
     return Plan(VENDOR, reason)
 
