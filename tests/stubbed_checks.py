@@ -248,9 +248,7 @@ def test_a_new_m_in_a_known_range_is_neither_described_nor_built(monkeypatch):
 def test_a_resized_call_is_as_one_that_came_first(way, dtype, monkeypatch):
     layer, memory = gemmery.nn.Linear(256, 512, dtype=dtype), blank(2**21, dtype=dtype)
     call = layer if way == "layer" else lambda x: gemmery.linear(x, layer.weight, layer.bias)
-    monkeypatch.setattr(
-        triton_launcher, "cubin", lambda *_: ({"descriptors": (), "parameters": 0, "shared_bytes": 0}, b"")
-    )
+    monkeypatch.setattr(triton_driver, "cubin", no_code)
 
     def launched(x):
         with recorded() as found:
