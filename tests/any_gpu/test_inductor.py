@@ -75,7 +75,7 @@ def test_a_site_keeps_its_launch_only_while_alignment_and_options_stay(monkeypat
     memory, weight, prepared, prepare = random(8 * 16 + 1), random(8, 16), [], dispatch.prepare
     monkeypatch.setattr(dispatch, "calls", {})
     aligned, shifted = memory[:-1].view(8, 16), memory[1:].view(8, 16)
-    monkeypatch.setattr(dispatch, "prepare", lambda *args: prepared.append(args) or prepare(*args))
+    monkeypatch.setattr(dispatch, "prepare", lambda *x, **named: prepared.append(x) or prepare(*x, **named))
     compiled = torch.compile(gemmery.linear, fullgraph=True)
     compiled(aligned, weight)
     prepared.clear()

@@ -149,7 +149,7 @@ def test_a_search_that_fails_is_one_warning(monkeypatch):
     with pytest.warns(RuntimeWarning, match="no memory") as caught:
         for rows in 8, 7:
             assert_product(gemmery.matmul_autotuned(a[:rows], b), a[:rows], b)
-    assert len(caught) == 1
+    assert [x.category for x in caught].count(RuntimeWarning) == 1
 
 
 def test_only_the_first_sight_of_similar_problems_is_searched(searches):

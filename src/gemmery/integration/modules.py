@@ -24,9 +24,8 @@ from gemmery.runtime.torch_private import autocasting, jit_tracing, tf32_allowed
 from gemmery.values import dtypes
 from gemmery.values.activations import ACTIVATIONS
 
-Way = Callable[
-    [Any, Any, Any], Tensor | None
-]  # takes x, the weight and the bias. None leaves it to `forward`.
+# Takes x, the weight and the bias. None leaves the layer to its `forward`.
+Way = Callable[[Any, Any, Any], Tensor | None]
 
 _DTYPES = frozenset(getattr(torch, name) for name in dtypes.FLOATS)
 _PLAIN_OR_NONE = (*PLAIN_TYPES, type(None))
@@ -407,7 +406,7 @@ def _choose_way(layer: Any, x: Any, activation: str | None, up: Any, down: Any) 
 
 @functools.cache
 def _question(*facts: Any) -> Callable[..., Any]:
-    """Stands in for an offer, since under autocast `dispatch.repeat` takes nothing else."""
+    """Stands in for an offer, since under autocast `dispatch.recall` takes nothing else."""
     return functools.partial(_by_own_forward)
 
 
@@ -416,21 +415,14 @@ def small(layer: Any, x: Any, activation: str | None = None, up: Any = None, dow
 
     Choosing takes half as long as PyTorch's whole layer, so the call path's guard remembers the choice.
     """
-    learning, key = torch.is_grad_enabled(), None
-    way: Any = NotImplemented
     inputs = x, layer._parameters.get("weight"), layer._parameters.get("bias", _MOVED)
-    if layer.training:
-        question = _question(layer.__class__, activation, autocasting() and _autocast_dtype(x))
-        try:
-            torch_private.set_grad_enabled(False)  # the guard refuses tensors that need a gradient
-            if (way := dispatch.repeat(question, inputs, None)) is NotImplemented:
-                key = not (operator.is_tracing() or capturing()) and dispatch.key_of(question, inputs, None)
-        finally:
-            torch_private.set_grad_enabled(learning)
-    if way is NotImplemented:
+    question = layer.training and _question(layer.__class__, activation, autocasting() and _autocast_dtype(x))
+    if (way := dispatch.recall(question, inputs, None) if question else NotImplemented) is NotImplemented:
         way = _choose_way(layer, x, activation, up, down)
-        if key:
-            dispatch.remember(key, _unless_captured(way, x.device))
+        if question and not (operator.is_tracing() or capturing()):
+            with torch.no_grad():
+                if key := dispatch.key_of(question, inputs, None):
+                    dispatch.remember(key, _unless_captured(way, x.device))
     return checkpoints.as_at_first((id(layer), activation), way)
 
 

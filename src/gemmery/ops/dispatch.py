@@ -92,6 +92,9 @@ def repeat(settings: Settings | Offer, inputs: Inputs, out: Tensor | None, *scal
     return NotImplemented
 
 
+recall = repeat  # as if under `no_grad`, for a prepared call that gives an answer and computes nothing
+
+
 def _situation() -> tuple[Any, ...]:
     """All that `repeat` needs of a thread, and the address of its dispatch keys.
 
@@ -112,7 +115,7 @@ if guards.extension:
         torch_private.FORWARD_MODE_LEVEL,
     )
     guards.extension.use_calls(_situation, _VARIABLES, torch.OutOfMemoryError)
-    repeat = guards.extension.repeat
+    repeat, recall = guards.extension.repeat, guards.extension.recall
 
 
 def runs_own(settings: Settings, inputs: Inputs) -> bool:

@@ -51,11 +51,11 @@ static int out_overlaps(const Key* key) {
 }
 
 // A new reference, or NULL after an exception. `key` is complete only if that is to bytes.
-static PyObject* layout_of(Key* key, PyObject* sequence, PyObject* out) {
+static PyObject* layout_of(Key* key, PyObject* sequence, PyObject* out, int minds_grad) {
   PyObject* inputs = PySequence_Tuple(sequence);
   if (!inputs) return NULL;
   key->count = 1, key->places = key->tensors = key->is_float32 = 0;
-  key->learning = truth(PyObject_CallNoArgs(torch.is_grad_enabled));
+  key->learning = minds_grad ? truth(PyObject_CallNoArgs(torch.is_grad_enabled)) : 0;
   Verdict verdict = key->learning < 0 ? FAILED : NOTED;
   for (Py_ssize_t i = 0, size = PyTuple_Size(inputs); i <= size && verdict == NOTED; ++i)
     verdict = note(key, i < size ? PyTuple_GetItem(inputs, i) : out);
@@ -80,7 +80,7 @@ static PyObject* without_rows(const Key* key) {
 
 static PyObject* layout_without_rows(PyObject* module, PyObject* inputs) {
   Key key;
-  PyObject* whole = layout_of(&key, inputs, Py_None);
+  PyObject* whole = layout_of(&key, inputs, Py_None, 1);
   PyObject* found = !whole ? NULL : PyBytes_CheckExact(whole) ? without_rows(&key) : Py_NewRef(Py_None);
   Py_XDECREF(whole);
   return found;
@@ -89,5 +89,5 @@ static PyObject* layout_without_rows(PyObject* module, PyObject* inputs) {
 static PyObject* layout(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   Key key;
   if (count != 2) return PyErr_Format(PyExc_TypeError, "layout takes a call's inputs and its out");
-  return layout_of(&key, args[0], args[1]);
+  return layout_of(&key, args[0], args[1], 1);
 }

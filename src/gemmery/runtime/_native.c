@@ -55,7 +55,7 @@ static PyObject* resized(PyObject* calls, PyObject* key, const Key* read, PyObje
 }
 
 // Its key is that of `dispatch.key_of`.
-static PyObject* repeat(PyObject* module, PyObject* args) {
+static PyObject* call_prepared(PyObject* args, int minds_grad) {
   if (PyTuple_Size(args) < 3) return PyErr_Format(PyExc_TypeError, "repeat takes a call's settings, inputs and out");
   PyObject* settings = PyTuple_GetItem(args, 0);
   const struct Situation* now = situation();
@@ -63,7 +63,7 @@ static PyObject* repeat(PyObject* module, PyObject* args) {
   if (now->is_traced || (now->autocasts && !PyCallable_Check(settings))) Py_RETURN_NOTIMPLEMENTED;
 
   Key read;
-  PyObject *tensors = layout_of(&read, PyTuple_GetItem(args, 1), PyTuple_GetItem(args, 2)), *result = NULL;
+  PyObject *tensors = layout_of(&read, PyTuple_GetItem(args, 1), PyTuple_GetItem(args, 2), minds_grad), *result = NULL;
   PyObject* key = tensors && tensors != Py_None ? PyTuple_Pack(3, settings, tensors, now->circumstances) : NULL;
   PyObject* call = key ? Py_XNewRef(PyDict_GetItemWithError(now->calls, key)) : NULL;
   if (key && !call && !PyErr_Occurred() && PyBytes_CheckExact(tensors))
@@ -77,6 +77,9 @@ static PyObject* repeat(PyObject* module, PyObject* args) {
   PyErr_Clear();
   Py_RETURN_NOTIMPLEMENTED;
 }
+
+static PyObject* repeat(PyObject* module, PyObject* args) { return call_prepared(args, 1); }
+static PyObject* recall(PyObject* module, PyObject* args) { return call_prepared(args, 0); }
 
 // The module.
 
@@ -118,6 +121,7 @@ static PyMethodDef functions[] = {
     {"layout", (PyCFunction)(void (*)(void))layout, METH_FASTCALL, "As guards.layout, once use_torch has been called."},
     {"layout_without_rows", layout_without_rows, METH_O, "For inputs alone. None unless they are usual."},
     {"repeat", repeat, METH_VARARGS, "As dispatch.repeat, once use_calls has been called."},
+    {"recall", recall, METH_VARARGS, "As dispatch.recall."},
     {"use_calls", use_calls, METH_VARARGS, NULL},
     {"use_torch", use_torch, METH_VARARGS, NULL},
     {"use_driver", use_driver, METH_O, NULL},
