@@ -10,7 +10,7 @@ from helpers import DEVICE, assert_near, no_vendor_product, random
 from torch import nn
 
 import gemmery
-from gemmery.integration import fusion, modules
+from gemmery.integration import fusion, modules, small_layers
 
 
 class Gated(nn.Module):
@@ -186,8 +186,8 @@ def test_auto_lets_pytorch_train_a_short_layer(tokens, dtype, setting, taken, mo
     monkeypatch.setattr(modules.dispatch, "run", lambda *args: calls.append(args))
     monkeypatch.setattr(modules.dispatch, "calls", {})
     monkeypatch.setattr(modules, "may_run_own", lambda *_: True)
-    monkeypatch.setattr(modules, "capturing", lambda: setting == "graph")
-    monkeypatch.setattr(modules, "tf32_allowed", lambda: setting == "tf32")
+    monkeypatch.setattr(small_layers, "capturing", lambda: setting == "graph")
+    monkeypatch.setattr(small_layers, "tf32_allowed", lambda: setting == "tf32")
     monkeypatch.setenv("GEMMERY_LOCK", "gemmery.lock" if setting == "lock" else "")
     contexts = {
         "no_grad": torch.no_grad(),

@@ -12,7 +12,7 @@ from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import gemmery
-from gemmery.integration import modules
+from gemmery.integration import small_layers
 from gemmery.integration.inductor import rewriting
 from gemmery.ops import dispatch
 from gemmery.planner import ahead, policy, stored
@@ -113,7 +113,7 @@ def test_both_passes_are_fused(make, forward, wrap, calls):
 )
 def test_a_short_batch_foresees_the_gemms_of_a_long_one(make, dtype, calls, monkeypatch):
     foreseen, called = [], []
-    monkeypatch.setattr(modules, "_foreseen", set())
+    monkeypatch.setattr(small_layers, "_foreseen", set())
     monkeypatch.setattr(policy, "least_trained_rows", lambda *_: 2 * ROWS + 1)
     monkeypatch.setattr(ahead, "expect_more_rows", lambda problems, *_: foreseen.extend(problems))
     monkeypatch.setattr(dispatch, "choose", lambda x, f=dispatch.choose: called.append(f(x)) or called[-1])

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from gemmery.integration import ahead, classes, float8, fusion, quantized_state, reporting
+from gemmery.integration.checks import ordinary
 from gemmery.integration.huggingface import causal_lm, converting, experts, generation, lora, quantized_layers
-from gemmery.integration.modules import Projection, layer_class, ordinary
+from gemmery.integration.modules import Projection, layer_class
 from gemmery.integration.quantized_linear import QuantizedProjection
 from gemmery.integration.reporting import Change
 

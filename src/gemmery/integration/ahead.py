@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from gemmery.integration import classes, fusion
+from gemmery.integration.checks import is_by_columns, ordinary
 from gemmery.integration.huggingface import experts
 from gemmery.integration.huggingface.quantized_layers import QuantizedExperts
-from gemmery.integration.modules import GatedMLP, Projection, is_by_columns, ordinary
+from gemmery.integration.modules import GatedMLP, Projection
 from gemmery.integration.quantized_linear import packed_weight
 from gemmery.ops.dispatch import gpu_for, may_run_own
 from gemmery.ops.operation import Inputs, Operation, Settings

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import classes, fusion, quantized_state
-from gemmery.integration.modules import GatedMLP, Projection, is_by_columns, observed, ordinary, tracing_model
+from gemmery.integration.checks import is_by_columns, observed, ordinary, tracing_model
+from gemmery.integration.modules import GatedMLP, Projection
 from gemmery.integration.reporting import Reporter
 from gemmery.ops import dispatch, operator, options
 from gemmery.ops.float8 import layers

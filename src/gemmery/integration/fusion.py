@@ -15,14 +15,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import (
-    Projection,
-    fused,
-    observed,
-    sees_plain_layers,
-    small,
-    trained,
-)
+from gemmery.integration.checks import observed, sees_plain_layers
+from gemmery.integration.modules import Projection, fused, trained
+from gemmery.integration.small_layers import small
 from gemmery.ops.pointwise import ACTIVATE
 
 _FUNCTIONS: dict[Any, str] = {

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, is_by_columns, repeats_with_gradients, sees_plain_layers
+from gemmery.integration.checks import is_by_columns, sees_plain_layers
+from gemmery.integration.modules import Projection, repeats_with_gradients
 from gemmery.ops.operation import Settings
 from gemmery.ops.quantized import linear as quantized
 from gemmery.ops.quantized import training

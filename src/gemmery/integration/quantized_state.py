@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from gemmery.integration.modules import ordinary
+from gemmery.integration.checks import ordinary
 from gemmery.ops.quantized import checkpoints, updating, writing
 from gemmery.ops.quantized.rounding import concatenated, stacked
 from gemmery.ops.quantized.tensor import TRANSPOSED, Quantized

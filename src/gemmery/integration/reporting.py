@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import classes
+from gemmery.integration.checks import is_by_columns
 from gemmery.integration.fusion import Step
-from gemmery.integration.modules import Projection, is_by_columns
+from gemmery.integration.modules import Projection
 from gemmery.ops import dispatch
 from gemmery.ops.operation import Operation, Settings
 from gemmery.planner import VENDOR

@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
+from gemmery.integration.checks import observed, ordinary, tracing_model
 from gemmery.integration.huggingface.logits import lazy_logits
-from gemmery.integration.modules import Projection, observed, ordinary, tracing_model
+from gemmery.integration.modules import Projection
 from gemmery.ops.loss import linear_cross_entropy
 from gemmery.ops.loss.call import Criterion, gemm_dtype
 from gemmery.runtime import inductor_private

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import classes, quantized_state
+from gemmery.integration.checks import is_by_columns, is_conv1d, ordinary
 from gemmery.integration.huggingface import experts, saving
 from gemmery.integration.huggingface.quantized_layers import is_float8_linear
-from gemmery.integration.modules import Linear, is_by_columns, is_conv1d, ordinary
+from gemmery.integration.modules import Linear
 from gemmery.integration.reporting import Reporter
 from gemmery.ops.options import check_choice
 from gemmery.ops.quantized import rounding

@@ -11,9 +11,9 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
+from gemmery.integration.checks import observed, ordinary, tracing_model
 from gemmery.integration.classes import Shortcut
 from gemmery.integration.fusion import identify
-from gemmery.integration.modules import observed, ordinary, tracing_model
 from gemmery.ops import dispatch
 from gemmery.ops.experts import gates, quantized_layer
 from gemmery.ops.experts.moe import moe, with_own_gate

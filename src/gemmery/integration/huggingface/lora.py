@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gemmery.integration import classes
-from gemmery.integration.modules import Projection, is_left, ordinary, takes_node, tracing_model
+from gemmery.integration.checks import ordinary, tracing_model
+from gemmery.integration.modules import Projection
 from gemmery.integration.quantized_linear import QuantizedProjection, packed_weight
+from gemmery.integration.small_layers import is_left, takes_node
 from gemmery.ops import checkpoints, lora, operator, options
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.quantized import training

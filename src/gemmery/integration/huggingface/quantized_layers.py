@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.integration import classes
+from gemmery.integration.checks import sees_plain_layers, tracing_model
 from gemmery.integration.huggingface import experts
-from gemmery.integration.modules import sees_plain_layers, tracing_model
 from gemmery.ops.operation import Settings
 from gemmery.ops.quantized.linear import linear
 from gemmery.ops.quantized.weight import Packed
