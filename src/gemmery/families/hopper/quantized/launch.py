@@ -17,6 +17,7 @@ _ABSENT = Operand("uint8", 0, 0, 0)
 _RASTER_COLUMNS = 4096  # a wave of tiles then reads about as much of the weights as of x
 _GROUP_BOX_ROWS = 32
 _LEAD_BYTES = 4_000_000  # still to be loaded when the next kernel may start
+_MOST_SHORT_BYTES = 16_000_000
 _LEAST_PREFETCH_BYTES, _MOST_PREFETCH_BYTES = 6_000_000, 20_000_000
 _LEAST_STREAMED_BYTES = 4_000_000
 
@@ -99,10 +100,11 @@ def _lead_blocks(t: Tiling, wave_bytes: int) -> int:
     """How many blocks of K before its last load a block lets the next kernel start.
 
     One that fits beside this kernel must be placed before any block here has left. Else it crowds the SMs
-    that finished first, and a chain of such kernels stays uneven.
+    that finished first, and a chain of short kernels stays uneven. Long ones lose more by sharing their SMs.
     """
     overlaps = t.resident == 2 and t.blocks <= t.wave and not t.problem.stacked
-    return t.problem.blocks if overlaps else ceil_div(_LEAD_BYTES, wave_bytes)
+    short = t.problem.total_bytes <= _MOST_SHORT_BYTES
+    return t.problem.blocks if overlaps and short else ceil_div(_LEAD_BYTES, wave_bytes)
 
 
 def _reads_weights_once(t: Tiling) -> bool:
