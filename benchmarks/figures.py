@@ -29,6 +29,7 @@ RESULTS, PAGE, README = HERE / "results", HERE.parent / "docs/performance.md", H
 HEADLINES = [
     ("Llama-3.2-1B with graphs, token of `generate`", "bfloat16, eager"),
     ("Llama-3.2-1B, token of `generate`", "bfloat16, eager"),
+    ("Llama-3.2-1B with int4 weights, token of `generate`", "bfloat16, eager"),
     ("BERT-base, batch of sentence-transformers", "float32, eager"),
     ("Llama-3.2-1B, LoRA step of `Trainer`", "bfloat16, eager"),
     ("Qwen2.5-0.5B, step of `Trainer`", "autocast, eager"),
@@ -96,8 +97,9 @@ def _gpu(row: Row) -> str:
     return row["device"].removeprefix("NVIDIA ").split()[0]
 
 
-def _setups(rows: Iterable[Row]) -> str:
-    return " and ".join(sorted({f"{_gpu(row)}, {row['gemmery']}" for row in rows}))
+def _caption(rows: Iterable[Row]) -> str:
+    found = {f"{_gpu(row)} with gemmery {row['gemmery']} and PyTorch {row['torch']}" for row in rows}
+    return f"\n\nMeasured on an {', and an '.join(sorted(found))}."
 
 
 def _speedup(row: Row) -> str:
@@ -108,9 +110,9 @@ def _times(subject: str, rows: Sequence[Row], unit: str) -> str:
     def cells(row: Row) -> Sequence[str]:
         time = f"{row['gemmery_us'] / 1e3:.3g}" if unit == "ms" else f"{row['gemmery_us']:.0f}"
         peaks = f" ({row['baseline_gb']:.1f} → {row['gemmery_gb']:.1f} GB)" if "gemmery_gb" in row else ""
-        return row["name"] + peaks, row["baseline"], time, _speedup(row), _setups([row])
+        return row["name"] + peaks, row["baseline"], time, _speedup(row)
 
-    return _table(f"{subject} | Baseline | gemmery ({unit}) | Speed-up | Setup", map(cells, rows))
+    return _table(f"{subject} | Baseline | gemmery ({unit}) | Speed-up", map(cells, rows)) + _caption(rows)
 
 
 def _suites(rows: Sequence[Row]) -> str:
@@ -119,8 +121,8 @@ def _suites(rows: Sequence[Row]) -> str:
         if found := [by_case[case] for case in suite["cases"] if case in by_case]:
             mean = statistics.geometric_mean(row["speedup"] for row in found)
             worst = min(found, key=lambda row: row["speedup"])
-            lines.append((f"`{name}`: {suite['about']}", f"{mean:.2f}×", _speedup(worst), _setups(found)))
-    return _table("Suite | Mean | Worst | Setup", lines)
+            lines.append((f"`{name}`: {suite['about']}", f"{mean:.2f}×", _speedup(worst)))
+    return _table("Suite | Mean | Worst", lines) + _caption(rows)
 
 
 def _perplexities(rows: Sequence[Row]) -> str:
@@ -131,7 +133,6 @@ def page() -> str:
     tables = ("models", "operations", "suites", "perplexity")
     models, operations, suites, perplexities = (load(RESULTS / f"{name}.json")["rows"] for name in tables)
     return string.Template(_text(HERE / "performance.md.in")).substitute(
-        torch=" or ".join(sorted({row["torch"] for row in models + operations + suites})),
         models=_times("Program", models, "ms"),
         operations=_times("Operation", operations, "µs"),
         suites=_suites(suites),
