@@ -25,7 +25,7 @@ from gemmery.ops import checkpoints, dispatch, linear_node, operator, training
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.options import current_options
 from gemmery.planner import ahead, policy, stored
-from gemmery.runtime import torch_private
+from gemmery.runtime import guards, torch_private
 from gemmery.runtime.device import capturing
 from gemmery.runtime.torch_private import autocasting, jit_tracing, tf32_allowed
 
@@ -61,14 +61,11 @@ def _is_left_in_training(layer: Any, x: Any, activation: Any, up: Any, down: Any
     if type(x) not in PLAIN_TYPES or x.is_nested or jit_tracing():
         return True
     least_rows = _least_rows(x, weight, not activation)
-    rows = x.shape[:-1].numel()
-    if (
-        rows * ahead.GROWTH >= least_rows
-        and (key := (weight.shape, x.dtype, x.device, activation)) not in _foreseen
-    ):
+    near = x.shape[:-1].numel() * ahead.GROWTH >= least_rows
+    if near and (key := (weight.shape, x.dtype, x.device, activation)) not in _foreseen:
         _foreseen.add(key)
         _foresee(layer, x, math.ceil(least_rows), activation, up, down)
-    return rows < least_rows and _minds_host()
+    return is_left(x, weight, alone=not activation)
 
 
 def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | None:
@@ -103,9 +100,8 @@ def _foresee(layer: Any, x: Tensor, rows: int, activation: str | None, up: Any, 
 
 def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     """Whether a layer that `is_left` in training runs as `linear_node.linear`."""
-    dtype = x.dtype
-    if autocasting() and x.is_cuda and dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
+    cast = autocast_dtype(x)
+    dtype = cast if cast and x.is_cuda and must_narrow(x, cast) else x.dtype
     bias_dtype = None if bias is None else bias.dtype if bias.dtype == torch.float32 else dtype
     rows = x.shape[:-1].numel()
     return linear_node.takes(
@@ -158,7 +154,7 @@ def small(layer: Any, x: Any, activation: str | None = None, up: Any = None, dow
     question = layer.training and _question(layer.__class__, activation, autocasting() and autocast_dtype(x))
     if (way := dispatch.recall(question, inputs, None) if question else NotImplemented) is NotImplemented:
         way = _choose_way(layer, x, activation, up, down)
-        if question and not (operator.is_tracing() or capturing()):
+        if question and guards.extension and not (operator.is_tracing() or capturing()):
             with torch.no_grad():
                 if key := dispatch.key_of(question, inputs, None):
                     dispatch.remember(key, _unless_captured(way, x.device))
