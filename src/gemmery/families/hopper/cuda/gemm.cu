@@ -96,10 +96,10 @@ gemm(const __grid_constant__ Arguments args, const __grid_constant__ TileOrder::
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == CONSUMERS / 32) Producer<A, MainLoop::Loader<A>>{args}.run(params);
     else if (warp <= CONSUMERS / 32 + ProducerB::WARPS) ProducerB{args}.run(params);
-    else wait_for_barriers();
+    else wait_for_barriers(args);
   } else {
     init_barriers(args.pipeline, warp, 1 + ProducerB::ARRIVALS, MainLoop::readers());
-    wait_for_barriers();
+    wait_for_barriers(args);
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     MainLoop main_loop(args, warp);
     wait_for_previous_kernel();

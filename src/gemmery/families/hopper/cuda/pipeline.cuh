@@ -34,10 +34,13 @@ INLINE void init_barriers(const PipelineParams& p, int warp, int writers, int re
 }
 
 // Every thread of the block calls this once, before it uses a barrier of its own or of a peer.
-INLINE void wait_for_barriers() {
+INLINE void wait_for_barriers(const Arguments& args) {
   __syncwarp();
   sync_threads<NamedBarrier::BLOCK, THREADS>();
   if (peer_count() > 1) cluster::sync();
+  // Split K waits for this only when it sends. A producer's exit would count as its arrival, but memcheck holds
+  // each thread here until all have come, and a producer cannot exit before the consumers have run.
+  if (SPLIT_K && args.split.inbox_at) cluster::arrive();
 }
 
 // A thread's current stage. Advancing only adds to addresses, which keeps the loops around it short.

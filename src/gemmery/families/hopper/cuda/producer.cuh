@@ -91,7 +91,7 @@ template <int OPERAND, class Loader> struct Producer {
     Tile tile;
     const bool has_work = scheduler.next_tile(tile);
     if (has_work && elect_one()) prefetch(tile, 0, [](int i) { return i < EARLY; });
-    wait_for_barriers();
+    wait_for_barriers(args);
     if (!has_work || !elect_one()) return;
     // Once loads may start, a prefetch would only hold them up.
     prefetch(tile, EARLY, [&](int) { return !mbarrier::test_wait(previous_kernel_ended(args.pipeline), 0); });

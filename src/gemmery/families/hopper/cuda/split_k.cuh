@@ -91,11 +91,10 @@ struct ClusterReduction {
   const int owned_rows = args.split.owned_rows.value;
   const u32 landed = partials_landed(args.pipeline);
 
-  // Before the main loop. Senders must know that the owners' barriers have been set up.
+  // Before the main loop.
   INLINE void prepare() const {
-    if (!args.split.inbox_at) return;
-    if (threadIdx.x == 0) mbarrier::arrive_expect_tx(landed, splits * rows_of(me) * args.width * sizeof(Acc));
-    cluster::arrive();
+    if (args.split.inbox_at && threadIdx.x == 0)
+      mbarrier::arrive_expect_tx(landed, splits * rows_of(me) * args.width * sizeof(Acc));
   }
 
   INLINE void finish(const Acc (&acc)[ACCUMULATORS]) const {
@@ -125,7 +124,7 @@ struct ClusterReduction {
 
   // Few rows have an inbox beside the stages, so no block waits for another before it sends.
   INLINE void send_from_registers(const Acc (&acc)[ACCUMULATORS]) const {
-    cluster::wait();
+    cluster::wait();  // until the owners have set up their barriers
     for_each_pair(args, acc, tile, [&](int row) {
       const u32 rank = rank_of(args.split.owned_rows.divmod(row));
       const u32 to = cluster::map(shared_address(inbox(me) + row * partial_pitch(args)), rank);

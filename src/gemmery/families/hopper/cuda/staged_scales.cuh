@@ -40,7 +40,7 @@ template <> struct Producer<B, ScaledLoader<B>> {
   INLINE void copy_scales(const TileOrder::Params& order, int half) const {
     const int lane = threadIdx.x % 32, b_tensor = B_SCALES + GATED * half, b_block = half + 2 * lane * (B_BLOCKS > 2);
     const u32 place = opaque(2 * TILE_M * half + 64 * (lane / 16) + 8 * (lane % 8) + 4 * ((lane / 8) % 2));
-    wait_for_barriers();
+    wait_for_barriers(args);
     wait_for_previous_kernel();
     Scheduler scheduler(args, order);
     Pipeline pipeline(args.pipeline, 0);

@@ -39,7 +39,7 @@ template <> struct Producer<B, GatherLoader> {
 
   INLINE void run(const TileOrder::Params& params) const {
     const int thread = threadIdx.x - CONSUMERS - 32, first_row = thread / 8, vector = thread % 8;
-    wait_for_barriers();
+    wait_for_barriers(args);
     wait_for_previous_kernel();
     Scheduler scheduler(args, params);
     Pipeline pipeline(args.pipeline, args.pipeline.a_bytes);
