@@ -28,6 +28,7 @@ from gemmery.bench.calibration import Calibrator, compiled, picks
 from gemmery.planner import calibration, speedups
 from gemmery.runtime import device as devices
 from gemmery.runtime import files
+from gemmery.values.gpu import known_gpus
 
 MEASUREMENTS = calibration.FOLDER / "measurements.jsonl.gz"
 REFERENCE_GPU = "NVIDIA H200"  # its measurements cover every main loop, and give the weights
@@ -145,8 +146,11 @@ def report_regrets(found: list[records.Record]) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     kinds = defaultdict(list)
+    examples = {str(speedups.Kind.of(x.problem)): x.problem for x in shapes.cases(RACE_MIX, "race 0")}
     for data in speedups.shipped():
         for kind, rows in data.kinds.items():
+            if kind in examples:
+                rows = map(speedups.Unfused.of(examples[kind], known_gpus()[data.gpu]).counted_in, rows)
             kinds[data.gpu, data.sms, kind] += rows
     print(f"{'':60} races  losses  kept  kept losses  speed-up  if all were kept")
     for (gpu, sms, kind), rows in sorted(kinds.items()):

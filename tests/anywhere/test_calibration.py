@@ -15,7 +15,7 @@ from gemmery import planner
 from gemmery.bench.cases import Case
 from gemmery.families import FAMILIES, hopper
 from gemmery.planner import VENDOR, calibration, policy, speedups
-from gemmery.planner.speedups import Benchmark, CalibrationData, Kind, Neighbourhood
+from gemmery.planner.speedups import Benchmark, CalibrationData, Kind, Neighbourhood, Unfused
 from gemmery.runtime import nvrtc
 from gemmery.search.cost import SERIAL, TRAITS, Table
 from gemmery.values.gpu import identify, known_gpus
@@ -148,6 +148,17 @@ def test_auto_avoids_most_losses_at_little_cost():
     verdict = judge.leave_one_out(rows, H100.sms)
     assert verdict.kept_losses <= 0.01 * verdict.races < 0.3 * verdict.losses
     assert verdict.speedup > 0.985 * verdict.speedup_of_all
+
+
+@pytest.mark.parametrize("name", [H100.name, "NVIDIA H200"])
+@pytest.mark.parametrize("op", ["linear", "gated_linear"])
+def test_a_shallow_layer_is_fused_though_its_neighbours_are_deeper(op, name):
+    gpu, line = known_gpus()[name], f"{op} bf16 nt 25216x3072x768"
+    assert auto(line, gpu).family == "hopper"
+    kind, unfused = str(Kind.of(problem_of(line))), Unfused.of(problem_of(line), gpu)
+    rows = [x for s in speedups.shipped() if s.gpu == name for x in s.kinds.get(kind, ())]
+    without, counted = (judge.leave_one_out(x, gpu.sms) for x in (rows, [*map(unfused.counted_in, rows)]))
+    assert counted.speedup > without.speedup and counted.kept_losses <= 0.01 * counted.races
 
 
 def test_a_forecast_follows_the_neighbours_their_scatter_and_the_plans_efficiency():

@@ -23,7 +23,7 @@ from gemmery.planner.records import fingerprint
 from gemmery.runtime import files
 from gemmery.values import dtypes
 from gemmery.values.gpu import Gpu, known_gpus
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.problem import Gemm, Mma, Problem
 
 VERSION = 1
 SHIPPED = FOLDER / "speedups"
@@ -34,6 +34,8 @@ _NEIGHBOURS = 10
 _LAYOUT_DISTANCE = 0.7  # a transposed operand is as far off as one of twice the size
 _RISK = 0.1  # the share of the neighbours, by weight, that may be worse than the forecast
 _LAUNCH_US = 2
+# By epilogue, PyTorch's further launches and its passes over the results of the GEMMs
+_UNFUSED = {"fused": (1, 2), "gated": (2, 1.5)}
 _K_MAJOR_ONLY = ("tf32", "int8", "float8")  # tensor cores take these in one layout alone
 
 
@@ -74,6 +76,12 @@ class Kind(NamedTuple):
         return f"{self.operands} {self.epilogue}"
 
 
+def _roofline_us(flops: float, size_bytes: float, mma: Mma, gpu: Gpu) -> float:
+    """Rounded at the ridge, where no kernel hides all of its traffic behind its arithmetic."""
+    arithmetic_us = flops * mma.passes / gpu.flops_per_us(mma.unit)
+    return _LAUNCH_US + math.hypot(arithmetic_us, size_bytes / gpu.dram_bytes_per_us)
+
+
 class Benchmark(NamedTuple):
     batch: int
     m: int
@@ -86,9 +94,7 @@ class Benchmark(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, gpu: Gpu, plan: Plan, speedup: float = 1) -> "Benchmark":
-        arithmetic_us = problem.flops * problem.mma.passes / gpu.flops_per_us(problem.mma.unit)
-        # Rounded at the ridge, where no kernel hides all of its traffic behind its arithmetic.
-        roofline_us = _LAUNCH_US + math.hypot(arithmetic_us, problem.total_bytes / gpu.dram_bytes_per_us)
+        roofline_us = _roofline_us(problem.flops, problem.total_bytes, problem.mma, gpu)
         return cls(
             *(problem.batch, problem.m, problem.n * len(problem.B_ROLES), max(problem.k, 1)),
             *(int(problem.a.col_stride > 1), int(problem.b.row_stride <= 1)),
@@ -108,6 +114,31 @@ class Benchmark(NamedTuple):
     def merit(self) -> float:
         """The logarithm of PyTorch's time over the roofline's."""
         return math.log(self.speedup / self.efficiency)
+
+
+class Unfused(NamedTuple):
+    """What PyTorch needs for a kind beyond one plain GEMM, at the least."""
+
+    launches: int
+    output_bytes: float  # that it moves for each accumulator
+    input_bytes: float  # of an element
+    mma: Mma
+    gpu: Gpu
+
+    @classmethod
+    def of(cls, problem: Problem, gpu: Gpu) -> "Unfused":
+        launches, passes = _UNFUSED.get(Kind.of(problem).epilogue, (len(problem.by_output) - 1, 0))
+        return cls(launches, passes * problem.out.element_bytes, problem.a.element_bytes, problem.mma, gpu)
+
+    def time_us(self, x: Benchmark) -> float:
+        moved_bytes = self.output_bytes * x.batch * x.m * x.n
+        return self.launches * _LAUNCH_US + moved_bytes / self.gpu.dram_bytes_per_us
+
+    def counted_in(self, x: Benchmark) -> Benchmark:
+        """With this time in its roofline. Its share falls with K, so neighbours compare only that way."""
+        size_bytes = x.batch * self.input_bytes * (x.k * (x.m + x.n) + x.m * x.n)
+        gemm_us = _roofline_us(2 * math.prod(x[:4]), size_bytes, self.mma, self.gpu)
+        return x._replace(efficiency=x.efficiency * (1 + self.time_us(x) / gemm_us))
 
 
 @dataclass(frozen=True)
@@ -220,17 +251,18 @@ class Neighbourhood(NamedTuple):
 
 
 @functools.cache
-def _neighbourhood(gpu: Gpu, kind: Kind, arithmetic: str) -> Neighbourhood | None:
+def _neighbourhood(gpu: Gpu, kind: Kind, unfused: Unfused) -> Neighbourhood | None:
     """From the best source that has any: this machine, this model of GPU, then another with its SM.
 
     A kind without benchmarks takes those of the plain GEMM.
     """
-    similar, here = _of_similar_gpus(gpu, arithmetic), local(gpu)
+    similar, here = _of_similar_gpus(gpu, unfused.mma.unit), local(gpu)
     sources = [here] if here else [], [data for data in similar if data.gpu == gpu.name], similar
     for name, runs in itertools.product(map(str, (kind, Kind(kind.operands))), sources):
         if rows := [row for data in runs for row in data.kinds.get(name, ())]:
-            found = Neighbourhood.of(rows, runs[0].sms)
-            return found._replace(borrowed=runs is similar, plain=name != str(kind))
+            plain = name != str(kind)
+            found = Neighbourhood.of(rows if plain else [*map(unfused.counted_in, rows)], runs[0].sms)
+            return found._replace(borrowed=runs is similar, plain=plain)
     return None
 
 
@@ -238,16 +270,6 @@ def forget() -> None:
     """After the data on disk has changed."""
     for cached in (local, shipped, shipped_for, _neighbourhood):
         cached.cache_clear()
-
-
-def _saved_us(problem: Problem, gpu: Gpu, kind: Kind) -> float:
-    """What PyTorch needs beyond one plain GEMM, at the least: launches, and passes over the output."""
-    pass_us = problem.size_bytes("out") / gpu.dram_bytes_per_us
-    if kind.epilogue == "multi":
-        return (len(problem.by_output) - 1) * _LAUNCH_US
-    if kind.epilogue == "gated":  # both GEMMs are written and read again
-        return 2 * _LAUNCH_US + 3 * pass_us
-    return _LAUNCH_US + 2 * pass_us if kind.epilogue == "fused" else 0
 
 
 def failed(problem: Problem, gpu: Gpu) -> bool:
@@ -258,9 +280,12 @@ def failed(problem: Problem, gpu: Gpu) -> bool:
 
 def forecast(problem: Problem, gpu: Gpu, plan: Plan) -> tuple[float, float, float, bool] | None:
     """The likely and the cautious speed-up, what fusing adds to both, and whether the data is borrowed."""
-    kind = Kind.of(problem)
-    if (neighbours := _neighbourhood(gpu, kind, problem.mma.unit)) is None:
+    unfused = Unfused.of(problem, gpu)
+    if (neighbours := _neighbourhood(gpu, Kind.of(problem), unfused)) is None:
         return None
-    unmeasured = neighbours.plain and not plan.children
-    saving = _saved_us(problem, gpu, kind) / plan.estimate_us if unmeasured and plan.estimate_us else 0
-    return *neighbours.forecast(Benchmark.of(problem, gpu, plan), gpu.sms), saving, neighbours.borrowed
+    query, saving = Benchmark.of(problem, gpu, plan), 0.0
+    if not neighbours.plain:
+        query = unfused.counted_in(query)
+    elif plan.estimate_us and not plan.children:
+        saving = unfused.time_us(query) / plan.estimate_us
+    return *neighbours.forecast(query, gpu.sms), saving, neighbours.borrowed
