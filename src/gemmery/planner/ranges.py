@@ -13,7 +13,7 @@ from gemmery.families import FAMILIES
 from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.values.gpu import Gpu
 from gemmery.values.operand import Operand
-from gemmery.values.problem import Gemm, Problem
+from gemmery.values.problem import Problem
 from gemmery.values.space import next_power_of_two, round_up
 
 LEAST_M, MOST_M = 17, 2**24  # any other has a plan of its own
@@ -47,7 +47,7 @@ def is_weight_gradient(problem: Problem) -> bool:
     """Whether it could be one: both operands have a row for each of K."""
     a, b = problem.a, problem.b
     along_k = a.row_stride == b.col_stride == 1 and min(a.col_stride, b.row_stride) > 1
-    return along_k and problem.batch == 1 and type(problem) is Gemm and not problem.block_scaled
+    return along_k and problem.batch == 1 and problem.TOKENS_ALONG_K and not problem.block_scaled
 
 
 def planned_k(k: int) -> int:

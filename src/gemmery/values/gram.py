@@ -12,7 +12,8 @@ class Gram(Gemm):
     Only a call's addresses can show that. So no file stores such a problem, and tools see the plain GEMM.
     """
 
-    SYMMETRIC, TRANSPOSABLE, BENCHMARKED_AS = True, False, None
+    SYMMETRIC, BENCHMARKED_AS = True, None
+    TRANSPOSABLE = TOKENS_ALONG_K = False
 
     @classmethod
     def like(cls, problem: Problem) -> "Gram | None":

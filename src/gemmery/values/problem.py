@@ -66,6 +66,7 @@ class Problem:
     RIVALLED: ClassVar[bool] = True  # unless PyTorch's way is many times slower on any GPU
     AUXILIARY: ClassVar[bool] = False  # a step between GEMMs, which stays with PyTorch where all of those do
     ROUTES_ROWS: ClassVar[bool] = False  # `batch` counts experts, and their GEMMs need not know M exactly
+    TOKENS_ALONG_K: ClassVar[bool] = False  # it can be a weight's gradient, whose K varies between calls
     TYPES: ClassVar[dict[str, type["Problem"]]] = {}
 
     batch: int
@@ -285,7 +286,7 @@ class Gemm(Problem):
 
     op = "product"
     BENCHMARKED_AS: ClassVar[str | None] = op
-    TRANSPOSABLE = True
+    TRANSPOSABLE = TOKENS_ALONG_K = True
 
     def transposed(self) -> "Gemm":
         """The same GEMM as outᵀ = bᵀ @ aᵀ."""
