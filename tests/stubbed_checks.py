@@ -537,7 +537,7 @@ def test_a_weights_gradient_takes_the_stages_that_its_tokens_need():
     linear_node._weight_program.cache_clear()
     for k in (512, 513, 700, 767):
         with recorded() as found:
-            linear_node._run(linear_node._by_columns, (blank(1, k, 512), blank(1, k, 1024)))
+            dispatch.attempt(linear_node._by_columns, (blank(1, k, 512), blank(1, k, 1024)), None, 1, 1)
         given = arguments.from_buffer_copy(found[0].parameters[0])
         assert (given.k, given.k_blocks) == (k, -(-k // 64))
     assert linear_node._weight_program.cache_info().currsize == 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmery.integration import classes, quantized_state
+from gemmery.integration import classes, modules, quantized_state
 from gemmery.integration.huggingface.quantized_layers import QuantizedExperts
 from gemmery.integration.quantized_linear import QuantizedProjection
 from gemmery.ops.experts import routing
@@ -20,7 +20,7 @@ from gemmery.ops.quantized.weight import Packed
 MOVED = {
     "front": {},
     "front.accelerate": {
-        "_blank": "integration.classes:blank",
+        "_blank": "migrations:_blank_marked",
         "_Chain": "integration.fusion:Chain",
         "_Conv1D": "integration.modules:Projection",
     },
@@ -59,6 +59,12 @@ class _Facts(NamedTuple):
     k: int
     dtype: torch.dtype
     activations: str | None
+
+
+def _blank_marked(kind: Any, cls: Any) -> torch.nn.Module:
+    """An accelerated module had a class derived from both. Unpickling fills in its state."""
+    classes.install(module := object.__new__(cls), kind)
+    return module
 
 
 def _blank_module(kind: Any) -> torch.nn.Module:
@@ -105,6 +111,8 @@ def register() -> None:
     for name in MOVED:
         module = sys.modules[f"gemmery.{name}"] = types.ModuleType(f"gemmery.{name}")
         vars(module)["__getattr__"] = functools.partial(_find, name)
+    vars(classes)["blank"] = _blank_marked
+    vars(modules)["Conv1DProjection"] = modules.Projection
     vars(weight)["Quantized"] = _QuantizedRecord
     for name in _ROUTING:
         _library.define(name + torch.library.infer_schema(getattr(routing, name), mutates_args=()))

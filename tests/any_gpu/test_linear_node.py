@@ -32,7 +32,8 @@ def test_a_weights_gradient_at_any_length(m, n):
     for k in (256, 257, 383, 384, 513, 767, 1024, 1025, 1151, 1281, 1535, 1537, 2047, 3073, 4095):
         a, b = grad.clone(), x.clone()
         a[k:], b[k:] = torch.nan, torch.nan
-        assert_product(linear_node._run(linear_node._by_columns, (a[None, :k], b[None, :k])), a[:k].T, b[:k])
+        result = dispatch.attempt(linear_node._by_columns, (a[None, :k], b[None, :k]), None, 1, 1)
+        assert_product(result, a[:k].T, b[:k])
 
 
 def step(model, x, wrap=lambda call, x: call(x), autocast=False):

@@ -34,7 +34,7 @@ class _Addmm(torch.autograd.Function):
         ctx.options, ctx.like_b, ctx.activation = current_options(), b.stride(-1), activation
         with torch_private.no_autocast():
             y = operator.run(_GEMM, (a, b) if bias is None else (a, b, None, None, None, None, bias))
-        return y if y._base is None else y.detach()  # a view could not be changed in place
+        return torch_private.as_base(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gemmery.integration import inductor
 from gemmery.ops import checkpoints, operator, options
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.runtime import torch_private
-from gemmery.runtime.torch_private import autocasting
 from gemmery.values import dtypes
 
 _DTYPES = frozenset(getattr(torch, name) for name in dtypes.FLOATS)
@@ -38,23 +37,6 @@ def sees_plain_layers() -> bool:
     """The same for layers that may be fused, whose steps must be the same in both passes of a checkpoint."""
     compiling = torch.compiler.is_dynamo_compiling()
     return tracing_model() and (compiling or not torch_private.saved_tensors_are_hooked())
-
-
-def autocast_dtype(x: Any) -> torch.dtype | None:
-    """What autocast has a GEMM of x run in, if it is on."""
-    if not (autocasting() and isinstance(x, Tensor)) or x.is_meta:
-        return None
-    device_type = "cuda" if x.is_cuda else x.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-
-
-def must_narrow(x: Tensor | None, dtype: torch.dtype | None) -> bool:
-    return x is not None and dtype is not None and x.dtype not in (dtype, torch.float64)
-
-
-def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast keeps its copy of a parameter and hands it to einsum. This einsum returns a view of it."""
-    return torch_private.einsum("...", (x,)) if x.requires_grad and x.is_leaf else x.to(dtype)
 
 
 def is_by_columns(layer: nn.Module) -> bool:

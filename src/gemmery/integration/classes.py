@@ -118,9 +118,3 @@ def install(module: nn.Module, kind: Any) -> None:
 def remove(module: nn.Module) -> bool:
     """Whether there was anything to remove."""
     return vars(module).pop(_MARK, None) is not None
-
-
-def blank(kind: Any, cls: Any) -> nn.Module:
-    """Pickles of earlier releases name this, and fill in the module's state."""
-    install(module := object.__new__(cls), kind)
-    return module

@@ -83,8 +83,7 @@ def _run(offer: dispatch.Offer, *call: Any) -> Any:
     learning = torch.is_grad_enabled()
     torch_private.set_grad_enabled(False)  # autograd has done its part by now
     try:
-        result = dispatch.repeat(offer, *call)
-        return dispatch.run(offer, *call) if result is NotImplemented else result
+        return dispatch.attempt(offer, *call)
     finally:
         torch_private.set_grad_enabled(learning)
 

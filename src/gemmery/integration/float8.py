@@ -14,9 +14,10 @@ from gemmery.integration.checks import is_by_columns, observed, ordinary, tracin
 from gemmery.integration.modules import GatedMLP, Projection
 from gemmery.integration.reporting import Reporter
 from gemmery.ops import dispatch, operator, options
+from gemmery.ops.autocast import autocast_dtype, gemm_dtype
 from gemmery.ops.float8 import layers
 from gemmery.ops.float8.casts import Float8
-from gemmery.ops.float8.functions import DTYPES, FLOAT8, autocasts, result_dtype
+from gemmery.ops.float8.functions import DTYPES, FLOAT8
 from gemmery.planner import policy
 from gemmery.runtime import inductor_private, torch_private
 from gemmery.runtime.device import capturing
@@ -54,7 +55,7 @@ def _taken_weight(layer: Any, x: Any) -> Tensor | None:
     weight = _weight(layer) if classes.has(layer, Float8Layer) and ordinary(x) else None
     if weight is None or x.shape[-1:] != weight.shape[1:] or x.device != weight.device:
         return None
-    fits = x.dtype in DTYPES and weight.dtype in (DTYPES if autocasts(x) else (x.dtype,))
+    fits = x.dtype in DTYPES and weight.dtype in (DTYPES if autocast_dtype(x) else (x.dtype,))
     return weight if fits and layers.applies(x, weight) and _gains(weight, x) else None
 
 
@@ -89,7 +90,7 @@ class Float8Layer(Projection):
             return Projection.shortcut(self, x)
         compiling = torch.compiler.is_dynamo_compiling() and tracing_model()
         cast = None if compiling else _last_input.cast(self, x, weight)
-        return layers.linears(x, [weight], [self.bias], result_dtype(x), cast)[0]
+        return layers.linears(x, [weight], [self.bias], gemm_dtype(x), cast)[0]
 
     def fused(self: Any, x: Any, activation: str, up: Any) -> Tensor | None:
         return Projection.fused(self, x, activation, up) if _taken_weight(self, x) is None else None
@@ -113,7 +114,7 @@ def _mlp(module: Any, first: fusion.Step, second: fusion.Step, x: Any) -> Tensor
     if (down.shape[1], down.dtype, down.device) != (gate.shape[0], gate.dtype, gate.device):
         return None
     tracing_model()
-    return layers.mlp(x, gate, up if first.up else None, down, result_dtype(x), activation)
+    return layers.mlp(x, gate, up if first.up else None, down, gemm_dtype(x), activation)
 
 
 class Float8Chain(fusion.Chain):

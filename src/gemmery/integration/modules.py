@@ -11,11 +11,8 @@ from gemmery.integration import classes
 from gemmery.integration.addmm import addmm, addmm_after, saves_as_pytorch
 from gemmery.integration.checks import (
     MOVED,
-    autocast_dtype,
     is_by_columns,
     is_conv1d,
-    must_narrow,
-    narrow,
     need_grad,
     observed,
     ordinary,
@@ -24,6 +21,7 @@ from gemmery.integration.checks import (
 )
 from gemmery.integration.small_layers import is_left, small
 from gemmery.ops import checkpoints, dispatch, operator, training
+from gemmery.ops.autocast import autocast_dtype, must_narrow, narrow
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.operation import Inputs, Settings
 from gemmery.ops.options import check_choice, current_options
@@ -152,9 +150,9 @@ def project(layer: Any, x: Any, activation: str | None = None, up: Any = None) -
     if (
         not paired
         and (learning or repeats_with_gradients(layer))
-        and (way := small(layer, x, activation, up))
+        and (forward := small(layer, x, activation, up))
     ):
-        return way(x, layer._parameters.get("weight"), layer._parameters.get("bias"))
+        return forward(x, layer._parameters.get("weight"), layer._parameters.get("bias"))
     if (tensors := _tensors(layer, x, up)) is None:
         return None
     call = tensors, activation, up is not None, not isinstance(layer, nn.Linear)
@@ -168,9 +166,6 @@ class Projection(classes.Shortcut):
 
     shortcut: Any = project
     fused: Any = project
-
-
-Conv1DProjection = Projection  # pickles name it
 
 
 def _inferred(tensors: list[Any], activation: str | None, gated: bool, by_columns: bool) -> Tensor | None:

@@ -13,15 +13,13 @@ from torch import Tensor, nn
 from gemmery.integration import classes, foresight
 from gemmery.integration.checks import (
     MOVED,
-    autocast_dtype,
     is_by_columns,
     is_conv1d,
-    must_narrow,
-    narrow,
     need_grad,
     ordinary,
 )
 from gemmery.ops import checkpoints, dispatch, linear_node, operator, training
+from gemmery.ops.autocast import autocast_dtype, gemm_dtype, must_narrow, narrow
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.options import current_options
 from gemmery.planner import ahead, policy, stored
@@ -29,8 +27,8 @@ from gemmery.runtime import guards, torch_private
 from gemmery.runtime.device import capturing
 from gemmery.runtime.torch_private import autocasting, jit_tracing, tf32_allowed
 
-# Takes x, the weight and the bias. None leaves the layer to its `forward`.
-Way = Callable[[Any, Any, Any], Tensor | None]
+# Takes x, the weight and the bias. None leaves the call to the module's own `forward`.
+Forward = Callable[[Any, Any, Any], Tensor | None]
 _PLAIN_OR_NONE = (*PLAIN_TYPES, type(None))
 
 _foreseen: set[tuple[Any, ...]] = set()
@@ -81,7 +79,7 @@ def _on_meta(layer: Any, rows: int, dtype: torch.dtype) -> foresight.Layer | Non
 
 def _foresee(layer: Any, x: Tensor, rows: int, activation: str | None, up: Any, down: Any) -> None:
     """Compiles the kernels for batches on either side of the threshold, which is at these rows."""
-    dtype, waits = autocast_dtype(x) or x.dtype, x.shape[:-1].numel() >= rows
+    dtype, waits = gemm_dtype(x), x.shape[:-1].numel() >= rows
     with torch_private.untraced():
         first, second = (_on_meta(each, rows, dtype) for each in (layer, down))
     # The layer's own call will say what is wrong with it.
@@ -100,8 +98,7 @@ def _foresee(layer: Any, x: Tensor, rows: int, activation: str | None, up: Any, 
 
 def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     """Whether a layer that `is_left` in training runs as `linear_node.linear`."""
-    cast = autocast_dtype(x)
-    dtype = cast if cast and x.is_cuda and must_narrow(x, cast) else x.dtype
+    dtype = gemm_dtype(x) if x.is_cuda else x.dtype
     bias_dtype = None if bias is None else bias.dtype if bias.dtype == torch.float32 else dtype
     rows = x.shape[:-1].numel()
     return linear_node.takes(
@@ -109,61 +106,63 @@ def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     )
 
 
-def _by_own_forward(*_: Any) -> None:
+def _declined(*_: Any) -> None:
     return None
 
 
-def _casting(way: Way, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Way:
-    """`way` after autocast's casts. The epilogue adds a float32 bias as it is, which saves a launch."""
+def _casting(forward: Forward, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Forward:
+    """`forward` after autocast's casts. The epilogue adds a float32 bias as it is, which saves a launch."""
     casts_x, casts_weight = must_narrow(x, dtype), must_narrow(weight, dtype)
     casts_bias = must_narrow(bias, dtype) and bias.dtype != torch.float32
 
     def casting(x: Tensor, weight: Tensor, bias: Any) -> Tensor | None:
         x, bias = x.to(dtype) if casts_x else x, bias.to(dtype) if casts_bias else bias
-        return way(x, narrow(weight, dtype) if casts_weight else weight, bias)
+        return forward(x, narrow(weight, dtype) if casts_weight else weight, bias)
 
     return casting
 
 
-def _choose_way(layer: Any, x: Any, activation: str | None, up: Any, down: Any) -> Way | None:
+def _choose_forward(layer: Any, x: Any, activation: str | None, up: Any, down: Any) -> Forward | None:
     if not _is_left_in_training(layer, x, activation, up, down):
         return None
     weight, bias = layer._parameters["weight"], layer._parameters.get("bias", MOVED)
     if activation or not ordinary(x) or type(bias) not in _PLAIN_OR_NONE or jit_tracing():
-        return _by_own_forward
+        return _declined
     transposed, dtype = not is_by_columns(layer), autocast_dtype(x)
     fits = layer.training and x.is_contiguous() and (dtype or bias is None or bias.dtype == x.dtype)
     if not (fits and takes_node(x, weight, transposed, bias)):
-        return F.linear if transposed else _by_own_forward
-    way = linear_node.linear if transposed else linear_node.addmm
-    return _casting(way, dtype, x, weight, bias) if dtype else way
+        return F.linear if transposed else _declined
+    forward = linear_node.linear if transposed else linear_node.addmm
+    return _casting(forward, dtype, x, weight, bias) if dtype else forward
 
 
 @functools.cache
 def _question(*facts: Any) -> Callable[..., Any]:
     """Stands in for an offer, since under autocast `dispatch.recall` takes nothing else."""
-    return functools.partial(_by_own_forward)
+    return functools.partial(_declined)
 
 
-def small(layer: Any, x: Any, activation: str | None = None, up: Any = None, down: Any = None) -> Way | None:
+def small(
+    layer: Any, x: Any, activation: str | None = None, up: Any = None, down: Any = None
+) -> Forward | None:
     """How a layer in training is to run, if it is too small for the general path.
 
     Choosing takes half as long as PyTorch's whole layer, so the call path's guard remembers the choice.
     """
     inputs = x, layer._parameters.get("weight"), layer._parameters.get("bias", MOVED)
     question = layer.training and _question(layer.__class__, activation, autocasting() and autocast_dtype(x))
-    if (way := dispatch.recall(question, inputs, None) if question else NotImplemented) is NotImplemented:
-        way = _choose_way(layer, x, activation, up, down)
+    if (forward := dispatch.recall(question, inputs, None) if question else NotImplemented) is NotImplemented:
+        forward = _choose_forward(layer, x, activation, up, down)
         if question and guards.extension and not (operator.is_tracing() or capturing()):
             with torch.no_grad():
                 if key := dispatch.key_of(question, inputs, None):
-                    dispatch.remember(key, _unless_captured(way, x.device))
-    return checkpoints.as_at_first((id(layer), activation), way)
+                    dispatch.remember(key, _unless_captured(forward, x.device))
+    return checkpoints.as_at_first((id(layer), activation), forward)
 
 
-def _unless_captured(way: Way | None, device: torch.device) -> dispatch.Call:
-    """A prepared call that gives the way. The default stream is never captured."""
+def _unless_captured(forward: Forward | None, device: torch.device) -> dispatch.Call:
+    """A prepared call that gives that choice. The default stream is never captured."""
     if device.type != "cuda":
-        return lambda *_: way
+        return lambda *_: forward
     stream, index = torch_private.raw_stream, device.index
-    return lambda *_: NotImplemented if stream(index) and capturing() else way
+    return lambda *_: NotImplemented if stream(index) and capturing() else forward

@@ -95,6 +95,12 @@ def repeat(settings: Settings | Offer, inputs: Inputs, out: Tensor | None, *scal
 recall = repeat  # as if under `no_grad`, for a prepared call that gives an answer and computes nothing
 
 
+def attempt(offer: Offer, *call: Any) -> Any:
+    """`repeat`, and failing that `run`."""
+    result = repeat(offer, *call)
+    return run(offer, *call) if result is NotImplemented else result
+
+
 def _situation() -> tuple[Any, ...]:
     """All that `repeat` needs of a thread, and the address of its dispatch keys.
 

@@ -91,12 +91,6 @@ def _by_columns(inputs: Inputs, _: object) -> dispatch.Call:
     return dispatch.declined
 
 
-def _run(offer: dispatch.Offer, inputs: Inputs) -> Tensor | None:
-    """None if the tensors are not plain or do not fit, or memory has run out."""
-    found = dispatch.repeat(offer, inputs, None, 1, 1)
-    return dispatch.run(offer, inputs, None, 1, 1) if found is NotImplemented else found
-
-
 _OFFERS = {
     transposed: functools.partial(_by_rows, _LINEAR if transposed else _GEMM) for transposed in (False, True)
 }
@@ -104,7 +98,8 @@ _OFFERS = {
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """x @ weight + bias, or the same with the weight's transpose."""
-    if (y := _run(_OFFERS[transposed], (x, weight, None, None, None, None, bias))) is not None:
+    inputs = x, weight, None, None, None, None, bias
+    if (y := dispatch.attempt(_OFFERS[transposed], inputs, None, 1, 1)) is not None:
         return y
     with torch_private.no_autocast():
         y = F.linear(x, weight if transposed else weight.t(), bias if bias is None else bias.to(x.dtype))
@@ -135,7 +130,7 @@ class _Linear(torch.autograd.Function):
                 x_grad = grad @ (weight if transposed else weight.t())
         if x is not None:
             a, b = (grad, x.contiguous()) if transposed else (x.contiguous(), grad)
-            if not plain or (weight_grad := _run(_by_columns, (a, b))) is None:
+            if not plain or (weight_grad := dispatch.attempt(_by_columns, (a, b), None, 1, 1)) is None:
                 with torch_private.no_autocast():
                     weight_grad = a.reshape(-1, a.shape[-1]).t() @ b.reshape(-1, b.shape[-1])
         return x_grad, weight_grad, grad if ctx.needs_input_grad[2] else None, None

@@ -83,9 +83,7 @@ _BACKWARD_OFFERS = {wants_x: functools.partial(_offer_backward, wants_x) for wan
 
 def _run(offer: dispatch.Offer, tensors: Inputs, scaling: float) -> Any:
     """None if the kernels cannot read the tensors, or memory has run out."""
-    inputs = [x if x is None else x.contiguous() for x in tensors]
-    found = dispatch.repeat(offer, inputs, None, scaling, 1)
-    return dispatch.run(offer, inputs, None, scaling, 1) if found is NotImplemented else found
+    return dispatch.attempt(offer, [x if x is None else x.contiguous() for x in tensors], None, scaling, 1)
 
 
 def _forward(

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import arrays, checkpoints, compiled, dispatch
+from gemmery.ops.autocast import autocast_dtype, must_narrow
 from gemmery.ops.operation import BY_FUNCTION, Backward, Inputs, Operation, Settings, unpack
 from gemmery.ops.options import Using, current_options
 from gemmery.ops.product import OPERATIONS
 from gemmery.runtime import torch_private
 from gemmery.runtime.torch_private import (
+    as_base,
     autocasting,
     dispatch_mode_count,
     in_forward_mode,
@@ -128,17 +130,12 @@ def _better_left_to_pytorch(operation: Operation) -> bool:
 def as_autocast(settings: Settings, inputs: Inputs, out: Tensor | None) -> tuple[Settings, Inputs]:
     """As `torch.addmm` does. A float32 residual keeps its dtype and gives it to the result, as `+` would."""
     kind = BY_FUNCTION[settings.function]
-    if out is not None or not (kind.IS_PRODUCT and autocasting()):
+    if out is not None or not kind.IS_PRODUCT or (dtype := autocast_dtype(inputs[0])) is None:
         return settings, inputs
-    device_type = inputs[0].device.type
-    # PyTorch 2.11's compiler cannot trace `is_autocast_available`.
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return settings, inputs
-    dtype, cast = torch.get_autocast_dtype(device_type), list(inputs)
+    cast = list(inputs)
     for i, x in enumerate(inputs):
         role = kind.INPUTS[i]
-        narrowable = x is not None and x.dtype in (torch.float16, torch.bfloat16, torch.float32)
-        if not (narrowable and kind.follows_autocast(role)):
+        if not (must_narrow(x, dtype) and kind.follows_autocast(role)):
             continue
         if role == "residual" and x.dtype == torch.float32:
             settings = Settings(settings.function, settings.out_dtype or torch.float32, *settings[2:])
@@ -158,18 +155,13 @@ def recomputed(forward: Any, inputs: dict[str, Any], wanted: Collection[str], gr
     return dict(zip(wanted, found, strict=True))
 
 
-def _own_memory(result: Tensor) -> Tensor:
-    """PyTorch's kernels may return a view, which autograd would not let the caller change in place."""
-    return result if result._base is None else result.detach()
-
-
 def _compute(*args: Any) -> Any:
     settings, inputs, scalars = unpack(args)
     with torch_private.no_autocast(), torch.set_grad_enabled(False):
         result = dispatch.run(settings, inputs, None, *scalars)
     if result is None:
         return None
-    return tuple(map(_own_memory, result)) if isinstance(result, tuple) else _own_memory(result)
+    return tuple(map(as_base, result)) if isinstance(result, tuple) else as_base(result)
 
 
 def _describe(*args: Any) -> Any:

@@ -148,6 +148,11 @@ def for_each_gradient(backward: Callable[..., Sequence[Any]], *grads: Any) -> Se
     return [None if x[0] is None else torch._add_batch_dim(torch.stack(x), 0, level) for x in results]
 
 
+def as_base(result: torch.Tensor) -> torch.Tensor:
+    """For what an autograd function returns: were it a view, its caller could not change it in place."""
+    return result if result._base is None else result.detach()
+
+
 def assert_on_device(nonzero: torch.Tensor, message: str) -> None:
     """The host does not wait for a GPU, whose failure shows at a later call, as with PyTorch's own checks."""
     torch._assert_async(nonzero, message)

@@ -69,11 +69,6 @@ class Node(NamedTuple):
         return {x.buffer for x in leaves((self.args, self.kwargs), View)}
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
-
-
 def autocast(device: torch.device, dtype: torch.dtype | None) -> Any:
     """Without its cache, whose copies of weights would not follow them."""
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gemmery.integration.graphs import program
 from gemmery.integration.graphs.program import Buffer, Node, Obstacle, View, leaves, without_dead_code
+from gemmery.ops import autocast
 from gemmery.runtime import torch_private
 
 DRAWS = "the model draws random numbers, as dropout does before `model.eval()`"
@@ -54,7 +55,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self._blank: set[Buffer] = set()  # allocated, and not yet written by any operator
 
     def record(self, function: Callable[[], Any]) -> list[Node]:
-        with program.autocast(self._device, program.autocast_dtype(self._device)), _NoPointers(), self:
+        with program.autocast(self._device, autocast.dtype_on(self._device.type)), _NoPointers(), self:
             function()
         nodes = without_dead_code(self._nodes)
         if any(node.buffers & self._blank for node in nodes):
@@ -64,7 +65,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Records a function whole. It must depend only on its arguments, and change none of them."""
         with self.paused():
-            return self._run(function, args, kwargs, [], program.autocast_dtype(self._device))
+            return self._run(function, args, kwargs, [], autocast.dtype_on(self._device.type))
 
     def defer(self, result: Tensor, function: Callable[..., Tensor], *args: Any) -> None:
         """The same while `paused`, without running it. `result` is a new tensor that stands for its own."""

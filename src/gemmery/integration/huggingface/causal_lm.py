@@ -20,8 +20,9 @@ from gemmery.integration import classes
 from gemmery.integration.checks import observed, ordinary, tracing_model
 from gemmery.integration.huggingface.logits import lazy_logits
 from gemmery.integration.modules import Projection
+from gemmery.ops.autocast import gemm_dtype
 from gemmery.ops.loss import linear_cross_entropy
-from gemmery.ops.loss.call import Criterion, gemm_dtype
+from gemmery.ops.loss.call import Criterion
 from gemmery.runtime import inductor_private
 
 _RECIPE = "_gemmery_loss"

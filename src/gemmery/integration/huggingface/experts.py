@@ -15,6 +15,7 @@ from gemmery.integration.checks import observed, ordinary, tracing_model
 from gemmery.integration.classes import Shortcut
 from gemmery.integration.fusion import identify
 from gemmery.ops import dispatch
+from gemmery.ops.autocast import autocast_dtype
 from gemmery.ops.experts import gates, quantized_layer
 from gemmery.ops.experts.moe import moe, with_own_gate
 from gemmery.ops.operation import Inputs, Operation, Settings, Shape
@@ -24,7 +25,6 @@ from gemmery.ops.quantized.weight import Packed
 from gemmery.planner import VENDOR, Plan, policy, stored
 from gemmery.runtime.device import capturing
 from gemmery.runtime.inductor_private import as_constant, at_trace_time
-from gemmery.runtime.torch_private import autocasting
 
 _INTERFACE, _NAME = "transformers.integrations.moe", "gemmery"
 # Any other implementation is a specialised one that the user chose.
@@ -135,8 +135,7 @@ class Experts(Shortcut):
         if not (ordinary(x) and ordinary(weights) and type(chosen) is Tensor and x.ndim == 2):
             return None
         # Transformers' implementations disagree on whether autocast reaches the weights.
-        casts = autocasting() and torch.is_autocast_enabled(x.device.type)
-        if casts and torch.get_autocast_dtype(x.device.type) != down.dtype:
+        if (dtype := autocast_dtype(x)) and dtype != down.dtype:
             return None
         if not compiling and torch.is_grad_enabled() and (x.requires_grad or down.requires_grad):
             flops = 6 * chosen.numel() * down.shape[1] * down.shape[2]

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gemmery.ops.loss.call import Criterion, gemm_dtype
+from gemmery.ops.autocast import gemm_dtype
+from gemmery.ops.loss.call import Criterion
 from gemmery.runtime import inductor_private, torch_private
 
 # What Accelerate, DDP and FSDP do to a model's outputs is among these, and computes nothing.

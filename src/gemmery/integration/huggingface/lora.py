@@ -12,6 +12,7 @@ from gemmery.integration.modules import Projection
 from gemmery.integration.quantized_linear import QuantizedProjection, packed_weight
 from gemmery.integration.small_layers import is_left, takes_node
 from gemmery.ops import checkpoints, lora, operator, options
+from gemmery.ops.autocast import autocast_dtype
 from gemmery.ops.dispatch import may_run_own
 from gemmery.ops.quantized import training
 from gemmery.runtime import inductor_private, torch_private, triton_kernel
@@ -68,8 +69,7 @@ def _mask(x: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
 
 def _gemm_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     """The dtype in which the kernels are to read x. None where they would be less accurate than PEFT."""
-    if torch.is_autocast_enabled(device_type := x.device.type) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device_type)
+    if (dtype := autocast_dtype(x)) and x.dtype != torch.float64:
         return dtype if dtype.itemsize == 2 else None
     # In float16 the planes of a float32 adapter would underflow.
     exact = x.dtype == torch.bfloat16 or x.dtype == weight.dtype == torch.float16

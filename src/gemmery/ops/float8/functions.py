@@ -1,4 +1,7 @@
-"""`linear`, `gated_linear` and `multi_linear`, given `precision="float8"`."""
+"""`linear`, `gated_linear` and `multi_linear`, given `precision="float8"`.
+
+Autocast decides only the result's dtype. Operands are rounded to float8 straight from their own.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import operator
+from gemmery.ops.autocast import autocast_dtype, gemm_dtype
 from gemmery.ops.float8 import layers
 from gemmery.ops.operation import Operation, Settings
 from gemmery.ops.options import check_choice
@@ -24,21 +28,10 @@ def is_asked(precision: str | None) -> bool:
     return precision == FLOAT8
 
 
-def autocasts(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    """Autocast only decides this. Operands are rounded to float8 straight from their own dtypes."""
-    return torch.get_autocast_dtype(x.device.type) if autocasts(x) else x.dtype
-
-
 def _check_as_dense(inputs: Any, function: str, out_dtype: Any, activation: str | None) -> None:
-    if isinstance(x := inputs[0], Tensor) and autocasts(x):  # blanks stand for what autocast would make
+    if dtype := autocast_dtype(inputs[0]):  # blanks stand for what autocast would make
         inputs = [
-            t.new_empty((), dtype=result_dtype(x)).expand(t.shape)
-            if getattr(t, "dtype", None) in DTYPES
-            else t
+            t.new_empty((), dtype=dtype).expand(t.shape) if getattr(t, "dtype", None) in DTYPES else t
             for t in inputs
         ]
     Operation.of(Settings(function, out_dtype, None, activation), inputs)
@@ -64,16 +57,16 @@ def linear(x: Tensor, weight: Tensor, bias: Any, residual: Any, settings: Settin
     if not layers.applies(x, weight):
         return None
     is_row = bias is None or bias.shape == weight.shape[:1]
-    (y,) = layers.linears(x, [weight], [bias if is_row else None], settings.out_dtype or result_dtype(x))
+    (y,) = layers.linears(x, [weight], [bias if is_row else None], settings.out_dtype or gemm_dtype(x))
     y = ACTIVATE[settings.activation](y if is_row else (y + bias).to(y.dtype))
     if residual is None:
         return y
-    return y + residual if autocasts(x) and not settings.out_dtype else (y + residual).to(y.dtype)
+    return y + residual if autocast_dtype(x) and not settings.out_dtype else (y + residual).to(y.dtype)
 
 
 def gated_linear(x: Tensor, gate: Tensor, up: Tensor, activation: str | None) -> Tensor | None:
     _check("gated_linear", x, gate, up, activation=activation)
-    return layers.mlp(x, gate, up, None, result_dtype(x), activation) if layers.applies(x, gate) else None
+    return layers.mlp(x, gate, up, None, gemm_dtype(x), activation) if layers.applies(x, gate) else None
 
 
 def multi_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> tuple[Tensor, ...] | None:
@@ -81,4 +74,4 @@ def multi_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) ->
         _check("multi_linear", x, weight, None, None, bias)
     if not (weights and layers.applies(x, *weights)):
         return None
-    return tuple(layers.linears(x, weights, biases, result_dtype(x)))
+    return tuple(layers.linears(x, weights, biases, gemm_dtype(x)))

@@ -99,7 +99,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, cast: Float8, dtype: torch.dtype) -> Tensor:
         y, scales = _forward(cast.rows, weight, bias, dtype, ctx.needs_input_grad[0])
         _remember(ctx, x, weight, scales, *(cast.columns if ctx.needs_input_grad[1] else (None, None)))
-        return y if y._base is None else y.detach()  # a view could not be changed in place
+        return torch_private.as_base(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -147,7 +147,7 @@ class _Mlp(torch.autograd.Function):
             (hidden,) = casts.cast_outputs(formula, pres, [Wanted.ROWS])
             y, down_scales = _forward(hidden.rows, down, None, dtype, any(wants))
         _remember(ctx, x, down, down_scales, *cast.columns, *weights, *scales, *pres)
-        return y if y._base is None else y.detach()
+        return torch_private.as_base(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

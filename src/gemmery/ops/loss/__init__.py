@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmery.ops.autocast import gemm_dtype
 from gemmery.ops.dispatch import PLAIN_TYPES
-from gemmery.ops.loss.call import Call, Criterion, gemm_dtype
+from gemmery.ops.loss.call import Call, Criterion
 from gemmery.ops.loss.operators import NAME, run, unfused
 from gemmery.ops.loss.passes import padded
 from gemmery.ops.operation import dtype_name, real_number

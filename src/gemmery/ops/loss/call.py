@@ -15,7 +15,6 @@ from gemmery.values.space import ceil_div, round_up
 CHUNK_TOKENS = 4096  # with fewer, adding to the weight's gradient takes much of its GEMM's time
 # Sorting takes a few passes over the input, and saves one over the logits.
 _LEAST_SORTED_CLASSES, _LEAST_CLASSES_PER_K = 4096, 7
-_AUTOCAST_DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 def options_for(x: Tensor) -> Options:
@@ -23,12 +22,6 @@ def options_for(x: Tensor) -> Options:
     options = current_options()
     takes_all = options.backend == "auto" and policy.takes_whole_loss(gpu_for(x.device, "auto"), x.itemsize)
     return options._replace(backend="own") if takes_all else options
-
-
-def gemm_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which autocast gives an operand to a GEMM."""
-    casts = x.dtype in _AUTOCAST_DTYPES and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
 
 
 def logits_pitch(classes: int) -> int:

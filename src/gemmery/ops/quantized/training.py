@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmery.ops import checkpoints, linear_node, operator
+from gemmery.ops.autocast import autocast_dtype
 from gemmery.ops.dispatch import PLAIN_TYPES
 from gemmery.ops.options import current_options
 from gemmery.ops.quantized.dequantizing import dequantize
@@ -38,8 +39,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Packed) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(weight.codes)
-        y = product(x, weight, bias, False)
-        return y if y._base is None else y.detach()  # a view could not be changed in place
+        return torch_private.as_base(product(x, weight, bias, False))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,7 +67,6 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:
     """None unless it `takes` them, or did in a checkpoint's first pass."""
     if not checkpoints.as_at_first(id(weight), takes(x, weight)):
         return None
-    if torch_private.autocasting() and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
+    if (dtype := autocast_dtype(x)) and x.dtype != torch.float64:
         x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
     return _Linear.apply(x, bias, weight) if bias is None or bias.dtype == x.dtype else None

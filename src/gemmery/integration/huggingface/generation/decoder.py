@@ -20,6 +20,7 @@ from gemmery.integration.huggingface.generation.cache import FixedCache
 from gemmery.integration.huggingface.generation.choosing import Chooser, Rules
 from gemmery.integration.huggingface.generation.snapshot import Snapshot
 from gemmery.integration.huggingface.generation.stand_in import stand_in, with_merged_layers
+from gemmery.ops import autocast
 from gemmery.ops.options import current_options
 from gemmery.planner import stored
 from gemmery.runtime import torch_private
@@ -142,7 +143,7 @@ def _choose(
 
 def _settings(device: torch.device) -> Hashable:
     """All else that decides which kernels a step runs."""
-    precision = torch_private.tf32_allowed(), program.autocast_dtype(device)
+    precision = torch_private.tf32_allowed(), autocast.dtype_on(device.type)
     functions = *torch_private.global_forward_hooks(), *ALL_ATTENTION_FUNCTIONS.values()
     return current_options(), stored.generation, precision, functions
 
