@@ -100,11 +100,12 @@ def _lead_blocks(t: Tiling, wave_bytes: int) -> int:
     """How many blocks of K before its last load a block lets the next kernel start.
 
     One that fits beside this kernel must be placed before any block here has left. Else it crowds the SMs
-    that finished first, and a chain of short kernels stays uneven. Long ones lose more by sharing their SMs.
+    that finished first, and a chain of short kernels stays uneven. Long ones lose more by sharing their SMs,
+    except with 4-bit codes and whole K ranges.
     """
     overlaps = t.resident == 2 and t.blocks <= t.wave and not t.problem.stacked
-    short = t.problem.total_bytes <= _MOST_SHORT_BYTES
-    return t.problem.blocks if overlaps and short else ceil_div(_LEAD_BYTES, wave_bytes)
+    early = t.problem.total_bytes <= _MOST_SHORT_BYTES or (t.problem.bits == 4 and t.splits == 1)
+    return t.problem.blocks if overlaps and early else ceil_div(_LEAD_BYTES, wave_bytes)
 
 
 def _reads_weights_once(t: Tiling) -> bool:
