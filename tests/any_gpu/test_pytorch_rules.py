@@ -218,3 +218,10 @@ def test_inference_mode():
     with pytest.raises(ValueError, match="inference"):
         gemmery.matmul(a, a, out=result)
     assert_product(result, a, a)
+
+
+def test_a_float32_residual_keeps_its_dtype_under_autocast_to_float32():
+    x, weight = (random(16, 16, dtype=torch.float8_e4m3fn) for _ in range(2))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.set_autocast_dtype(DEVICE, torch.float32)  # on a CPU the block itself would refuse this
+        assert gemmery.linear(x, weight, residual=random(16, 16)).dtype == torch.float32

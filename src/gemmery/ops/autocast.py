@@ -8,18 +8,18 @@ from torch import Tensor
 from gemmery.runtime import torch_private
 from gemmery.runtime.torch_private import autocasting
 
-_NARROWABLE = torch.float16, torch.bfloat16, torch.float32
+NARROWABLE = torch.float16, torch.bfloat16, torch.float32
 
 
 def dtype_on(device_type: str) -> torch.dtype | None:
     """What autocast has a GEMM run in, if it is on."""
     # PyTorch 2.11's compiler cannot trace `is_autocast_available`.
-    enabled = autocasting() and device_type != "meta" and torch.is_autocast_enabled(device_type)
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def autocast_dtype(x: Any) -> torch.dtype | None:
-    """The same on x's device. None for what is no tensor."""
+    """The same on x's device, after a quick check that overlooks MPS. None for what is no tensor."""
     if not (autocasting() and isinstance(x, Tensor)):
         return None
     return dtype_on("cuda" if x.is_cuda else x.device.type)
@@ -27,11 +27,11 @@ def autocast_dtype(x: Any) -> torch.dtype | None:
 
 def gemm_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a GEMM gets this operand."""
-    return (autocast_dtype(x) if x.dtype in _NARROWABLE else None) or x.dtype
+    return (dtype_on(x.device.type) if x.dtype in NARROWABLE else None) or x.dtype
 
 
 def must_narrow(x: Tensor | None, dtype: torch.dtype | None) -> bool:
-    return x is not None and dtype is not None and x.dtype != dtype and x.dtype in _NARROWABLE
+    return x is not None and dtype is not None and x.dtype != dtype and x.dtype in NARROWABLE
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gemmery.ops import arrays, checkpoints, compiled, dispatch
-from gemmery.ops.autocast import autocast_dtype, must_narrow
+from gemmery.ops.autocast import NARROWABLE, autocast_dtype
 from gemmery.ops.operation import BY_FUNCTION, Backward, Inputs, Operation, Settings, unpack
 from gemmery.ops.options import Using, current_options
 from gemmery.ops.product import OPERATIONS
@@ -135,7 +135,7 @@ def as_autocast(settings: Settings, inputs: Inputs, out: Tensor | None) -> tuple
     cast = list(inputs)
     for i, x in enumerate(inputs):
         role = kind.INPUTS[i]
-        if not (must_narrow(x, dtype) and kind.follows_autocast(role)):
+        if x is None or x.dtype not in NARROWABLE or not kind.follows_autocast(role):
             continue
         if role == "residual" and x.dtype == torch.float32:
             settings = Settings(settings.function, settings.out_dtype or torch.float32, *settings[2:])
