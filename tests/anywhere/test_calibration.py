@@ -199,6 +199,14 @@ def calibrated(tmp_path, monkeypatch):
     speedups.forget()
 
 
+def test_a_deep_layers_benchmark_forecasts_a_greater_gain_for_a_shallow_one(calibrated):
+    calibrated({"linear bf16 nt 16x4096x8192": 1.05})
+    problem = problem_of("linear bf16 nt 16x4096x512")
+    plan, (deep,) = planner.own_plan(problem, A100), *speedups.local(A100).kinds.values()
+    by_the_gemm_alone = deep.speedup * Benchmark.of(problem, A100, plan).efficiency / deep.efficiency
+    assert speedups.forecast(problem, A100, plan)[0] > 1.1 * by_the_gemm_alone
+
+
 def test_auto_follows_this_machines_calibration(calibrated):
     calibrated({"matmul bf16 nt 16x4096x4096": 1.3, "matmul bf16 nt 4096": 0.8})
     assert auto("matmul bf16 nt 16x4096x4096", A100).family == "ampere"

@@ -119,6 +119,7 @@ class Benchmark(NamedTuple):
 class Unfused(NamedTuple):
     """What PyTorch needs for a kind beyond one plain GEMM, at the least."""
 
+    kind: Kind
     launches: int
     output_bytes: float  # that it moves for each accumulator
     input_bytes: float  # of an element
@@ -127,8 +128,10 @@ class Unfused(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, gpu: Gpu) -> "Unfused":
-        launches, passes = _UNFUSED.get(Kind.of(problem).epilogue, (len(problem.by_output) - 1, 0))
-        return cls(launches, passes * problem.out.element_bytes, problem.a.element_bytes, problem.mma, gpu)
+        kind = Kind.of(problem)
+        launches, passes = _UNFUSED.get(kind.epilogue, (len(problem.by_output) - 1, 0))
+        output_bytes = passes * problem.out.element_bytes
+        return cls(kind, launches, output_bytes, problem.a.element_bytes, problem.mma, gpu)
 
     def time_us(self, x: Benchmark) -> float:
         moved_bytes = self.output_bytes * x.batch * x.m * x.n
@@ -251,11 +254,12 @@ class Neighbourhood(NamedTuple):
 
 
 @functools.cache
-def _neighbourhood(gpu: Gpu, kind: Kind, unfused: Unfused) -> Neighbourhood | None:
+def _neighbourhood(unfused: Unfused) -> Neighbourhood | None:
     """From the best source that has any: this machine, this model of GPU, then another with its SM.
 
     A kind without benchmarks takes those of the plain GEMM.
     """
+    gpu, kind = unfused.gpu, unfused.kind
     similar, here = _of_similar_gpus(gpu, unfused.mma.unit), local(gpu)
     sources = [here] if here else [], [data for data in similar if data.gpu == gpu.name], similar
     for name, runs in itertools.product(map(str, (kind, Kind(kind.operands))), sources):
@@ -281,7 +285,7 @@ def failed(problem: Problem, gpu: Gpu) -> bool:
 def forecast(problem: Problem, gpu: Gpu, plan: Plan) -> tuple[float, float, float, bool] | None:
     """The likely and the cautious speed-up, what fusing adds to both, and whether the data is borrowed."""
     unfused = Unfused.of(problem, gpu)
-    if (neighbours := _neighbourhood(gpu, Kind.of(problem), unfused)) is None:
+    if (neighbours := _neighbourhood(unfused)) is None:
         return None
     query, saving = Benchmark.of(problem, gpu, plan), 0.0
     if not neighbours.plain:
