@@ -106,10 +106,6 @@ def takes_node(x: Tensor, weight: Tensor, transposed: bool, bias: Any) -> bool:
     )
 
 
-def _declined(*_: Any) -> None:
-    return None
-
-
 def _casting(forward: Forward, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Forward:
     """`forward` after autocast's casts. The epilogue adds a float32 bias as it is, which saves a launch."""
     casts_x, casts_weight = must_narrow(x, dtype), must_narrow(weight, dtype)
@@ -127,11 +123,11 @@ def _choose_forward(layer: Any, x: Any, activation: str | None, up: Any, down: A
         return None
     weight, bias = layer._parameters["weight"], layer._parameters.get("bias", MOVED)
     if activation or not ordinary(x) or type(bias) not in _PLAIN_OR_NONE or jit_tracing():
-        return _declined
+        return dispatch.declined
     transposed, dtype = not is_by_columns(layer), autocast_dtype(x)
     fits = layer.training and x.is_contiguous() and (dtype or bias is None or bias.dtype == x.dtype)
     if not (fits and takes_node(x, weight, transposed, bias)):
-        return F.linear if transposed else _declined
+        return F.linear if transposed else dispatch.declined
     forward = linear_node.linear if transposed else linear_node.addmm
     return _casting(forward, dtype, x, weight, bias) if dtype else forward
 
@@ -139,7 +135,7 @@ def _choose_forward(layer: Any, x: Any, activation: str | None, up: Any, down: A
 @functools.cache
 def _question(*facts: Any) -> Callable[..., Any]:
     """Stands in for an offer, since under autocast `dispatch.recall` takes nothing else."""
-    return functools.partial(_declined)
+    return functools.partial(dispatch.declined)
 
 
 def small(

@@ -96,7 +96,7 @@ recall = repeat  # as if under `no_grad`, for a prepared call that gives an answ
 
 
 def attempt(offer: Offer, *call: Any) -> Any:
-    """`repeat`, and failing that `run`."""
+    """`repeat`, and failing that `run`. None if the offer is declined, or memory has run out."""
     result = repeat(offer, *call)
     return run(offer, *call) if result is NotImplemented else result
 
